@@ -1,0 +1,26 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.installed
+	$(BIN)/qmm demo
+
+test: $(VENV)/.installed
+	$(BIN)/pytest --numprocesses auto --maxprocesses 12 --dist worksteal
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.installed
+	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python -m bench matmul
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable '.[cute,dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""qmm beside its peers. `python -m bench --help` lists the benchmarks."""

@@ -1,0 +1,176 @@
+"""qmm's backends and its peers behind one interface. A peer takes part if it is installed and has the format."""
+
+import copy
+import functools
+import importlib.util
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import qmm
+from bench.cases import Case
+from qmm.formats import BLOCK, FORMATS
+
+Input = torch.Tensor | qmm.Activations
+
+
+@dataclass(frozen=True)
+class Contender:
+    serves: Callable[[Case], bool]
+    load: Callable[[Case, qmm.Quantized], Any]  # one copy of the weight: tensors in a pytree, or a module
+    bind: Callable[[Case, Input, Any], Callable[[Any], torch.Tensor]]  # the timed call, given any one copy
+    needs: str = "torch"
+    is_peer: bool = True
+
+    @property
+    def compiles(self) -> bool:
+        return self.needs != "torch"
+
+    def available(self, case: Case) -> bool:
+        return importlib.util.find_spec(self.needs) is not None and self.serves(case)
+
+
+def clone(weight: Any) -> Any:
+    if not isinstance(weight, torch.nn.Module):
+        return tree_map_only(torch.Tensor, torch.clone, weight)
+    module = copy.copy(weight)
+    module._parameters = {name: copy.deepcopy(value) for name, value in weight._parameters.items()}
+    module._buffers = {name: copy.deepcopy(value) for name, value in weight._buffers.items()}
+    return module
+
+
+def nbytes(weight: Any) -> int:
+    tensors = weight.parameters() if isinstance(weight, torch.nn.Module) else tree_leaves(weight)
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _plain(a: Input) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantized activations as torch's 8-bit values and [M, groups] scales."""
+    assert isinstance(a, qmm.Activations)
+    (codes, scales), element = a._to_plain(), FORMATS[a.format].element
+    return (codes ^ element.zero_code).contiguous().view(element.dtype), a._token_scales[:, None] if scales is None else scales
+
+
+def _qmm(backend: str) -> Contender:
+    def bind(case: Case, a: Input, _: Any) -> Callable[[Any], torch.Tensor]:
+        return lambda packed: qmm.matmul(a, *packed, backend=backend)
+
+    def serves(case: Case) -> bool:
+        return backend == "triton" or case.act in (None, "fp8") or case.act == case.format == "int8"
+
+    return Contender(serves, lambda case, q: qmm.pack(q), bind, "triton", is_peer=False)
+
+
+def _bind_cublas(case: Case, a: Input, _: Any) -> Callable[[Any], torch.Tensor]:
+    x = qmm.dequantize(a, case.dtype) if isinstance(a, qmm.Activations) else a
+    return lambda w: x @ w.T
+
+
+def _load_tinygemm(case: Case, q: qmm.Quantized) -> Any:
+    assert q.scales is not None
+    offsets = torch.zeros_like(q.scales) if q.zeros is None else (8 - q.zeros.to(q.scales.dtype)) * q.scales
+    packed = torch._convert_weight_to_int4pack(q.codes[:, ::2] << 4 | q.codes[:, 1::2], 8)
+    return packed, torch.stack((q.scales.T, offsets.T), dim=-1).contiguous()
+
+
+def _load_scaled_mm(case: Case, q: qmm.Quantized) -> Any:
+    assert q.scales is not None
+    return q.codes.view(torch.float8_e4m3fn).T, q.scales.T
+
+
+def _bind_scaled_mm(case: Case, a: Input, _: Any, fast: bool = False) -> Callable[[Any], torch.Tensor]:
+    x, scales = _plain(a)
+    scales = scales.T.contiguous().T if case.group_size == BLOCK else scales
+    return lambda w: torch._scaled_mm(x, w[0], scales, w[1], out_dtype=case.dtype, use_fast_accum=fast)
+
+
+_HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {
+    "int4": {"dtype": "int4", "group_size": 128},
+    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+    "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+    "int8": {"dtype": "int8"},
+    "fp8": {"dtype": "float8e4m3"},
+}
+
+
+def _humming_serves(case: Case) -> bool:
+    pair = case.act is None or (case.format, case.act) == ("int4", "fp8")
+    return pair and case.format in _HUMMING_WEIGHTS and case.symmetric and case.group_size is None
+
+
+def _load_humming(case: Case, q: qmm.Quantized) -> Any:
+    from humming.layer import HummingLayer
+
+    assert q.scales is not None
+    kind, (n, k) = FORMATS[q.format], q.shape
+    layer = HummingLayer(
+        shape_n=n,
+        shape_k=k,
+        weight_config=dict(_HUMMING_WEIGHTS[q.format]),
+        input_config={"dtype": "float8e4m3"} if case.act else None,
+        torch_dtype=case.dtype,
+        pad_n_to_multiple=256,
+        pad_k_to_multiple=128,
+    ).cuda()
+    codes = q.codes[:, ::2] | q.codes[:, 1::2] << 4 if kind.element.bits == 4 else q.codes
+    byte_types = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.float8_e8m0fnu}
+    scales = q.scales.to(case.dtype) if kind.scale == "float" else q.scales.view(byte_types[kind.scale])
+    tensors = {"weight": codes.view(torch.int32), "weight_scale": scales}
+    layer.load_from_tensors(tensors if q.global_scale is None else tensors | {"weight_scale_2": q.global_scale[None]})
+    layer.transform()
+    return layer
+
+
+def _bind_humming(case: Case, a: Input, layer: Any, dependent_launch: bool) -> Callable[[Any], torch.Tensor]:
+    from humming.tune import get_heuristics_config
+
+    # Only this M's entry of its own table, so that one kernel is compiled rather than all.
+    entry = next(entry for low, high, entry in get_heuristics_config(layer.humming_config) if low < a.shape[0] <= high)
+    tuning = json.dumps(entry | {"use_pdl": dependent_launch})
+    x, scales = (a, None) if isinstance(a, torch.Tensor) else _plain(a)
+    return lambda layer: layer(x, input_scale=scales, tuning_config=tuning)
+
+
+def _load_gemlite(case: Case, q: qmm.Quantized) -> Any:
+    from gemlite import helper
+
+    assert q.scales is not None
+    zeros = torch.full_like(q.scales, 8) if q.zeros is None else q.zeros.to(q.scales.dtype)
+    layer = helper.A16W4_HQQ_INT(dtype=case.dtype).from_weights(q.codes, q.scales.reshape(-1, 1), zeros.reshape(-1, 1))
+    return layer.get_tensor_args(), torch.tensor(layer.get_meta_args())
+
+
+def _bind_gemlite(case: Case, a: Input, weight: Any) -> Callable[[Any], torch.Tensor]:
+    from gemlite.core import forward_functional
+
+    description = weight[1].tolist()
+    return lambda weight: forward_functional(a, None, weight[0], description)
+
+
+def _is_w4a16(case: Case) -> bool:
+    return case.format == "int4" and case.act is None
+
+
+CONTENDERS = {
+    "cute": _qmm("cute"),
+    "triton": _qmm("triton"),
+    "cublas": Contender(lambda case: True, lambda case, q: qmm.dequantize(q, case.dtype), _bind_cublas, is_peer=False),
+    "tinygemm": Contender(
+        lambda case: _is_w4a16(case) and case.dtype == torch.bfloat16,
+        _load_tinygemm,
+        lambda case, a, _: lambda w: torch._weight_int4pack_mm(a, w[0], 128, w[1]),
+    ),
+    "scaled_mm": Contender(lambda case: case.format == case.act == "fp8", _load_scaled_mm, _bind_scaled_mm),
+    "scaled_mm_fast": Contender(
+        lambda case: case.format == case.act == "fp8" and case.group_size is None,
+        _load_scaled_mm,
+        functools.partial(_bind_scaled_mm, fast=True),
+    ),
+    "humming": Contender(_humming_serves, _load_humming, functools.partial(_bind_humming, dependent_launch=False), "humming"),
+    "humming_pdl": Contender(_humming_serves, _load_humming, functools.partial(_bind_humming, dependent_launch=True), "humming"),
+    "gemlite": Contender(_is_w4a16, _load_gemlite, _bind_gemlite, "gemlite"),
+}

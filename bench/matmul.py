@@ -1,0 +1,101 @@
+"""Time qmm's backends beside the installed peers, cell by cell."""
+
+import argparse
+import dataclasses
+import itertools
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import qmm
+from bench import cases, contenders, reader, timing
+from bench.cases import CASES, Cell
+from bench.contenders import CONTENDERS
+from qmm.cli import options
+from qmm.cli.timing import copies_needed
+
+_OUR_ERROR = 2.0**-7
+_PEER_ERROR = 2.0**-4  # wrong rather than loose; each row records its own
+_PEER_FAILURES = (RuntimeError, AssertionError, ValueError, KeyError)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--case", nargs="+", choices=CASES, default=["int4"], help="weights, or weights*activations")
+    parser.add_argument("--shape", nargs="+", type=options.shape, metavar="NxK", help="default: the grid's")
+    parser.add_argument("--m", nargs="+", type=options.positive, help="default: the grid's")
+    parser.add_argument("--off-grid", action="store_true", help="default to shapes and M that tuning did not see")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="contenders")
+    parser.add_argument("--jobs", type=options.positive, default=os.cpu_count(), help="processes that compile first")
+
+
+def cells(arguments: argparse.Namespace) -> list[Cell]:
+    shapes = arguments.shape or (cases.OFF_GRID_SHAPES if arguments.off_grid else cases.SHAPES)
+    tokens = arguments.m or (cases.OFF_GRID_TOKENS if arguments.off_grid else cases.TOKENS)
+    return [Cell(case, n, k, m) for case in arguments.case for n, k in shapes for m in tokens]
+
+
+def _compile(name: str, group: list[Cell]) -> None:
+    """Call once, to leave the kernels in their disk cache. A peer's failure shows again when it is timed."""
+    contender, case = CONTENDERS[name], CASES[group[0].case]
+    try:
+        weight = contender.load(case, cases.weight(group[0].case, group[0].n, group[0].k))
+        for cell in group:
+            contender.bind(case, cases.activations(cell), weight)(weight)
+        torch.cuda.synchronize()
+    except _PEER_FAILURES:
+        if not contender.is_peer:
+            raise
+    torch.cuda.empty_cache()
+
+
+def _time(name: str, group: list[Cell]) -> Iterator[dict[str, Any]]:
+    contender, case = CONTENDERS[name], CASES[group[0].case]
+    weight = contender.load(case, cases.weight(group[0].case, group[0].n, group[0].k))
+    copies = [contenders.clone(weight) for _ in range(copies_needed(contenders.nbytes(weight)))]
+    for cell in group:
+        a = cases.activations(cell)
+        least = timing.floor_us(contenders.nbytes(weight), 2 * cell.m * cell.n * cell.k, case.act is not None)
+        us, error = timing.measure(contender.bind(case, a, weight), copies, cases.expected(cell, a), least)
+        row = dataclasses.asdict(cell) | {"contender": name, "us": round(us, 2), "error": error}
+        if not error <= (_PEER_ERROR if contender.is_peer else _OUR_ERROR):
+            row["failed"] = f"wrong result, with relative error {error:.3g}"
+        if name in ("cute", "triton"):
+            row |= {"plan": str(qmm.explain(a, *weight, backend=name)), "bytes": contenders.nbytes(weight)}
+        yield row
+
+
+def _time_reader(cell: Cell) -> dict[str, Any]:
+    count = cases.ideal_bytes(cell) // 4
+    words = torch.randint(-(2**31), 2**31, (count,), dtype=torch.int32, device="cuda")
+    copies = [words.clone() for _ in range(copies_needed(words.nbytes))]
+    us, error = timing.measure(reader.read, copies, reader.expected(words), timing.floor_us(words.nbytes, 0, False))
+    row = dataclasses.asdict(cell) | {"m": 0, "contender": "read-only", "us": round(us, 2), "error": error}
+    return row if error == 0 else row | {"failed": "wrong result"}
+
+
+def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    groups = [list(group) for _, group in itertools.groupby(cells(arguments), lambda cell: (cell.case, cell.n, cell.k))]
+    work = [(name, group) for group in groups for name in arguments.only if CONTENDERS[name].available(CASES[group[0].case])]
+    slow = [(name, group) for name, group in work if CONTENDERS[name].compiles]
+    if arguments.jobs > 1 and slow:
+        with ProcessPoolExecutor(min(arguments.jobs, len(slow)), multiprocessing.get_context("spawn")) as pool:
+            list(tqdm(pool.map(_compile, *zip(*slow, strict=True)), "compiling", len(slow), disable=None))
+    rows = [_time_reader(group[0]) for group in groups]
+    for name, group in tqdm(work, "timing", disable=None):
+        try:
+            rows += _time(name, group)
+        except _PEER_FAILURES as error:
+            if not CONTENDERS[name].is_peer:
+                raise
+            rows.append(dataclasses.asdict(group[0]) | {"contender": name, "failed": f"{type(error).__name__}: {error}"[:300]})
+        torch.cuda.empty_cache()
+    for row in rows:
+        if "failed" in row:
+            print(f"{row['contender']} on {row['case']} {row['n']}x{row['k']}: {row['failed']}", file=sys.stderr)
+    return rows

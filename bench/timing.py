@@ -1,0 +1,42 @@
+"""The method: one CUDA graph of back-to-back calls over rotating copies of the weight, with every output checked."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from qmm.cli.timing import capture, replay_us
+
+_GRAPH_US = 600  # long enough that launching the graph does not show
+_MOST_CALLS = 512
+
+
+class Timing(NamedTuple):
+    us: float
+    error: float  # the worst output's relative norm
+
+
+def relative_error(outputs: Sequence[torch.Tensor], expected: torch.Tensor) -> float:
+    """NaN if any value is."""
+    together = max(1, (1 << 24) // expected.numel())
+    batches = (torch.stack(list(outputs[i : i + together])) for i in range(0, len(outputs), together))
+    worst = torch.stack([(batch - expected).flatten(1).norm(dim=1).max() for batch in batches]).max()
+    return (worst / expected.norm()).item()
+
+
+def measure(call: Callable[[Any], torch.Tensor], weights: Sequence[Any], expected: torch.Tensor, least_us: float, burst_ms: float = 20) -> Timing:
+    """`least_us` is a low estimate of one call."""
+    call(weights[0])
+    rounds = max(1, min(math.ceil(_GRAPH_US / (least_us * len(weights))), _MOST_CALLS // len(weights)))
+    graph, outputs = capture(lambda: [call(weight) for _ in range(rounds) for weight in weights])
+    poison = math.nan if outputs[0].is_floating_point() else -1
+    torch._foreach_mul_(outputs, 0)
+    torch._foreach_add_(outputs, poison)
+    us = replay_us(graph, burst_ms) / len(outputs)
+    return Timing(us, relative_error(outputs, expected))
+
+
+def floor_us(nbytes: int, flops: int, narrow: bool) -> float:
+    """An H100's yardstick: a kernel that only reads, or its tensor cores' measured peak."""
+    return max(1.5 + nbytes / 3.23e6, flops / (1487e6 if narrow else 787e6))

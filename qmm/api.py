@@ -1,0 +1,134 @@
+"""The verbs that reach a backend."""
+
+import torch
+
+from qmm import backends, dispatch, ops
+from qmm.backends.base import Config, Plan, Target, config_key
+from qmm.errors import FLOAT_DTYPES, check_type
+from qmm.formats import check_act
+from qmm.layouts.packing import check_pair
+from qmm.reference.activations import check_arguments
+from qmm.tensors.activations import Activations
+from qmm.tensors.packed import Packed, Scales, Spec
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def _is_observed(x: torch.Tensor) -> bool:
+    """Whether something traces or intercepts torch's operators. If not, going round them saves most of the host time."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) not in _PLAIN_TYPES
+        or x.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def _check(
+    a: torch.Tensor | Activations,
+    b_packed: Packed,
+    scales: Scales,
+    bias: torch.Tensor | None,
+    act: str | None,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    backend: str | None,
+    config: Config | None,
+) -> torch.dtype:
+    """Check a product's arguments, and return its dtype. Under torch.compile the op itself checks the shapes."""
+    check_pair(b_packed, scales)
+    if not torch.compiler.is_dynamo_compiling():
+        spec = Spec.parse(b_packed._key)
+        dispatch.check_operands(a, spec, b_packed.device, bias)
+        if out is not None:
+            dispatch.check_out(out, a, spec.n)
+    if act is not None:
+        check_act(act)
+    if backend is not None:
+        backends.requested(backend)
+    if config is not None:
+        check_type("config", config, Config, "a qmm.Config or None")
+    if out_dtype is not None and out_dtype not in FLOAT_DTYPES:
+        raise ValueError(f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32, got {out_dtype!r}")
+    return (out_dtype or a.dtype) if out is None else out.dtype
+
+
+def matmul(
+    a: torch.Tensor | Activations,
+    b_packed: Packed,
+    scales: Scales,
+    *,
+    bias: torch.Tensor | None = None,
+    act: str | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+    config: Config | None = None,
+) -> torch.Tensor:
+    """`a @ w.T + bias` for `a` of shape [..., K] and the packed weight `w` of shape [N, K].
+
+    The result has `out`'s dtype, else `out_dtype`, else `a`'s. `act` is the format that `a` is quantized to on the way
+    in: "none" keeps it as it is, and None follows the weight. `backend` overrides QMM_BACKEND.
+    """
+    dtype = _check(a, b_packed, scales, bias, act, out, out_dtype, backend, config)
+    x = a if isinstance(a, torch.Tensor) else a._token_scales
+    wants_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    if out is not None and (wants_gradient or (out.requires_grad and torch.is_grad_enabled())):
+        raise ValueError("out must be None when a gradient is wanted, got a tensor; drop it or use torch.no_grad()")
+    if not (wants_gradient or _is_observed(x) or type(b_packed._words) is not torch.Tensor):
+        return dispatch.run(a, b_packed, scales, bias, act, out, dtype, backend, config_key(config))
+
+    weight, options = ops.weight_arguments(b_packed, scales), (dtype, backend, config_key(config))
+    y: torch.Tensor
+    if isinstance(a, torch.Tensor):
+        y = torch.ops.qmm.matmul(a, bias, *weight, act, *options)
+    else:
+        dispatch.check_given_act(act, a.format)
+        parts = (a._codes, a._token_scales, a._group_scales, a.format, a.group_size or 0, a._k)
+        y = torch.ops.qmm.matmul_quantized(bias, *weight, *parts, *options)
+    if out is None:
+        return y
+    dispatch.check_out(out, a, y.shape[-1])
+    return out.copy_(y)
+
+
+def explain(
+    a: torch.Tensor | Activations,
+    b_packed: Packed,
+    scales: Scales,
+    *,
+    arch: str | None = None,
+    bias: torch.Tensor | None = None,
+    act: str | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+    config: Config | None = None,
+) -> Plan:
+    """What `matmul` would run, here or on `arch` (such as "sm_90"), and why faster backends were passed over."""
+    dtype = _check(a, b_packed, scales, bias, act, out, out_dtype, backend, config)
+    target = Target.of(b_packed.device) if arch is None else Target.named(arch)
+    problem = dispatch.describe_call(a, b_packed._key, act, dtype).problem(target)
+    return backends.choose(problem, backends.requested(backend), config or Config())
+
+
+def quantize_activations(
+    a: torch.Tensor,
+    format: str,
+    *,
+    group_size: int | str | None = None,
+    global_scale: torch.Tensor | float | None = None,
+) -> Activations:
+    """Quantize `a` of shape [..., K] row by row, once for several products. No gradient flows through the result.
+
+    `group_size=128` gives fp8 or int8 a scale for every 128 columns. A calibrated `global_scale` replaces each
+    token's own scale.
+    """
+    group, scale = check_arguments(a, format, group_size, global_scale)
+    if not _is_observed(a):
+        return dispatch.quantize_activations(a.detach(), format, group, scale, backends.requested(None))
+    tensors = torch.ops.qmm.quantize_activations(a.detach(), format, group or 0, scale)
+    fields = dict(zip(Activations._tensor_fields, tensors, strict=False))
+    return Activations._build(format=format, group_size=group, dtype=a.dtype, _k=a.shape[-1], **fields)

@@ -1,0 +1,163 @@
+"""What a backend is asked, and what it answers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+
+from qmm.errors import check_choice
+from qmm.layouts.columns import sorted_spec
+from qmm.layouts.groups import Encoding
+from qmm.tensors.activations import Activations
+from qmm.tensors.packed import Packed, Scales, Spec
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: str  # "sm_90", "gfx942", or a device type such as "cpu"
+    processors: int = 1
+    shared_bytes: int = 0  # the most that one block can have
+    index: int = 0  # of the device, since a loaded kernel belongs to one
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, such as 90; 0 elsewhere."""
+        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.shared_bytes > 0
+
+    @staticmethod
+    @functools.cache
+    def of(device: torch.device) -> "Target":
+        if device.type != "cuda":
+            return Target(device.type)
+        gpu = torch.cuda.get_device_properties(device)
+        if torch.version.hip:
+            arch, shared_bytes = gpu.gcnArchName.split(":")[0], gpu.shared_memory_per_block
+        else:
+            arch, shared_bytes = f"sm_{gpu.major}{gpu.minor}", gpu.shared_memory_per_block_optin
+        return Target(arch, gpu.multi_processor_count, shared_bytes, device.index or 0)
+
+    @staticmethod
+    def named(arch: str) -> "Target":
+        """The best-known card of an architecture; "sm_90a" is "sm_90"."""
+        name = arch.removesuffix("a") if isinstance(arch, str) and arch.startswith("sm_") else arch
+        check_choice("arch", name, _KNOWN_TARGETS)
+        return Target(name, *_KNOWN_TARGETS[name])
+
+
+_KNOWN_TARGETS = {
+    "cpu": (1, 0),
+    "sm_80": (108, 166_912),
+    "sm_86": (84, 101_376),
+    "sm_89": (128, 101_376),
+    "sm_90": (132, 232_448),
+    "sm_100": (148, 232_448),
+    "sm_120": (170, 101_376),
+    "sm_121": (48, 101_376),
+    "gfx942": (304, 65_536),
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    spec: Spec
+    m: int
+    dtype: torch.dtype  # of `a`, before any quantization
+    out_dtype: torch.dtype
+    target: Target
+    act: str | None = None  # the format that `a` reaches the kernel in
+    act_group: int | None = None
+
+    @functools.cached_property
+    def weight(self) -> Spec:
+        """As the kernels see it: with any `group_index` sorted away."""
+        return sorted_spec(self.spec)
+
+    @functools.cached_property
+    def encoding(self) -> Encoding:
+        return Encoding.of(self.weight)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Config:
+    """How a kernel divides a product. Fields left as None are chosen for you.
+
+    A block computes `tile_m` tokens by `tile_n` features with `warps` warps, `tile_k` columns a step and `stages` steps
+    in flight. `split_k` blocks share the sum of one tile; `multicast` blocks share one load of the activations.
+    """
+
+    kernel: str | None = None
+    tile_m: int | None = None
+    tile_n: int | None = None
+    tile_k: int | None = None
+    warps: int | None = None
+    stages: int | None = None
+    split_k: int | None = None
+    multicast: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self._given().items():
+            if name == "kernel":
+                if not (isinstance(value, str) and value.isidentifier()):
+                    raise TypeError(f"kernel must be a kernel's name or None, got {value!r}")
+            elif type(value) is not int or value < 1:
+                raise ValueError(f"{name} must be a positive integer or None, got {value!r}")
+        # torch's op takes a config as this string.
+        object.__setattr__(self, "_key", " ".join([f"{name}={value}" for name, value in self._given().items()]))
+
+    def _given(self) -> dict[str, int | str]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={value!r}' for name, value in self._given().items())})"
+
+
+def config_key(config: Config | None) -> str:
+    return "" if config is None else config._key  # type: ignore[attr-defined]
+
+
+def parse_config(key: str) -> Config:
+    pairs = (pair.split("=") for pair in key.split())
+    return Config(**{name: value if name == "kernel" else int(value) for name, value in pairs})  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `matmul` runs. `emulated` says that quantized activations are widened to 16 bits or more for the MMA."""
+
+    backend: str
+    kernel: str
+    config: Config | None = None
+    emulated: bool = False
+    passed_over: dict[str, str] = field(default_factory=dict, hash=False)  # the reason, for each faster backend
+
+    def __str__(self) -> str:
+        lines = [f"{self.backend}: {self.kernel}{' (emulated)' * self.emulated} {self.config or ''}".rstrip()]
+        return "\n".join(lines + [f"not {backend}: {reason}" for backend, reason in self.passed_over.items()])
+
+
+# (a, b_packed, scales, bias, out). A tensor `a` is [M, K] with rows aligned to 16 bytes and zeros up to their next
+# multiple of 16 bytes; `bias` is contiguous; `out` is [M, N] with contiguous rows. The tensors' device is current.
+Launcher = Callable[[torch.Tensor | Activations, Packed, Scales, torch.Tensor | None, torch.Tensor], None]
+
+
+class Backend(Protocol):
+    """A module of these functions. The first two compile nothing."""
+
+    def unavailable(self, target: Target) -> str | None:
+        """Why nothing can run on `target`, if so."""
+
+    def plan(self, problem: Problem, config: Config) -> Plan:
+        """Complete `config`, or raise `UnsupportedError`."""
+
+    def precompile(self, problem: Problem, plan: Plan) -> None:
+        """Fill the disk cache, with no GPU."""
+
+    def launcher(self, problem: Problem, plan: Plan) -> Launcher: ...

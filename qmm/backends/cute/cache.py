@@ -1,0 +1,128 @@
+"""Compiled kernels on disk. Compiling needs the CuTe DSL and no GPU; loading needs a GPU and no DSL.
+
+An entry is one file, so that one rename publishes it: a shared library, then a line of JSON, then a digest of both.
+"""
+
+import ctypes
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from qmm.backends.cute.kernels.variants import Variant
+from qmm.errors import UnsupportedError
+
+_PACKAGE = Path(__file__).parents[2]
+_SOURCES = ("backends/cute/kernels/*.py", "layouts/fragments.py", "layouts/groups.py", "layouts/rows.py", "elements.py", "formats.py")
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_compiling = threading.Lock()  # the DSL keeps its state in globals
+
+
+def directory() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qmm"
+    return Path(os.environ.get("QMM_CACHE_DIR") or default).expanduser().absolute()
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = [path for pattern in _SOURCES for path in sorted(_PACKAGE.glob(pattern))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def path(variant: Variant, arch: str) -> Path:
+    key = hashlib.sha256(f"{_source_digest()} {variant!r} {arch} {platform.machine()}".encode()).hexdigest()
+    return directory() / f"{variant.name}-{variant.encoding.format}-{arch}-{key[:24]}.so"
+
+
+@functools.cache
+def _ffi_version() -> str:
+    return importlib.metadata.version("apache-tvm-ffi")
+
+
+def holds(variant: Variant, arch: str) -> bool:
+    """Whether the entry is there, whole, and built for this FFI's ABI."""
+    entry = path(variant, arch)
+    if not os.access(entry, os.R_OK):
+        return False
+    content = entry.read_bytes()
+    body, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
+    if hashlib.sha256(body).digest() != digest:
+        return False
+    record = json.loads(body.rsplit(b"\n", 1)[1])
+    return bool(record["name"] == entry.name and record["ffi"].split(".")[:2] == _ffi_version().split(".")[:2])
+
+
+def missing_runtime() -> str | None:
+    if importlib.util.find_spec("tvm_ffi") is None:
+        return "apache-tvm-ffi is not installed; install qmm's cute extra"
+    return None
+
+
+def missing_compiler() -> str | None:
+    if importlib.util.find_spec("cutlass") is None:
+        return "the CuTe DSL is not installed; install qmm's cute extra"
+    if shutil.which(_linker()) is None:
+        return f"there is no C compiler {_linker()!r} to link with; install one or set CC"
+    return None
+
+
+def _linker() -> str:
+    return os.environ.get("CC") or "cc"
+
+
+def ensure(variant: Variant, arch: str) -> Path:
+    """The entry's path, after building it if it is missing or damaged."""
+    entry = path(variant, arch)
+    with _compiling:
+        if not holds(variant, arch):
+            if reason := missing_compiler():
+                raise UnsupportedError(f"{entry.name} is not in {entry.parent}, and {reason}")
+            try:
+                _build(variant, arch, entry)
+            except OSError as error:
+                raise OSError(f"cannot write to {entry.parent} ({error.strerror}); set QMM_CACHE_DIR to a writable folder") from error
+    return entry
+
+
+def _build(variant: Variant, arch: str, entry: Path) -> None:
+    from cutlass.cute.export.aot_config import get_libdir
+
+    from qmm.backends.cute.kernels.entry import compile_object
+
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".building-") as folder:
+        kernel, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
+        compile_object(variant, arch, kernel)
+        runtime = Path(get_libdir(), "libcuda_dialect_runtime_static.a")
+        subprocess.run([_linker(), "-shared", "-s", "-o", library, kernel, runtime], check=True)
+        versions = {"dsl": importlib.metadata.version("nvidia-cutlass-dsl"), "ffi": _ffi_version()}
+        body = library.read_bytes() + b"\n" + json.dumps({"name": entry.name, "variant": repr(variant)} | versions).encode()
+        library.write_bytes(body + hashlib.sha256(body).digest())
+        library.replace(entry)
+
+
+@functools.cache
+def _open_cuda_runtime() -> ctypes.CDLL:
+    """Entries leave the CUDA runtime's symbols open, so that they use the copy that torch does."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return ctypes.CDLL(load_nvidia_dynamic_lib("cudart").abs_path, ctypes.RTLD_GLOBAL)
+
+
+@functools.cache
+def load(variant: Variant, arch: str) -> Callable[..., None]:
+    import tvm_ffi
+
+    entry = ensure(variant, arch)
+    _open_cuda_runtime()
+    function: Callable[..., None] = tvm_ffi.load_module(str(entry)).qmm
+    return function

@@ -1,0 +1,1 @@
+"""Everything that a compiled kernel depends on. Only `variants` imports without the CuTe DSL."""

@@ -1,0 +1,49 @@
+"""Compiling a variant into an object file whose one function takes plain integers."""
+
+from pathlib import Path
+
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Int32, Int64
+
+from qmm.backends.cute.kernels import mma, wgmma
+from qmm.backends.cute.kernels.operands import Operands
+from qmm.backends.cute.kernels.variants import Variant
+
+_LAUNCHES = {"mma": mma.launch, "wgmma": wgmma.launch}
+
+
+@cute.jit
+def qmm(
+    variant: Constexpr,
+    a: Int64,
+    a_stride: Int64,
+    token_scales: Int64,
+    tile_scales: Int64,
+    words: Int64,
+    groups: Int64,
+    rows: Int64,
+    foldable: Int64,
+    bias: Int64,
+    bias_kind: Int32,
+    out: Int64,
+    out_stride: Int64,
+    m: Int32,
+    n: Int32,
+    k: Int32,
+    record_tiles: Int32,
+    split_k: Int32,
+    grid: Int32,
+    prefetch_tiles: Int32,
+    stream: CUstream,
+):
+    tensors = (a, a_stride, token_scales, tile_scales, words, groups, rows, foldable, bias, bias_kind, out, out_stride)
+    operands = Operands(*tensors, m, n, k, record_tiles, split_k, grid, prefetch_tiles)
+    _LAUNCHES[variant.name](operands, variant, stream)
+
+
+def compile_object(variant: Variant, arch: str, target: Path) -> None:
+    arguments = [kind(0) for kind in Operands.__annotations__.values()]
+    options = f"--enable-tvm-ffi --gpu-arch {arch} --divmod-semantics=legacy"  # no operand is negative
+    compiled = cute.compile(qmm, variant, *arguments, cute.runtime.make_fake_stream(), options=options)
+    compiled.export_to_c(str(target), function_name="qmm")

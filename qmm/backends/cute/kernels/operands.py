@@ -1,0 +1,128 @@
+"""The run-time arguments of every kernel, and the reads and writes at either end of a main loop."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+import torch
+from cutlass import Float32, Int32, Int64, const_expr
+
+from qmm.backends.cute.kernels import ptx
+from qmm.backends.cute.kernels.variants import BIAS_KINDS
+from qmm.layouts.fragments import BLOCK_ROWS
+from qmm.layouts.groups import TILE_K
+from qmm.layouts.rows import PLANES
+
+
+class Operands(NamedTuple):
+    """In the order that `cute.launch` passes them. Int64s are addresses, or strides in bytes."""
+
+    a: Int64
+    a_stride: Int64
+    token_scales: Int64
+    tile_scales: Int64
+    words: Int64
+    groups: Int64
+    rows: Int64
+    foldable: Int64
+    bias: Int64
+    bias_kind: Int32
+    out: Int64
+    out_stride: Int64
+    m: Int32
+    n: Int32
+    k: Int32
+    record_tiles: Int32
+    split_k: Int32
+    grid: Int32
+    prefetch_tiles: Int32
+
+
+def k_tiles(p):
+    return (p.k + (TILE_K - 1)) >> 7
+
+
+def row_blocks(p):
+    return (p.n + (BLOCK_ROWS - 1)) >> 6
+
+
+def record_step(p):
+    """1 if each K tile has a record of its own, 0 if they share one."""
+    return Int32(p.record_tiles > 1)
+
+
+def block_codes(p, variant, block):
+    return p.words + Int64(block) * Int64(k_tiles(p)) * (8 * variant.encoding.chunk_bytes)
+
+
+def block_records(p, variant, block):
+    return p.groups + Int64(block) * Int64(p.record_tiles) * (4 * variant.encoding.record_bytes)
+
+
+def factors_address(p, variant, feature):
+    padded = row_blocks(p) * BLOCK_ROWS
+    plane = PLANES[torch.float16 if variant.operand == "float16" else torch.bfloat16]
+    return p.rows + Int64(plane * padded + cutlass.min(feature, padded - 2)) * 8
+
+
+def load_factors(p, variant, feature):
+    """`pre` and `post` of an even feature and the next."""
+    values = ptx.load("global", factors_address(p, variant, feature), 16, Float32)
+    return values[0::2], values[1::2]
+
+
+def load_foldable(p):
+    return cute.arch.make_warp_uniform(ptx.load("global", p.foldable, 4)[0]) != 0
+
+
+@cute.jit
+def load_bias(p, feature):
+    """Of an even feature and the next."""
+    first, second = Float32(0.0), Float32(0.0)
+    if p.bias_kind != 0:
+        indices = [Int64(cutlass.min(feature + i, p.n - 1)) for i in range(2)]
+        if p.bias_kind == BIAS_KINDS["float32"]:
+            first, second = [ptx.load("global", p.bias + 4 * i, 4, Float32)[0] for i in indices]
+        else:
+            halves = [ptx.load("global", p.bias + 2 * i, 2)[0] for i in indices]
+            pair = halves[0] | (halves[1] << 16)
+            first, second = ptx.from_pair("bfloat16", pair)
+            if p.bias_kind == BIAS_KINDS["float16"]:
+                first, second = ptx.from_pair("float16", pair)
+    return first, second
+
+
+def finish_quad(sums, post, bias, token_scales=None):
+    """A quad is an MMA's accumulator: two tokens of one feature, then the same of the next feature."""
+    if token_scales is not None:
+        return [x * token_scales[i % 2] * post[i // 2] + bias[i // 2] for i, x in enumerate(sums)]
+    return [x * post[i // 2] + bias[i // 2] for i, x in enumerate(sums)]
+
+
+def _store_quads(p, dtype, token, feature, quads, paired):
+    size = 4 if dtype == "float32" else 2
+    first = p.out + Int64(token) * p.out_stride + Int64(feature) * size
+    tokens_left = [cutlass.select_(feature + i < p.n, p.m - token, Int32(0)) for i in range(2)]
+    addresses = [first, first + p.out_stride]
+    for octet, quad in enumerate(quads):
+        for odd, address in enumerate(addresses):
+            values, inside = quad[odd::2], [8 * octet + odd < left for left in tokens_left]
+            if paired:
+                ptx.store("global", address, values if size == 4 else [ptx.to_pair(dtype, *values)], inside[0])
+                continue
+            for i, value in enumerate(values):
+                if size == 4:
+                    ptx.store("global", address + 4 * i, [value], inside[i])
+                else:
+                    ptx.store_half(address + 2 * i, ptx.to_pair(dtype, value, value), inside[i])
+        addresses = [address + 8 * p.out_stride for address in addresses]
+
+
+@cute.jit
+def store_quads(p, variant: cutlass.Constexpr, token, feature, quads):
+    """Store quads of one pair of features, for tokens that go up by 8."""
+    pair_bytes = 8 if const_expr(variant.out_dtype == "float32") else 4
+    if (Int32(p.out | p.out_stride) & (pair_bytes - 1)) | (p.n & 1) == 0:
+        _store_quads(p, variant.out_dtype, token, feature, quads, True)
+    else:
+        _store_quads(p, variant.out_dtype, token, feature, quads, False)

@@ -1,0 +1,191 @@
+"""Single PTX instructions. Shared addresses are Int32, global ones Int64, and two 16-bit floats an Int32."""
+
+import re
+
+from cutlass import Boolean, Float32, Int32, Int64
+from cutlass._mlir.dialects import llvm
+
+_CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
+_PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
+
+
+def word(value):
+    """An Int32, from one or from an unsigned Python bit pattern."""
+    return Int32(value - (value >> 31 << 32) if isinstance(value, int) and value > 0 else value)
+
+
+def asm(text, *inputs, returns=(), pure=False, when=None):
+    """`$n` counts the results, then the inputs. Unless `pure`, instructions keep their order."""
+    inputs = [word(x) if isinstance(x, int) else Float32(x) if isinstance(x, float) else x for x in inputs]
+    if when is not None:
+        guarded = re.sub(r"(^|; )(?=(ld|st|cp|mbarrier|prefetch)\.)", r"\1@on ", text)
+        text = f"{{ .reg .pred on; setp.ne.b32 on, ${len(returns) + len(inputs)}, 0; {guarded} }}"
+        inputs.append(Int32(Boolean(when)))
+    # A result that is written before all inputs are read must not share a register with one.
+    constraints = [f"=&{_CONSTRAINTS[kind]}" for kind in returns] + [_CONSTRAINTS[type(x)] for x in inputs]
+    types = [kind.mlir_type for kind in returns]
+    result = llvm.inline_asm(
+        llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None,
+        [x.ir_value() for x in inputs],
+        text,
+        ",".join(constraints if pure else [*constraints, "~{memory}"]),
+        has_side_effects=not pure,
+        asm_dialect=llvm.AsmDialect.AD_ATT,
+    )
+    if len(types) > 1:
+        return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(returns)]
+    return [kind(result) for kind in returns]
+
+
+def _compute(text, *inputs, kind=Int32):
+    return asm(text, *inputs, returns=[kind], pure=True)[0]
+
+
+def _vector(first, count):
+    names = ", ".join(f"${first + i}" for i in range(count))
+    return (f".v{count}", f"{{{names}}}") if count > 1 else ("", names)
+
+
+def shift_right(x, bits):
+    return _compute(f"shr.u32 $0, $1, {bits};", x) if bits else x
+
+
+def permute(low, high, selector):
+    """Byte i is byte `selector >> 4i & 7` of high:low, or with 8 added, that byte's sign."""
+    return _compute("prmt.b32 $0, $1, $2, $3;", low, high, selector)
+
+
+def mask_xor(x, mask, flip):
+    return _compute("lop3.b32 $0, $1, $2, $3, 0x6A;", x, mask, flip)
+
+
+def select_bits(mask, ones, zeros):
+    return _compute("lop3.b32 $0, $1, $2, $3, 0xCA;", mask, ones, zeros)
+
+
+def as_float(x):
+    return _compute("mov.b32 $0, $1;", x, kind=Float32)
+
+
+def splat(pair, half):
+    """Both halves from one; ptxas folds this into the instruction that uses it."""
+    name = ("low", "high")[half]
+    return _compute(f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $1; mov.b32 $0, {{{name}, {name}}}; }}", pair)
+
+
+def pair_fma(dtype, x, y, z):
+    return _compute(f"fma.rn.{_PAIR_TYPES[dtype]} $0, $1, $2, $3;", x, y, z)
+
+
+def pair_mul(dtype, x, y):
+    return _compute(f"mul.rn.{_PAIR_TYPES[dtype]} $0, $1, $2;", x, y)
+
+
+def pair_sub(dtype, x, y):
+    return _compute(f"sub.rn.{_PAIR_TYPES[dtype]} $0, $1, $2;", x, y)
+
+
+def pair_clamp(dtype, x, limit):
+    return _compute(f"min.xorsign.abs.{_PAIR_TYPES[dtype]} $0, $1, $2;", x, limit)
+
+
+def to_pair(dtype, low, high, saturate=False):
+    return _compute(f"cvt.rn{'.satfinite' * saturate}.{_PAIR_TYPES[dtype]}.f32 $0, $2, $1;", low, high)
+
+
+def from_pair(dtype, pair):
+    if dtype == "bfloat16":
+        return [as_float(pair << 16), as_float(pair & word(0xFFFF0000))]
+    text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+    return asm(text, pair, returns=[Float32] * 2, pure=True)
+
+
+def to_e4m3(first, second):
+    """Four bytes from two fp16 pairs."""
+    convert = "cvt.rn.satfinite.e4m3x2.f16x2"
+    text = f"{{ .reg .b16 low, high; {convert} low, $1; {convert} high, $2; mov.b32 $0, {{low, high}}; }}"
+    return _compute(text, first, second)
+
+
+def pinned(x):
+    """Keep the compiler from sinking the computation of `x` past the instructions that follow."""
+    return asm("mov.b32 $0, $1;", x, returns=[Int32])[0]
+
+
+def load(space, address, nbytes, kind=Int32):
+    """A list of 32-bit values; two bytes come as the low half of one."""
+    if nbytes == 2:
+        return asm(f"ld.{space}.u16 $0, [$1];", address, returns=[kind])
+    if nbytes > 16:
+        return [x for start in range(0, nbytes, 16) for x in load(space, address + start, 16, kind)]
+    suffix, registers = _vector(0, nbytes // 4)
+    return asm(f"ld.{space}{suffix}.b32 {registers}, [${nbytes // 4}];", address, returns=[kind] * (nbytes // 4))
+
+
+def store(space, address, values, when=None):
+    suffix, registers = _vector(1, len(values))
+    asm(f"st.{space}{suffix}.b32 [$0], {registers};", address, *values, when=when)
+
+
+def store_half(address, pair, when):
+    asm("st.global.u16 [$0], $1;", address, pair, when=when)
+
+
+def load_matrices(address):
+    return asm("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", address, returns=[Int32] * 4)
+
+
+def mma(dtype, sums, fragment, tokens):
+    kind = _PAIR_TYPES[dtype].removesuffix("x2")
+    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
+    return asm(text, *fragment, *tokens, *sums, returns=[Float32] * 4)
+
+
+def cache_policy(read_once):
+    """Weights that only one block reads should not push activations out of L2."""
+    text = (
+        "{ .reg .pred once; .reg .b64 first, normal; setp.ne.b32 once, $1, 0;"
+        " createpolicy.fractional.L2::evict_first.b64 first, 1.0;"
+        " createpolicy.fractional.L2::evict_normal.b64 normal, 1.0; selp.b64 $0, first, normal, once; }"
+    )
+    return _compute(text, Int32(read_once), kind=Int64)
+
+
+def copy_16(target, source, policy, when=None):
+    asm("cp.async.cg.shared.global.L2::cache_hint [$0], [$1], 16, $2;", target, source, policy, when=when)
+
+
+def copy_16_or_zeros(target, source, present, when):
+    asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", target, source, Int32(present) * 16, when=when)
+
+
+def copy_bulk(target, source, nbytes, barrier, policy):
+    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$1], $2, [$3], $4;"
+    asm(text, target, source, nbytes, barrier, policy)
+
+
+def prefetch_bulk(source, nbytes, when=None):
+    asm("cp.async.bulk.prefetch.L2.global [$0], $1;", source, nbytes, when=when)
+
+
+def prefetch_line(source):
+    asm("prefetch.global.L2 [$0];", source)
+
+
+def in_block(address, rank):
+    """The same shared address in another block of the cluster."""
+    return _compute("mapa.shared::cluster.u32 $0, $1, $2;", address, rank)
+
+
+def send(target, values, barrier):
+    """Store four values in a block of the cluster, and count their bytes on its barrier."""
+    asm("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [$0], {$1, $2, $3, $4}, [$5];", target, *values, barrier)
+
+
+def arrive(barrier, when):
+    asm("mbarrier.arrive.shared.b64 _, [$0];", barrier, when=when)
+
+
+def arrive_in_block(barrier, rank, when):
+    asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", in_block(barrier, rank), when=when)

@@ -1,0 +1,120 @@
+"""The wgmma kernel's shared memory: a ring of stages, filled by one producer warp."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Int32, Int64, const_expr
+from cutlass.cute.nvgpu import cpasync
+
+from qmm.backends.cute.kernels import operands, ptx, tiles
+from qmm.layouts.fragments import BLOCK_ROWS
+from qmm.layouts.groups import TILE_K
+
+
+class Shared(NamedTuple):
+    sA: cute.Tensor  # (token, k, stage)
+    codes: Int32
+    records: Int32
+    token_scales: Int32
+    inbox: Int32
+    full: cute.Pointer  # a barrier for each stage
+    empty: cute.Pointer
+    delivered: cute.Pointer  # the inbox's barrier
+
+
+class Position(NamedTuple):
+    stage: Int32
+    phase: Int32
+
+
+def carve(v, dtype, layout):
+    base = cute.arch.get_dyn_smem(cutlass.Uint8, 1024)
+    sA = cute.make_tensor(cute.recast_ptr(base, layout.inner, dtype=dtype), layout.outer)
+    sizes = [v.stages * size for size in (v.activation_bytes, v.code_bytes, v.record_bytes, v.token_scale_bytes)]
+    starts = [Int32(base.toint()) + sum(sizes[: i + 1]) for i in range(4)]
+    full = cute.recast_ptr(base + (sum(sizes) + v.inbox_bytes), dtype=Int64)
+    return Shared(sA, *starts, full, full + v.stages, full + 2 * v.stages)
+
+
+def address(barrier):
+    return Int32(barrier.toint())
+
+
+def advance(v, at):
+    wraps = at.stage == v.stages - 1
+    return Position(cutlass.select_(wraps, Int32(0), at.stage + 1), at.phase ^ Int32(wraps))
+
+
+def release(v, shared, stage, lane, when=True):
+    """Tell every producer that writes this stage that a warp is done with it."""
+    if v.multicast:
+        ptx.arrive_in_block(address(shared.empty + stage), lane & 1, (lane < 2) & when)
+    else:
+        ptx.arrive(address(shared.empty + stage), (lane == 0) & when)
+
+
+def _weight_sources(p, v, tile):
+    """A tile that overhangs the weight reads its last block again."""
+    blocks = [cutlass.min(tile.block + i, operands.row_blocks(p) - 1) for i in range(v.blocks)]
+    return [(operands.block_codes(p, v, block), operands.block_records(p, v, block)) for block in blocks]
+
+
+@cute.jit
+def prefetch(p, v: Constexpr, work, lane):
+    """Pull the start of the weight into L2, which is safe even while an earlier kernel still writes it."""
+    tile = tiles.locate(p, v, work, work.first)
+    sources, tile_bytes = _weight_sources(p, v, tile), v.code_bytes // v.blocks
+    count = cutlass.min(p.prefetch_tiles, work.k_stop - work.k_start)
+    if tile.token_tile == 0:
+        with cute.arch.elect_one():
+            for i in cutlass.range_constexpr(v.blocks):
+                if const_expr(v.record_bytes > 0):
+                    step = operands.record_step(p) * (v.record_bytes // v.blocks)
+                    ptx.prefetch_bulk(sources[i][1] + Int64(work.k_start * step), (count - 1) * step + v.record_bytes // v.blocks)
+            for k_tile in cutlass.range(work.k_start, work.k_start + count, unroll=1):
+                for i in cutlass.range_constexpr(v.blocks):
+                    ptx.prefetch_bulk(sources[i][0] + Int64(k_tile) * tile_bytes, tile_bytes)
+        ptx.prefetch_line(operands.factors_address(p, v, tile.block * BLOCK_ROWS + 16 * (lane % v.strips)))
+        ptx.prefetch_line(p.foldable)
+
+
+def _copy_weights(p, v, shared, sources, k_tile, stage, policy):
+    code_bytes, record_bytes, full = v.code_bytes // v.blocks, v.record_bytes // v.blocks, address(shared.full + stage)
+    for i, (codes, records) in enumerate(sources):
+        target = shared.codes + stage * v.code_bytes + i * code_bytes
+        ptx.copy_bulk(target, codes + Int64(k_tile) * code_bytes, code_bytes, full, policy)
+        if record_bytes:
+            source = records + Int64(k_tile * operands.record_step(p) * record_bytes)
+            ptx.copy_bulk(shared.records + stage * v.record_bytes + i * record_bytes, source, record_bytes, full, policy)
+
+
+@cute.jit
+def produce(p, v: Constexpr, shared, work, tma, mA):
+    gA = cute.local_tile(mA, (v.tile_m, TILE_K), (None, None))  # (token, k, token tile, k tile)
+    sharers = cute.make_layout(2 if const_expr(v.multicast) else 1)
+    rank = work.rank if const_expr(v.multicast) else 0
+    tAsA, tAgA = cpasync.tma_partition(tma, rank, sharers, cute.group_modes(shared.sA, 0, 2), cute.group_modes(gA, 0, 2))
+    mask = cutlass.Int16(3) if const_expr(v.multicast) else None
+    policy, padded_m = ptx.cache_policy(p.m <= v.tile_m), (p.m + 3) & -4
+    at = Position(Int32(0), Int32(1))
+    for index in cutlass.range(work.first, work.count, work.stride, unroll=1):
+        tile = tiles.locate(p, v, work, index)
+        sources, token = _weight_sources(p, v, tile), tile.token_tile * v.tile_m
+        scale_bytes = cutlass.min(4 * (padded_m - token), v.token_scale_bytes)
+        for k_tile in cutlass.range(work.k_start, work.k_stop, unroll=1):
+            full = shared.full + at.stage
+            cute.arch.mbarrier_wait(shared.empty + at.stage, at.phase)
+            with cute.arch.elect_one():
+                cute.arch.mbarrier_arrive_and_expect_tx(full, v.stage_bytes - v.token_scale_bytes + scale_bytes)
+                _copy_weights(p, v, shared, sources, k_tile, at.stage, policy)
+                if const_expr(v.grouped_tokens):
+                    source = p.tile_scales + 4 * (Int64(k_tile) * Int64(padded_m) + Int64(token))
+                    target = shared.token_scales + at.stage * v.token_scale_bytes
+                    ptx.copy_bulk(target, source, scale_bytes, address(full), ptx.cache_policy(False))
+            cute.copy(tma, tAgA[None, tile.token_tile, k_tile], tAsA[None, at.stage], tma_bar_ptr=full, mcast_mask=mask)
+            at = advance(v, at)
+    if const_expr(v.multicast):  # the other block still has to arrive on these barriers
+        for _ in cutlass.range(v.stages, unroll=1):
+            cute.arch.mbarrier_wait(shared.empty + at.stage, at.phase)
+            at = advance(v, at)

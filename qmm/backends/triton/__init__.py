@@ -1,0 +1,88 @@
+"""Portable Triton kernels. Nothing here imports Triton until a kernel is compiled or run."""
+
+import dataclasses
+import functools
+import importlib.util
+
+import torch
+
+from qmm.backends.base import Config, Launcher, Plan, Problem, Target
+from qmm.backends.candidates import Tiling
+from qmm.backends.triton import activations, planner
+from qmm.backends.triton.kernels.variants import Product, Summation, Weight
+from qmm.backends.triton.programs import Pointer, Program, interpreting, machine
+from qmm.formats import ceil_div, round_up
+from qmm.layouts.groups import Encoding, record_tiles
+from qmm.tensors.activations import Activations
+from qmm.tensors.packed import Packed, Scales
+
+
+def unavailable(target: Target) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if interpreting():
+        return None
+    if not target.is_gpu:
+        return f"it needs a GPU or TRITON_INTERPRET=1, got {target.arch}"
+    return f"it needs sm_80 or later, got {target.arch}" if 0 < target.capability < 80 else None
+
+
+def plan(problem: Problem, config: Config) -> Plan:
+    tiling, mma = planner.choose(problem, config), planner.mma(problem)
+    kernel = "dot_scaled" if mma == "scaled" else tiling.kernel
+    return Plan("triton", kernel, tiling.config, emulated=problem.act is not None and mma == "bfloat16")
+
+
+def _weight(encoding: Encoding) -> Weight:
+    kind, starts = encoding.kind, {name: start for name, (start, _) in encoding.sections.items()}
+    scale = kind.scale if encoding.scale_dtype == "uint8" else encoding.scale_dtype
+    places = (encoding.offset_dtype, starts.get("offsets", 0), starts.get("zeros"), encoding.record_bytes)
+    return Weight(kind.element, scale, encoding.group, kind.rounded_to, *places)
+
+
+def programs(problem: Problem, tiling: Tiling, bias_dtype: torch.dtype | None, aligned_out: bool) -> list[Program]:
+    """The product and, if it is split along K, the kernel that adds the parts."""
+    tokens = None if problem.act is None else activations.operand(problem.act, problem.act_group)
+    shape, split, target = (tiling.tile_m, tiling.tile_n, tiling.tile_k), tiling.split_k > 1, problem.target
+    mma = planner.mma(problem)
+    whole = Product(machine(problem.target), _weight(problem.encoding), tokens, mma, *shape, split, bias_dtype is not None, aligned_out)
+    inputs: tuple[Pointer | None, ...] = (Pointer(problem.dtype), None, None)
+    if tokens is not None:
+        inputs = (Pointer(torch.uint8), Pointer(torch.float32), activations.scale_pointer(tokens))
+    inputs += (Pointer(torch.int32), Pointer(torch.uint8), Pointer(torch.float32))
+    outputs = (None if bias_dtype is None else Pointer(bias_dtype, aligned=False), Pointer(problem.out_dtype, aligned_out))
+    sizes = ("i64", "i64", "i32", "i32", "i32", "i32")
+    if not split:
+        return [Program("product.product", inputs + outputs + sizes, whole, tiling.warps, tiling.stages, target)]
+    part, parts = dataclasses.replace(whole, bias=False, aligned_out=True), Pointer(torch.float32)
+    return [
+        Program("product.product", (*inputs, None, parts, *sizes), part, tiling.warps, tiling.stages, target),
+        Program("product.add_parts", (parts, *outputs, *sizes[1:5]), Summation(whole.machine, whole.bias), 4, 1, target),
+    ]
+
+
+def precompile(problem: Problem, plan: Plan) -> None:
+    for bias_dtype in (None, problem.dtype):
+        for program in programs(problem, Tiling.of(plan.config), bias_dtype, problem.weight.n % 8 == 0):
+            program.compile()
+
+
+def launcher(problem: Problem, plan: Plan) -> Launcher:
+    tiling, (m, n, k) = Tiling.of(plan.config), (problem.m, problem.weight.n, problem.weight.k)
+    grid = (ceil_div(m, tiling.tile_m) * ceil_div(n, tiling.tile_n), tiling.split_k, 1)
+    for_call, tiles = functools.cache(functools.partial(programs, problem, tiling)), record_tiles(problem.weight)
+
+    def launch(a: torch.Tensor | Activations, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+        aligned = n % 8 == 0 and out.stride(0) % 8 == 0 and out.data_ptr() % 16 == 0
+        product, *summation = for_call(None if bias is None else bias.dtype, aligned)
+        tokens = (a, None, None) if isinstance(a, torch.Tensor) else (a._codes, a._token_scales, a._group_scales)
+        inputs, stride = (*tokens, b_packed._words, scales._groups, scales._rows), tokens[0].stride(0) * tokens[0].itemsize // 16
+        if not summation:
+            product(grid, *inputs, bias, out, stride, out.stride(0), m, n, k, tiles)
+            return
+        width = round_up(n, 8)  # the weight is padded that far
+        parts = out.new_empty((tiling.split_k, m, width), dtype=torch.float32)
+        product(grid, *inputs, None, parts, stride, width, m, width, k, tiles)
+        summation[0]((m * ceil_div(n, Summation.width), 1, 1), parts, bias, out, out.stride(0), m, n, tiling.split_k)
+
+    return launch

@@ -1,0 +1,42 @@
+"""Launching the activation quantizer."""
+
+import functools
+
+import torch
+
+from qmm.backends.base import Problem, Target
+from qmm.backends.triton.kernels.variants import Operand, Quantizer
+from qmm.backends.triton.programs import Pointer, Program, machine
+from qmm.formats import FORMATS
+from qmm.tensors.activations import Activations
+
+
+def operand(format: str, group: int | None) -> Operand:
+    kind = FORMATS[format]
+    return Operand(kind.element, None if group is None else "float32" if kind.scale == "float" else kind.scale, group or 0)
+
+
+def scale_pointer(tokens: Operand) -> Pointer | None:
+    return None if tokens.scale is None else Pointer(torch.float32 if tokens.scale == "float32" else torch.uint8)
+
+
+@functools.lru_cache(maxsize=256)
+def program(format: str, group: int | None, dtype: torch.dtype, k: int, calibrated: bool, target: Target) -> Program:
+    width, warps = (2048, 4) if k <= 2048 else (4096, 8) if k <= 4096 else (8192, 8)
+    tokens, scale = operand(format, group), Pointer(torch.float32, aligned=False) if calibrated else None
+    pointers = (Pointer(dtype), scale, Pointer(torch.uint8), Pointer(torch.float32), scale_pointer(tokens))
+    variant = Quantizer(machine(target), tokens, calibrated, width)
+    return Program("quantize.quantize", (*pointers, "i64", "i32", "i32"), variant, warps, 1, target)
+
+
+def precompile(problem: Problem) -> None:
+    assert problem.act is not None
+    for calibrated in (False, True):
+        program(problem.act, problem.act_group, problem.dtype, problem.spec.k, calibrated, problem.target).compile()
+
+
+def quantize(a: torch.Tensor, calibrated: torch.Tensor | None, out: Activations, target: Target) -> None:
+    """`a` is as a `Launcher` takes it."""
+    m, k = a.shape
+    launch = program(out.format, out.group_size, a.dtype, k, calibrated is not None, target)
+    launch((m, 1, 1), a, calibrated, out._codes, out._token_scales, out._group_scales, a.stride(0) // 8, m, k)

@@ -1,0 +1,1 @@
+"""The Triton kernels. Only `variants` imports without Triton."""

@@ -1,0 +1,211 @@
+"""Packed words to weight tiles. `layouts.fragments` and `layouts.groups` say where the bits are.
+
+A tile's rows stay in the MMA's order, even features before odd ones in each strip, so that undoing the packing with
+reshapes moves nothing between lanes.
+"""
+
+import triton
+import triton.language as tl
+
+from qmm.backends.triton.kernels import numbers
+from qmm.layouts.rows import NVFP4_FOLD
+
+_NVFP4_FOLD = tl.constexpr(NVFP4_FOLD)
+
+
+
+@triton.constexpr_function
+def both(pattern):
+    return pattern * 0x00010001 - (pattern >> 15 << 32)
+
+
+@triton.constexpr_function
+def stored_type(name):
+    return {"bfloat16": tl.bfloat16, "float16": tl.float16, "float32": tl.float32}.get(name, tl.uint8)
+
+
+@triton.jit
+def features(first, v: tl.constexpr):
+    row = tl.arange(0, v.tile_n)
+    return first + (row & -16) + 2 * (row & 7) + ((row >> 3) & 1)
+
+
+@triton.jit
+def load_registers(blocks, step, v: tl.constexpr):
+    """The four fragment registers of each lane and k-step, as [chunk, block, strip and lane, step], with a code in the
+    low bits of each half. E2M1 comes in bf16's positions instead. Other bits are left as they fall."""
+    bits: tl.constexpr = v.weight.element.bits
+    chunk = step * (v.tile_k // 64) + tl.arange(0, v.tile_k // 64)
+    base = blocks[None, :, None] + (chunk * (128 * bits))[:, None, None]
+    shape: tl.constexpr = [v.tile_k // 64, v.tile_n // 64, 128, 4]
+    if bits == 4:
+        x = tl.load(base + tl.arange(0, 512)[None, None, :]).reshape(shape)
+        if v.weight.rounded:
+            low = (x & 0xFF) | ((x << 8) & 0xFF0000)
+            high = ((x >> 16) & 0xFF) | ((x >> 8) & 0xFF0000)
+            return low, high, low >> 4, high >> 4
+        elif v.weight.element.is_integer:
+            return x, x >> 4, x >> 8, x >> 12
+        else:
+            return x, x << 3, x << 6, ((x >> 10) & both(0x001B)) * 0x1084
+    else:
+        if bits == 8:
+            word = tl.arange(0, 1024)
+            x = tl.load(base + word[None, None, :]).reshape(shape[0], shape[1], 4, 2, 32, 2, 2)
+            first, second = tl.split(x.permute(0, 1, 2, 4, 3, 5, 6).reshape(shape[0], shape[1], 128, 4, 2))
+        else:
+            word = tl.arange(0, 256)
+            planes = base + (word // 64 * 192 + word % 64)[None, None, :]
+            one, two, three = tl.load(planes), tl.load(planes + 64), tl.load(planes + 128)
+            dealt = (one & 0x03030303) | ((two & 0x03030303) << 2) | ((three & 0x03030303) << 4)
+            first, second = tl.join(one >> 2, three >> 2).reshape(shape), tl.join(two >> 2, dealt).reshape(shape)
+        return first, second, first >> 8, second >> 8
+
+
+@triton.jit
+def _matrix(r0, r1, r2, r3, v: tl.constexpr, natural: tl.constexpr):
+    """Registers to an int16 tile, with columns in their natural order or in that of quantized activations."""
+    pairs = tl.join(tl.join(r0, r2), tl.join(r1, r3))
+    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    halves = halves.reshape(v.tile_k // 64, v.tile_n // 16, 8, 4, 4, 2, 2, 2)  # chunk, strip, g, t, step, upper, row, odd
+    if natural:
+        return halves.permute(1, 6, 2, 0, 4, 5, 3, 7).reshape(v.tile_n, v.tile_k)
+    else:
+        return halves.permute(1, 6, 2, 0, 4, 3, 7, 5).reshape(v.tile_n, v.tile_k)
+
+
+@triton.jit
+def codes(blocks, step, v: tl.constexpr, natural: tl.constexpr):
+    """An int32 tile of codes."""
+    element: tl.constexpr = v.weight.element
+    r0, r1, r2, r3 = load_registers(blocks, step, v)
+    x = _matrix(r0, r1, r2, r3, v, natural).to(tl.int32)
+    if element.name == "e2m1":
+        return ((x >> 6) & 7) | ((x >> 12) & 8)
+    elif element.name == "int8":
+        return (x & 0xFF) ^ 0x80
+    else:
+        return x & (2 * element.high_bit - 1)
+
+
+@triton.jit
+def section(records, step, v: tl.constexpr, start: tl.constexpr, dtype: tl.constexpr):
+    """[tile_n, groups in this step] values, from the records of each strip for this K tile."""
+    per_tile: tl.constexpr = 128 // v.weight.group
+    count: tl.constexpr = (v.tile_k + v.weight.group - 1) // v.weight.group
+    first = (step * v.tile_k) % 128 // v.weight.group // count * count
+    within = (2 * per_tile * tl.arange(0, 8))[:, None] + (2 * first + tl.arange(0, 2 * count))[None, :]
+    pointers = (records + start).to(tl.pointer_type(stored_type(dtype)))
+    values = tl.load(pointers[:, None, None] + within[None, :, :]).reshape(v.tile_n // 16, 8, count, 2)
+    return values.permute(0, 3, 1, 2).reshape(v.tile_n, count)
+
+
+@triton.jit
+def spread(values, columns: tl.constexpr):
+    """Repeat each group's value over its columns."""
+    shape: tl.constexpr = [values.shape[0], values.shape[1], columns // values.shape[1]]
+    return tl.broadcast_to(values[:, :, None], shape).reshape(values.shape[0], columns)
+
+
+@triton.jit
+def scales(records, step, v: tl.constexpr):
+    return numbers.decode_scales(section(records, step, v, 0, v.weight.scale), v.weight.scale)
+
+
+@triton.jit
+def elements(blocks, records, step, v: tl.constexpr, natural: tl.constexpr):
+    """An fp32 tile before scaling; for `int4_fp8`, whose scale is part of the element, after."""
+    w: tl.constexpr = v.weight
+    x = codes(blocks, step, v, natural)
+    if not w.element.is_integer:
+        values = numbers.decode_float(x, w.element)
+    elif w.zeros_at is None:
+        values = (x - w.element.zero_code).to(tl.float32)
+    else:
+        values = (x - spread(section(records, step, v, w.zeros_at, "uint8").to(tl.int32), v.tile_k)).to(tl.float32)
+    if w.rounded and w.scale is not None:
+        values = numbers.decode_float(numbers.encode_float(values * spread(scales(records, step, v), v.tile_k), w.rounded_to), w.rounded_to)
+    return values
+
+
+@triton.jit
+def _place(x, v: tl.constexpr):
+    """A register's two codes as 16-bit floats: a magic number plus an integer, or a minifloat short of its gap."""
+    element: tl.constexpr = v.weight.element
+    if element.is_integer:
+        return numbers.mask_or(x, both(0x000F), both(0x6400 if v.mma == "float16" else 0x4300), v.machine)
+    elif element.name == "e2m1":
+        pair = x & both(0x81C0)
+        return (pair * 9) & both(0x8E00) if v.mma == "float16" else pair
+    else:
+        magnitude = (x & both(element.high_bit - 1)) << (numbers.mantissa_bits(v.mma) - element.mantissa_bits)
+        return magnitude | ((x & both(element.high_bit)) << (16 - element.bits))
+
+
+@triton.jit
+def _constant(value: tl.constexpr, dtype: tl.constexpr, v: tl.constexpr):
+    return numbers.narrow(tl.full((1, 1), value, tl.float32), dtype, v.machine)
+
+
+@triton.jit
+def _normalized_scales(records, step, pre, v: tl.constexpr):
+    scale = scales(records, step, v) * pre[:, None]
+    if v.mma == "float16" or v.weight.scale == "float32":
+        # A group of zeros may have a scale that is out of range, and 0 * inf is NaN.
+        limit: tl.constexpr = 65504.0 if v.mma == "float16" else 3.3895313892515355e38
+        scale = tl.minimum(tl.maximum(scale, -limit), limit)
+    return scale
+
+
+@triton.jit
+def _times(x, y, v: tl.constexpr):
+    return numbers.fma(x, y, _constant(0.0, x.dtype, v), v.machine)
+
+
+@triton.jit
+def _through_fp32(blocks, records, step, pre, v: tl.constexpr):
+    w: tl.constexpr = v.weight
+    values = elements(blocks, records, step, v, True)
+    if w.scale is not None and not w.rounded:
+        values *= spread(_normalized_scales(records, step, pre, v), v.tile_k)
+    if w.offset_dtype is not None:
+        offsets = numbers.widen(section(records, step, v, w.offsets_at, w.offset_dtype))
+        values += spread(offsets * pre[:, None], v.tile_k)
+    return numbers.narrow(values, numbers.half_type(v.mma), v.machine)
+
+
+@triton.jit
+def _in_pairs(blocks, records, step, pre, v: tl.constexpr):
+    w: tl.constexpr = v.weight
+    dtype: tl.constexpr = numbers.half_type(v.mma)
+    r0, r1, r2, r3 = load_registers(blocks, step, v)
+    tile = _matrix(_place(r0, v), _place(r1, v), _place(r2, v), _place(r3, v), v, True).to(dtype, bitcast=True)
+    if w.scale == "e4m3":  # `pre` is a constant that leaves room for the elements' gap in the scales
+        scale = section(records, step, v, 0, "uint8").to(tl.int16) << (numbers.mantissa_bits(v.mma) - 3)
+        scale = _times(scale.to(dtype, bitcast=True), _constant(numbers.gap(v.scale_element, v.mma), dtype, v), v)
+        scale = _times(scale, _constant(numbers.gap(w.element, v.mma) * _NVFP4_FOLD, dtype, v), v)
+        tile = _times(tile, spread(scale, v.tile_k), v)
+    else:
+        if w.element.is_integer:
+            magic: tl.constexpr = 1024.0 if v.mma == "float16" else 128.0
+            if w.zeros_at is None:
+                origin = _constant(-magic - 8, dtype, v)
+            else:
+                zeros = section(records, step, v, w.zeros_at, "uint8").to(tl.float32)
+                origin = spread(numbers.narrow(-magic - zeros, dtype, v.machine), v.tile_k)
+            tile = numbers.fma(tile, _constant(1.0, dtype, v), origin, v.machine)
+        else:
+            tile = _times(tile, _constant(numbers.gap(w.element, v.mma), dtype, v), v)
+        if w.scale is not None:
+            scale = numbers.narrow(_normalized_scales(records, step, pre, v), dtype, v.machine)
+            tile = _times(tile, spread(scale, v.tile_k), v)
+    return tile
+
+
+@triton.jit
+def halves(blocks, records, step, pre, v: tl.constexpr):
+    """A 16-bit tile of weights times their row's `pre`."""
+    if v.weight.element.name == "int8" or v.weight.rounded or v.weight.offset_dtype is not None:
+        return _through_fp32(blocks, records, step, pre, v)
+    else:
+        return _in_pairs(blocks, records, step, pre, v)

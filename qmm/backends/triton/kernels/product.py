@@ -1,0 +1,171 @@
+"""The fused decode and MMA. It computes the transposed product, which keeps decoded weights in registers."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+from qmm.backends.triton.kernels import decode, numbers
+from qmm.backends.triton.kernels.quantize import pack_nibbles
+
+_BAND_TOKENS = tl.constexpr(1024)  # tiles that run together come from this many tokens, so that they share L2
+
+
+@triton.jit
+def _load_codes(rows, step, k, v: tl.constexpr):
+    """Quantized activations as they are stored."""
+    per_byte: tl.constexpr = 2 if v.tokens.element.bits == 4 else 1
+    column = step * (v.tile_k // per_byte) + tl.arange(0, v.tile_k // per_byte)
+    return tl.load(rows[:, None] + column[None, :], column[None, :] < tl.cdiv(k, 32) * (32 // per_byte), other=0)
+
+
+@triton.jit
+def _load_scales(group_scales, token, step, m, k, v: tl.constexpr):
+    """[tile_m, groups in this step] scales of quantized activations, as they are stored."""
+    groups = tl.cdiv(k, v.tokens.group)
+    group = step * v.tile_k // v.tokens.group + tl.arange(0, (v.tile_k + v.tokens.group - 1) // v.tokens.group)
+    if v.tokens.scale == "float32":
+        place = group[None, :].to(tl.int64) * (tl.cdiv(m, 4) * 4) + token[:, None]
+    else:
+        place = token[:, None] * groups + group[None, :]
+    return tl.load(group_scales + place, group[None, :] < groups, other=0)
+
+
+@triton.jit
+def _token_elements(stored, v: tl.constexpr):
+    element: tl.constexpr = v.tokens.element
+    if element.is_integer:
+        return stored.to(tl.int8, bitcast=True).to(tl.float32)
+    elif element.bits == 4:
+        return numbers.decode_float(tl.join(stored & 15, stored >> 4).reshape(v.tile_m, v.tile_k).to(tl.int32), element)
+    else:
+        return numbers.decode_float(stored.to(tl.int32), element)
+
+
+@triton.jit
+def _wide_tokens(rows, group_scales, token, step, m, k, v: tl.constexpr):
+    """A 16-bit tile of activations, in their natural order."""
+    if v.tokens is None:
+        column = step * v.tile_k + tl.arange(0, v.tile_k)
+        return tl.load(rows[:, None] + column[None, :], column[None, :] < tl.cdiv(k, 8) * 8, other=0.0)
+    else:
+        x = _token_elements(_load_codes(rows, step, k, v), v)
+        x = x.reshape(v.tile_m, v.tile_k // 16, 8, 2).permute(0, 1, 3, 2).reshape(v.tile_m, v.tile_k)
+        if v.tokens.scale is not None:
+            x *= decode.spread(numbers.decode_scales(_load_scales(group_scales, token, step, m, k, v), v.tokens.scale), v.tile_k)
+        return numbers.narrow(x, tl.bfloat16, v.machine)
+
+
+@triton.jit
+def _narrow_dot(blocks, records, stored, step, v: tl.constexpr):
+    """One step on an 8-bit MMA. Its sum goes to fp32 at once: FP8's accumulator is narrow, and int32 can overflow."""
+    w: tl.constexpr = v.weight
+    if v.machine.interpreted:
+        weights = decode.elements(blocks, records, step, v, False)
+        return tl.dot(weights, _token_elements(stored, v).T, input_precision="ieee")
+    else:
+        if not w.element.is_integer:
+            weights = decode.codes(blocks, step, v, False).to(tl.int8).to(numbers.byte_type(w.element), bitcast=True)
+        elif v.mma == "int8":
+            weights = decode.elements(blocks, records, step, v, False).to(tl.int32).to(tl.int8)
+        else:
+            weights = decode.elements(blocks, records, step, v, False).to(tl.float8e4nv)
+        return tl.dot(weights, stored.to(numbers.byte_type(v.tokens.element), bitcast=True).T).to(tl.float32)
+
+
+@triton.jit
+def _scaled_dot(blocks, records, stored, token_scales, step, sums, v: tl.constexpr):
+    """One step on a block-scaled MMA."""
+    weights = decode.codes(blocks, step, v, False).to(tl.uint8)
+    if v.weight.element.bits == 4:
+        weights = pack_nibbles(weights)
+    scales = decode.section(records, step, v, 0, "uint8")
+    if v.weight.scale == "e4m3":
+        scales, token_scales = scales.to(tl.float8e4nv, bitcast=True), token_scales.to(tl.float8e4nv, bitcast=True)
+    return tl.dot_scaled(weights, scales, v.weight.element.name, stored.T, token_scales, v.tokens.element.name, sums)
+
+
+@triton.jit
+def _locate(m, n, v: tl.constexpr):
+    token_tiles, feature_tiles = tl.cdiv(m, v.tile_m), tl.cdiv(n, v.tile_n)
+    height: tl.constexpr = _BAND_TOKENS // v.tile_m
+    band, within = tl.program_id(0) // (height * feature_tiles), tl.program_id(0) % (height * feature_tiles)
+    rows = tl.minimum(token_tiles - band * height, height)
+    return (band * height + within % rows) * v.tile_m, within // rows * v.tile_n
+
+
+@triton.jit
+def _store(out, out_stride, y, first_token, first_feature, m, n, v: tl.constexpr):
+    y = numbers.narrow(y, out.dtype.element_ty, v.machine)
+    y = y.reshape(v.tile_n // 16, 2, 8, v.tile_m).permute(3, 0, 2, 1).reshape(v.tile_m, v.tile_n)
+    token, feature = first_token + tl.arange(0, v.tile_m), first_feature + tl.arange(0, v.tile_n)
+    if v.aligned_out:  # written so that the compiler sees it
+        out_stride, n = out_stride // 8 * 8, n // 8 * 8
+    tl.store(out + token[:, None].to(tl.int64) * out_stride + feature[None, :], y, (token[:, None] < m) & (feature[None, :] < n))
+
+
+@triton.jit
+def product(a, token_scales, group_scales, words, groups, factors, bias, out, a_stride, out_stride, m, n, k, record_tiles, v: tl.constexpr):
+    """`a_stride` counts 16 bytes. With a split along K, `out` is [parts, M, N] and each part writes its own sums."""
+    w: tl.constexpr = v.weight
+    first_token, first_feature = _locate(m, n, v)
+    row_blocks, k_tiles = tl.cdiv(n, 64), tl.cdiv(k, 128)
+    # Tiles that overhang read the last token or block again.
+    token = tl.minimum(first_token + tl.arange(0, v.tile_m), m - 1).to(tl.int64)
+    rows = a + token * a_stride * (16 if v.tokens is not None else 8)
+    block = tl.minimum(first_feature // 64 + tl.arange(0, v.tile_n // 64), row_blocks - 1).to(tl.int64)
+    blocks = words + block * k_tiles * (256 * w.element.bits)
+    strip = tl.minimum(first_feature // 16 + tl.arange(0, v.tile_n // 16), 4 * row_blocks - 1).to(tl.int64)
+    first_records = groups + (strip // 4 * record_tiles * 4 + strip % 4) * w.record_bytes
+    feature = tl.minimum(decode.features(first_feature, v), n - 1)
+    factors += 2 * (feature.to(tl.int64) + (64 * row_blocks if v.mma == "float16" else 0))
+    start, stop = 0, tl.cdiv(k, v.tile_k)
+    if v.split:
+        part, parts = tl.program_id(1), tl.num_programs(1)
+        start, stop = part * stop // parts, (part + 1) * stop // parts
+        out += part.to(tl.int64) * m * (out_stride // 8) * 8
+    if v.machine.dependent_launch:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
+
+    pre = tl.load(factors)
+    sums = tl.zeros((v.tile_n, v.tile_m), tl.float32)
+    for step in range(start, stop):
+        records = first_records + step * v.tile_k // 128 * (record_tiles > 1).to(tl.int32) * (4 * w.record_bytes)
+        if v.mma == "scaled":
+            scales = _load_scales(group_scales, token, step, m, k, v)
+            sums = _scaled_dot(blocks, records, _load_codes(rows, step, k, v), scales, step, sums, v)
+        elif v.mma == "int8" or v.mma == "fp8":
+            partial = _narrow_dot(blocks, records, _load_codes(rows, step, k, v), step, v)
+            if w.scale is not None and not w.rounded:
+                partial *= decode.scales(records, step, v) * pre[:, None]
+            if v.tokens.scale is not None:
+                partial *= _load_scales(group_scales, token, step, m, k, v).T
+            sums += partial
+        else:
+            x = _wide_tokens(rows, group_scales, token, step, m, k, v)
+            sums = numbers.dot(decode.halves(blocks, records, step, pre, v), x.T, sums, v.machine)
+
+    if v.tokens is not None:
+        sums *= tl.load(token_scales + token)[None, :]
+    sums *= (tl.load(factors + 1) * pre if v.mma == "scaled" else tl.load(factors + 1))[:, None]
+    if v.bias:
+        sums += numbers.widen(tl.load(bias + feature))[:, None]
+    _store(out, out_stride, sums, first_token, first_feature, m, n, v)
+
+
+@triton.jit
+def add_parts(parts, bias, out, out_stride, m, n, count, v: tl.constexpr):
+    """Add a split's partial sums in their order; `parts` is [count, M, N rounded up to 8]."""
+    width = tl.cdiv(n, 8) * 8
+    pieces = tl.cdiv(n, v.width)
+    token, feature = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * v.width + tl.arange(0, v.width)
+    if v.machine.dependent_launch:
+        cuda.gdc_launch_dependents()
+        cuda.gdc_wait()
+    total = tl.zeros(feature.shape, tl.float32)
+    for first in range(0, count, 8):
+        for i in tl.static_range(8):
+            total += tl.load(parts + ((first + i) * m + token) * width + feature, (feature < width) & (first + i < count), other=0.0)
+    if v.bias:
+        total += numbers.widen(tl.load(bias + feature, feature < n))
+    tl.store(out + token * out_stride + feature, numbers.narrow(total, out.dtype.element_ty, v.machine), feature < n)

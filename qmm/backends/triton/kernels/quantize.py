@@ -1,0 +1,127 @@
+"""Quantizing activations, a row to a program, with the bits of `reference.activations`."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+from qmm.backends.triton.kernels import numbers
+from qmm.reference.scaling import NVFP4_RANGE, SMALLEST_SCALE
+
+_NVFP4_RANGE = tl.constexpr(float(NVFP4_RANGE))
+_SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
+
+
+@triton.jit
+def pack_nibbles(codes):
+    low, high = tl.split(codes.reshape(codes.shape[0], codes.shape[1] // 2, 2))
+    return low | (high << 4)
+
+
+@triton.jit
+def _load(row, start, k, v: tl.constexpr):
+    """[runs, 16] values in their stored order. Two loads leave each run in one thread."""
+    column = start + 16 * tl.arange(0, v.width // 16)[:, None] + tl.arange(0, 8)[None, :]
+    stop = tl.cdiv(k, 8) * 8
+    lower, upper = tl.load(row + column, column < stop, other=0.0), tl.load(row + column + 8, column + 8 < stop, other=0.0)
+    return numbers.widen(tl.join(lower, upper).reshape(v.width // 16, 16))
+
+
+@triton.jit
+def _run_magnitudes(x):
+    """As integers, which makes NaN and Inf the largest."""
+    return tl.max(numbers.bits_of(x) & 0x7FFFFFFF, axis=1)
+
+
+@triton.jit
+def _divide(x, y):
+    x, y = tl.broadcast(x, tl.cast(y, tl.float32))
+    return tl.div_rn(x, y)
+
+
+@triton.jit
+def _encode(units, v: tl.constexpr):
+    element: tl.constexpr = v.tokens.element
+    if element.is_integer:
+        rounder: tl.constexpr = 1.5 * 2**23  # leaves the nearest integer in the low bits, in two's complement
+        return numbers.bits_of(tl.minimum(tl.maximum(units, -128.0), 127.0) + rounder).to(tl.uint8)
+    elif element.bits == 8 and v.machine.capability >= 89:
+        return units.to(numbers.byte_type(element)).to(tl.uint8, bitcast=True)
+    else:
+        return numbers.encode_float(units, element).to(tl.uint8)
+
+
+@triton.jit
+def _scale_groups(x, amax, token_scale, v: tl.constexpr):
+    """Each run's stored group scale, and `x` in code units."""
+    largest: tl.constexpr = float(v.tokens.element.largest)
+    if v.tokens.scale == "e4m3":
+        stored = tl.maximum(numbers.encode_float(_divide(_divide(amax, largest), token_scale), v.scale_element), 1)
+        ones = tl.full(amax.shape, 1.0, tl.float32)
+        return stored, x * _divide(_divide(ones, token_scale), numbers.decode_scales(stored, "e4m3"))[:, None]
+    else:
+        ratio = _divide(_divide(amax, token_scale) if v.calibrated else amax, largest)
+        if v.tokens.scale == "e8m0":
+            bits = numbers.bits_of(ratio)
+            stored = tl.where(bits > 0x00400000, tl.minimum((bits + 0x007FFFFF) >> 23, 254), 0)
+        else:
+            stored = tl.maximum(ratio, _SMALLEST_SCALE)
+        if v.tokens.scale == "e8m0" and not v.calibrated:
+            return stored, x * numbers.decode_scales(254 - stored, "e8m0")[:, None]
+        else:
+            unit = numbers.decode_scales(stored, v.tokens.scale) * token_scale
+            return stored, _divide(x, tl.where(unit == 0, 1.0, unit)[:, None])
+
+
+@triton.jit
+def _emit(x, start, sound, token_scale, codes, group_scales, m, k, v: tl.constexpr):
+    runs: tl.constexpr = v.width // 16
+    token, run = tl.program_id(0).to(tl.int64), start // 16 + tl.arange(0, runs)
+    amax = tl.where(sound, _run_magnitudes(x), 0)
+    x = tl.where(sound, x, 0.0)
+    if v.tokens.scale is None:
+        units = _divide(x, token_scale)
+    else:
+        together: tl.constexpr = v.tokens.group // 16
+        amax = tl.max(amax.reshape(runs // together, together), axis=1, keep_dims=True)
+        amax = tl.broadcast_to(amax, (runs // together, together)).reshape(runs)
+        stored, units = _scale_groups(x, numbers.float_of(amax), token_scale, v)
+        group, groups = run // together, tl.cdiv(k, v.tokens.group)
+        if v.tokens.scale == "float32":
+            place = group.to(tl.int64) * (tl.cdiv(m, 4) * 4) + token
+        else:
+            place = token * groups + group
+        tl.store(group_scales + place, stored, (run % together == 0) & (group < groups))
+    stored_codes = _encode(units, v)
+    if v.tokens.element.bits == 4:
+        stored_codes = pack_nibbles(stored_codes)
+    size: tl.constexpr = stored_codes.shape[1]
+    row_runs = 2 * tl.cdiv(k, 32)
+    tl.store(codes + (token * row_runs + run[:, None]) * size + tl.arange(0, size)[None, :], stored_codes, run[:, None] < row_runs)
+
+
+@triton.jit
+def quantize(a, calibrated, codes, token_scales, group_scales, a_stride, m, k, v: tl.constexpr):
+    """`a_stride` counts 8 elements. The first step's values stay in registers, so most rows are read once."""
+    row = a + tl.program_id(0).to(tl.int64) * a_stride * 8
+    if v.machine.dependent_launch:
+        cuda.gdc_launch_dependents()
+        cuda.gdc_wait()
+    first = _load(row, 0, k, v)
+    magnitudes = _run_magnitudes(first)
+    for start in range(v.width, k, v.width):
+        magnitudes = tl.maximum(magnitudes, _run_magnitudes(_load(row, start, k, v)))
+    top = tl.max(magnitudes, axis=0)
+    sound = top < 0x7F800000
+    amax = numbers.float_of(tl.where(sound, top, 0))
+    if v.calibrated:
+        token_scale = tl.load(calibrated)
+    elif v.tokens.scale is None:
+        token_scale = tl.maximum(_divide(amax, float(v.tokens.element.largest)), _SMALLEST_SCALE)
+    elif v.tokens.scale == "e4m3":
+        token_scale = tl.maximum(_divide(amax, _NVFP4_RANGE), _SMALLEST_SCALE)
+    else:
+        token_scale = tl.full((), 1.0, tl.float32)
+    tl.store(token_scales + tl.program_id(0), tl.where(sound, token_scale, float("nan")))
+    _emit(first, 0, sound, token_scale, codes, group_scales, m, k, v)
+    for start in range(v.width, k, v.width):
+        _emit(_load(row, start, k, v), start, sound, token_scale, codes, group_scales, m, k, v)

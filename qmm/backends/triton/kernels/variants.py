@@ -1,0 +1,69 @@
+"""The compile-time choices of each kernel, as plain values that kernel code can read."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from qmm.elements import E4M3, Element
+
+
+@dataclass(frozen=True)
+class Machine:
+    interpreted: bool
+    capability: int  # 0 without PTX
+
+    @property
+    def dependent_launch(self) -> bool:
+        return self.capability >= 90
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of the product."""
+
+    element: Element
+    scale: str | None  # how its group scales are stored: "e4m3", "e8m0" or a dtype's name
+    group: int
+
+
+@dataclass(frozen=True)
+class Weight(Operand):
+    rounded_to: Element | None  # after scaling
+    offset_dtype: str | None
+    offsets_at: int
+    zeros_at: int | None
+    record_bytes: int
+
+    @property
+    def rounded(self) -> bool:
+        return self.rounded_to is not None
+
+
+@dataclass(frozen=True)
+class Product:
+    machine: Machine
+    weight: Weight
+    tokens: Operand | None  # None for 16-bit activations
+    mma: Literal["bfloat16", "float16", "int8", "fp8", "scaled"]
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    split: bool
+    bias: bool
+    aligned_out: bool
+    scale_element: Element = E4M3  # of NVFP4
+
+
+@dataclass(frozen=True)
+class Summation:
+    machine: Machine
+    bias: bool
+    width: int = 512  # features a program
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    machine: Machine
+    tokens: Operand
+    calibrated: bool
+    width: int  # columns a step
+    scale_element: Element = E4M3  # of NVFP4

@@ -1,0 +1,48 @@
+"""Arguments and output that the commands share."""
+
+import argparse
+from collections.abc import Sequence
+
+import torch
+
+from qmm.formats import ACTIVATION_FORMATS, FORMATS, GroupSize
+
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "bfloat16": torch.bfloat16,
+    "fp16": torch.float16,
+    "float16": torch.float16,
+    "fp32": torch.float32,
+    "float32": torch.float32,
+}
+HALF_NAMES = [name for name, dtype in DTYPES.items() if dtype != torch.float32]
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def shape(text: str) -> tuple[int, int]:
+    sizes = text.lower().split("x")
+    if len(sizes) != 2 or not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise argparse.ArgumentTypeError(f"must be NxK with positive sizes, such as 4096x14336, got {text!r}")
+    return int(sizes[0]), int(sizes[1])
+
+
+def group_size(text: str) -> GroupSize:
+    return int(text) if text.isdecimal() else shape(text) if text[:1].isdecimal() else text
+
+
+def add_weight_arguments(parser: argparse.ArgumentParser, default_format: str | None) -> None:
+    parser.add_argument("--format", choices=FORMATS, default=default_format, required=default_format is None, help="of the weight")
+    parser.add_argument("--group-size", type=group_size, help="a multiple of 16, channel, tensor or 128x128 (default: the format's)")
+    parser.add_argument("--zeros", action="store_true", help="the weight has zero points")
+    parser.add_argument("--act", choices=("none", *ACTIVATION_FORMATS), help="quantize activations to this format")
+    parser.add_argument("--dtype", choices=HALF_NAMES, default="bf16", help="of the activations (default: bf16)")
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows)

@@ -1,0 +1,50 @@
+"""Timing GPU work without the host in the way, by replaying a CUDA graph."""
+
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+COLD_BYTES = 250_000_000  # five times an H100's L2
+
+
+def copies_needed(nbytes: int) -> int:
+    return max(2, math.ceil(COLD_BYTES / nbytes))
+
+
+def capture(work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        try:
+            result = work()
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+    return graph, result
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def replay_us(graph: torch.cuda.CUDAGraph, burst_ms: float) -> float:
+    """The median replay of a burst. The first replay uploads the graph, and the second sizes the burst."""
+
+    def burst(count: int) -> list[float]:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+        graph.replay()  # keeps the GPU busy while the timed ones are queued
+        for event in events[:-1]:
+            event.record()
+            graph.replay()
+        events[-1].record()
+        events[-1].synchronize()
+        return [start.elapsed_time(stop) for start, stop in itertools.pairwise(events)]
+
+    return 1000 * statistics.median(burst(max(3, min(200, int(burst_ms / burst(1)[0])))))

@@ -1,0 +1,118 @@
+"""What each format is, stated once."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from qmm.elements import E2M1, E2M3, E3M2, E4M3, E5M2, INT4, INT8, Element, power_of_two
+from qmm.errors import check_choice, one_of
+
+GroupSize = int | str | tuple[int, int]
+BLOCK = (128, 128)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    element: Element
+    scale: Literal["float", "e4m3", "e8m0"]
+    group_size: GroupSize  # the default; the only one unless the scale is a float
+    rounded_to: Element | None = None  # what `element * scale` is rounded to
+    activations: bool = True  # whether activations can take this format
+
+    def decode_scales(self, scales: torch.Tensor) -> torch.Tensor:
+        if self.scale == "e4m3":
+            return E4M3.decode(scales)
+        if self.scale == "e8m0":
+            return power_of_two(scales.int() - 127)
+        return scales.float()
+
+    def resolve_group_size(self, group_size: object) -> GroupSize:
+        """Check a weight's `group_size`, and fill in the default."""
+        if group_size is None:
+            return self.group_size
+        if isinstance(group_size, list):
+            group_size = tuple(group_size)
+        choices: list[GroupSize] = [self.group_size]
+        also = ""
+        if self.scale == "float":
+            if type(group_size) is int and group_size > 0 and group_size % 16 == 0:
+                return group_size
+            choices = ["channel", "tensor"] if self.element.is_integer else ["channel", "tensor", BLOCK]
+            also = "a positive multiple of 16, "
+        for choice in choices:
+            if type(choice) is type(group_size) and choice == group_size:
+                return choice
+        raise ValueError(f"group_size for {self.name} must be {also}{one_of(choices)}, got {group_size!r}")
+
+    def resolve_activation_group(self, group_size: object) -> int | None:
+        """Check the `group_size` of activations; None stands for one scale a token."""
+        if self.scale != "float":
+            group = self.resolve_group_size(group_size)
+            assert isinstance(group, int)
+            return group
+        check_choice(f"group_size for {self.name} activations", group_size, (None, "channel", 128))
+        return 128 if group_size == 128 else None
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("int4", INT4, "float", 128, activations=False),
+        Format("int8", INT8, "float", "channel"),
+        Format("fp8", E4M3, "float", "channel"),
+        Format("fp8_e5m2", E5M2, "float", "channel"),
+        Format("nvfp4", E2M1, "e4m3", 16),
+        Format("mxfp4", E2M1, "e8m0", 32),
+        Format("mxfp6_e2m3", E2M3, "e8m0", 32),
+        Format("mxfp6_e3m2", E3M2, "e8m0", 32),
+        Format("mxfp8", E4M3, "e8m0", 32),
+        Format("mxfp8_e5m2", E5M2, "e8m0", 32),
+        Format("int4_fp8", INT4, "e4m3", 128, rounded_to=E4M3, activations=False),
+    )
+}
+ACTIVATION_FORMATS = tuple(name for name, format in FORMATS.items() if format.activations)
+
+
+def weight_format(name: str) -> Format:
+    check_choice("format", name, FORMATS)
+    return FORMATS[name]
+
+
+def activation_format(name: str) -> Format:
+    check_choice("format", name, ACTIVATION_FORMATS)
+    return FORMATS[name]
+
+
+def check_act(act: str | None) -> None:
+    if act is not None:
+        check_choice("act", act, ("none", *ACTIVATION_FORMATS))
+
+
+def activation_group(act: str, weight_group: GroupSize) -> int | None:
+    """The group that `act` is quantized in on its way to a weight with these groups."""
+    tied = FORMATS[act].scale == "float" and weight_group == BLOCK
+    return FORMATS[act].resolve_activation_group(BLOCK[1] if tied else None)
+
+
+def group_extent(group_size: GroupSize, n: int, k: int) -> tuple[int, int]:
+    """The rows and columns that one scale covers."""
+    if isinstance(group_size, tuple):
+        return group_size
+    if isinstance(group_size, int):
+        return 1, group_size
+    return (1 if group_size == "channel" else n), k
+
+
+def scale_shape(group_size: GroupSize, n: int, k: int) -> tuple[int, int]:
+    rows, columns = group_extent(group_size, n, k)
+    return ceil_div(n, rows), ceil_div(k, columns)

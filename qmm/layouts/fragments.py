@@ -1,0 +1,77 @@
+"""Codes in the order of the MMA's A fragments, which `mma.sync` and `wgmma` share.
+
+Words are int32 [N/64 blocks, K/64 chunks, 4 strips, 32 * bits]. A strip of a chunk is 16 rows by four k-steps of 16:
+what one warp decodes at a time. In step `j`, lane `4g + t` holds rows `2g + row` and columns
+`16j + 8 * upper + 2t + odd`, for `row`, `upper` and `odd` of 0 and 1. The MMA calls those rows g and g + 8; making
+them neighbours lets a lane store two outputs at once. Register `2 * upper + row` of the fragment has the even column
+in its low half and the odd one in its high half, so decoders treat both halves of a word alike.
+
+- 4 bits: a word a step, and a nibble of each half for each register. E2M1 moves the bits further: `E2M1_BITS`.
+- 8 bits: a word for each step and row, which is also an 8-bit MMA's register; in two planes of four words a lane.
+  Integers are two's complement.
+- 6 bits: as 8, in the top of each byte, with every fourth word dealt out to the spare bits of the three before it;
+  in three planes of two words a lane.
+- `int4_fp8`: a word a step, with a half for each row, which is the selector of a look-up in that row's table.
+"""
+
+import torch
+
+from qmm.elements import E2M1
+from qmm.formats import Format
+
+BLOCK_ROWS = 64
+STRIP_ROWS = 16
+CHUNK_K = 64
+
+# Where each register's (mantissa, exponent low, exponent high, sign) lie in a half. A shift and a mask make the first
+# three bf16 values; the last takes what is left, and one multiplication gathers it.
+E2M1_BITS = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 14, 10, 11, 13)
+
+_MATRIX_AXES = ("block", "strip", "g", "row", "chunk", "step", "upper", "t", "odd")
+
+
+def _axes(kind: Format) -> tuple[str, ...]:
+    by_row = kind.element.bits > 4 or kind.rounded_to is not None
+    inner = ("row", "odd", "upper") if by_row else ("odd", "upper", "row")
+    return ("block", "chunk", "strip", "g", "t", "step", *inner)
+
+
+def _move_bits(halves: torch.Tensor, moves: list[tuple[int, int]]) -> torch.Tensor:
+    moved = torch.zeros_like(halves)
+    for source, target in moves:
+        moved |= ((halves >> source) & 1) << target
+    return moved
+
+
+def pack_codes(codes: torch.Tensor, kind: Format) -> torch.Tensor:
+    """`codes` is uint8, and whole blocks by whole chunks."""
+    blocks, chunks, element = codes.shape[0] // BLOCK_ROWS, codes.shape[1] // CHUNK_K, kind.element
+    matrix = codes.reshape(blocks, 4, 8, 2, chunks, 4, 2, 4, 2)
+    lanes = matrix.permute([_MATRIX_AXES.index(axis) for axis in _axes(kind)]).reshape(-1, 32, 32)
+    if element.bits == 4:
+        packed = lanes[..., ::2] | lanes[..., 1::2] << 4
+        if element == E2M1:
+            packed = _move_bits(packed.view(torch.int16), list(enumerate(E2M1_BITS)))
+    elif element.bits == 8:
+        packed = (lanes ^ element.zero_code).view(-1, 32, 2, 16).transpose(1, 2)
+    else:
+        *kept, dealt = lanes.view(-1, 32, 2, 4, 4).unbind(3)
+        packed = torch.stack([word << 2 | (dealt >> 2 * i) & 3 for i, word in enumerate(kept)], dim=1)
+    return packed.reshape(blocks, chunks, 4, -1).view(torch.int32)
+
+
+def unpack_codes(words: torch.Tensor, kind: Format) -> torch.Tensor:
+    (blocks, chunks), element = words.shape[:2], kind.element
+    if element.bits == 4:
+        if element == E2M1:
+            words = _move_bits(words.view(torch.int16), [(target, source) for source, target in enumerate(E2M1_BITS)])
+        packed = words.view(torch.uint8)
+        lanes = torch.stack((packed & 15, packed >> 4), dim=-1)
+    elif element.bits == 8:
+        lanes = words.view(torch.uint8).view(-1, 2, 32, 16).transpose(1, 2) ^ element.zero_code
+    else:
+        kept = words.view(torch.uint8).view(-1, 3, 32, 2, 4).unbind(1)
+        dealt = (kept[0] & 3) | (kept[1] & 3) << 2 | (kept[2] & 3) << 4
+        lanes = torch.stack([*(word >> 2 for word in kept), dealt], dim=3)
+    matrix = lanes.reshape(blocks, chunks, 4, 8, 4, 4, 2, 2, 2).permute([_axes(kind).index(a) for a in _MATRIX_AXES])
+    return matrix.reshape(blocks * BLOCK_ROWS, chunks * CHUNK_K)

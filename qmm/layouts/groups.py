@@ -1,0 +1,104 @@
+"""The scales, offsets and zero points that a main loop reads, as one record for each strip and K tile.
+
+Records are uint8 [N/64 blocks, K/128 tiles, 4 strips, record bytes]. A record has a section each for scales, offsets
+and zeros, ordered [8 row pairs, groups in the tile, 2 rows], so a lane gets all of a section with one load.
+Values keep their dtype. A group that is no divisor of 128 is repeated in groups that are, and values that hold for a
+whole row take one tile, which every step reads.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from qmm.formats import FORMATS, Format, ceil_div, group_extent
+from qmm.layouts.fragments import BLOCK_ROWS, CHUNK_K
+from qmm.tensors.packed import Spec
+
+TILE_K = 2 * CHUNK_K
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What a kernel must know of a weight when it is compiled."""
+
+    format: str
+    group: int  # 16, 32, 64 or 128
+    scale_dtype: str | None  # None if the main loop has no scales to apply
+    offset_dtype: str | None
+    zeros: bool
+
+    @staticmethod
+    def of(spec: Spec) -> "Encoding":
+        """For a weight without `group_index`."""
+        whole_rows = isinstance(spec.group_size, str)
+        scale_dtype = None if whole_rows else spec.scale_dtype
+        if spec.offset_dtype is not None:  # an offset comes after the scale, which then cannot wait for the epilogue
+            scale_dtype = spec.scale_dtype or spec.offset_dtype
+        grouped = not whole_rows and (scale_dtype is not None or spec.zeros)
+        group = math.gcd(group_extent(spec.group_size, spec.n, spec.k)[1], TILE_K) if grouped else TILE_K
+        return Encoding(spec.format, group, scale_dtype, spec.offset_dtype, spec.zeros)
+
+    @property
+    def kind(self) -> Format:
+        return FORMATS[self.format]
+
+    @property
+    def groups_per_tile(self) -> int:
+        return TILE_K // self.group
+
+    @property
+    def sections(self) -> dict[str, tuple[int, torch.dtype]]:
+        """Each section's first byte and dtype."""
+        names = {"scales": self.scale_dtype, "offsets": self.offset_dtype, "zeros": "uint8" if self.zeros else None}
+        sections, start = {}, 0
+        for section, name in names.items():
+            if name is not None:
+                dtype: torch.dtype = getattr(torch, name)
+                sections[section] = start, dtype
+                start += 16 * self.groups_per_tile * dtype.itemsize
+        return sections
+
+    @property
+    def record_bytes(self) -> int:
+        return sum(16 * self.groups_per_tile * dtype.itemsize for _, dtype in self.sections.values())
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The codes of one strip of one chunk."""
+        return 128 * self.kind.element.bits
+
+
+def record_tiles(spec: Spec) -> int:
+    return 1 if isinstance(spec.group_size, str) else ceil_div(spec.k, TILE_K)
+
+
+def spread(values: torch.Tensor, spec: Spec, rows: slice) -> torch.Tensor:
+    """For `rows` of the weight, one of `values` (shaped like its scales) for each row and each packed group."""
+    encoding, (group_rows, group_columns) = Encoding.of(spec), group_extent(spec.group_size, spec.n, spec.k)
+    starts = torch.arange(0, record_tiles(spec) * TILE_K, encoding.group, device=values.device)
+    row = torch.arange(rows.start, rows.stop, device=values.device) // group_rows
+    return values[row][:, (starts // group_columns).clamp_max(values.shape[1] - 1)]
+
+
+def pack_groups(sections: dict[str, torch.Tensor], encoding: Encoding) -> torch.Tensor:
+    """From the results of `spread`, padded to whole blocks."""
+    parts = []
+    for name in encoding.sections:
+        blocks, tiles = sections[name].shape[0] // BLOCK_ROWS, sections[name].shape[1] // encoding.groups_per_tile
+        ordered = sections[name].reshape(blocks, 4, 8, 2, tiles, -1).permute(0, 4, 1, 2, 5, 3)
+        parts.append(ordered.reshape(blocks, tiles, 4, -1).contiguous().view(torch.uint8))
+    return torch.cat(parts, dim=-1)
+
+
+def unpack_groups(records: torch.Tensor, spec: Spec) -> dict[str, torch.Tensor]:
+    """The inverse of `spread` and `pack_groups`."""
+    encoding, (group_rows, group_columns) = Encoding.of(spec), group_extent(spec.group_size, spec.n, spec.k)
+    blocks, tiles = records.shape[:2]
+    firsts = torch.arange(0, spec.k, group_columns, device=records.device) // encoding.group
+    sections = {}
+    for name, (start, dtype) in encoding.sections.items():
+        section = records[..., start : start + 16 * encoding.groups_per_tile * dtype.itemsize].contiguous().view(dtype)
+        matrix = section.view(blocks, tiles, 4, 8, -1, 2).permute(0, 2, 3, 5, 1, 4).reshape(blocks * BLOCK_ROWS, -1)
+        sections[name] = matrix[: spec.n : group_rows][:, firsts]
+    return sections

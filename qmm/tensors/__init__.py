@@ -1,0 +1,1 @@
+"""The containers that users hold, and their validation."""

@@ -1,0 +1,142 @@
+"""Quantized activations, and the layout that the kernels read them in.
+
+Codes are [M, K rounded up to 32], with each run of 16 reordered so that the four columns which a lane holds of a
+16-bit weight fragment are adjacent. That makes the one packed weight layout an 8-bit MMA operand too.
+FP4 codes then go two to a byte. Float group scales are [groups, M rounded up to 4], so that a tile's are one
+aligned copy; E4M3 and E8M0 ones are [M, groups].
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from qmm.errors import FLOAT_DTYPES, check_choice
+from qmm.formats import FORMATS, Format, activation_format, ceil_div, round_up
+from qmm.tensors.bundle import Bundle
+from qmm.tensors.checks import as_codes, as_multiplier, as_scales
+
+K_MULTIPLE = 32
+TOKEN_MULTIPLE = 4
+
+
+class Activations(Bundle):
+    """Activations of shape [..., K], quantized row by row; made by `quantize_activations` or `from_codes`."""
+
+    _tensor_fields = ("_codes", "_token_scales", "_group_scales")
+    _static_fields = ("format", "group_size", "dtype", "_k")
+    _codes: torch.Tensor
+    _token_scales: torch.Tensor  # fp32, in the shape of the leading dimensions; NaN marks a spoiled row
+    _group_scales: torch.Tensor | None
+    _k: int
+    format: str
+    group_size: int | None
+    dtype: torch.dtype
+
+    @classmethod
+    def from_codes(
+        cls,
+        format: str,
+        codes: torch.Tensor,
+        scales: torch.Tensor | None,
+        *,
+        group_size: int | str | None = None,
+        global_scale: torch.Tensor | float | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> "Activations":
+        """Take another kernel's output: `codes` [..., K], one to a byte, and `scales` [..., groups].
+
+        `global_scale` is a scalar or one value a token, and `dtype` is the default dtype of products.
+        The values are not looked at, since that would wait for the device.
+        """
+        kind = activation_format(format)
+        group = kind.resolve_activation_group(group_size)
+        check_choice("dtype", dtype, FLOAT_DTYPES)
+        codes = as_codes(codes, kind.element, check_values=False)
+        if codes.ndim == 0 or codes.shape[-1] == 0:
+            raise ValueError(f"codes must have shape [..., K] with K at least 1, got {list(codes.shape)}")
+        tokens, k, device = tuple(codes.shape[:-1]), codes.shape[-1], codes.device
+        token_scales = torch.ones(tokens, dtype=torch.float32, device=device)
+        if global_scale is not None:
+            token_scales = token_scales * as_multiplier("global_scale", global_scale, device, tokens)
+        if scales is not None:
+            scales = as_scales(scales, kind, (*tokens, ceil_div(k, group or k)), device, check_values=False)
+        if group is None:
+            token_scales, scales = token_scales if scales is None else token_scales * scales[..., 0], None
+        elif scales is None:
+            raise ValueError(f"scales must be given for {format} in groups of {group}, got None")
+        return cls._from_plain(kind, codes, scales, _spoil(token_scales, kind, codes, scales), group, dtype)
+
+    @classmethod
+    def _from_plain(
+        cls,
+        kind: Format,
+        codes: torch.Tensor,
+        group_scales: torch.Tensor | None,
+        token_scales: torch.Tensor,
+        group_size: int | None,
+        dtype: torch.dtype,
+    ) -> "Activations":
+        m, k = token_scales.numel(), codes.shape[-1]
+        width = round_up(k, K_MULTIPLE)
+        codes = F.pad(codes.reshape(m, k) ^ kind.element.zero_code, (0, width - k))  # int8 becomes two's complement
+        codes = codes.reshape(m, width // 16, 2, 8).transpose(2, 3).reshape(m, width)
+        if kind.element.bits == 4:
+            codes = codes[:, ::2] | codes[:, 1::2] << 4
+        if group_scales is not None:
+            group_scales = group_scales.reshape(m, group_scales.shape[-1])
+            if kind.scale == "float":
+                group_scales = F.pad(group_scales.float().T, (0, -m % TOKEN_MULTIPLE))
+            group_scales = group_scales.clone(memory_format=torch.contiguous_format)
+        tensors = {"_codes": codes, "_token_scales": token_scales.contiguous(), "_group_scales": group_scales}
+        return cls._build(format=kind.name, group_size=group_size, dtype=dtype, _k=k, **tensors)
+
+    def _to_plain(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Codes [M, K] and group scales [M, groups]."""
+        kind, codes, scales = FORMATS[self.format], self._codes, self._group_scales
+        m, width = self._token_scales.numel(), round_up(self._k, K_MULTIPLE)
+        if kind.element.bits == 4:
+            codes = torch.stack((codes & 15, codes >> 4), dim=-1)
+        codes = codes.reshape(m, width // 16, 8, 2).transpose(2, 3).reshape(m, width)
+        if scales is not None and kind.scale == "float":
+            scales = scales[:, :m].T
+        return codes[:, : self._k] ^ kind.element.zero_code, scales
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self._token_scales.shape, self._k))
+
+    def _summary(self) -> dict[str, object]:
+        return {"format": self.format, "shape": list(self.shape), "group_size": self.group_size, "dtype": self.dtype}
+
+
+def _spoil(token_scales: torch.Tensor, kind: Format, codes: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+    """Turn the scale of a row with an invalid code into NaN, so that no kernel has to know such codes."""
+    element = kind.element
+    if element.bits < 8:
+        token_scales = token_scales.masked_fill(codes.amax(-1) >= 2 * element.high_bit, math.nan)
+    elif not element.is_integer:
+        token_scales = token_scales.masked_fill((codes & 0x7F).amax(-1) > element.top_code, math.nan)
+    if scales is not None and kind.scale != "float":
+        token_scales = token_scales.masked_fill(scales.amax(-1) > (0x7E if kind.scale == "e4m3" else 254), math.nan)
+    return token_scales
+
+
+def empty_activations(a: torch.Tensor, format: str, group_size: int | None) -> Activations:
+    """Room for `a`, quantized."""
+    kind, m, k = FORMATS[format], math.prod(a.shape[:-1]), a.shape[-1]
+    width = round_up(k, K_MULTIPLE) // (2 if kind.element.bits == 4 else 1)
+    group_scales = None
+    if group_size is not None and kind.scale == "float":
+        group_scales = a.new_empty((ceil_div(k, group_size), round_up(m, TOKEN_MULTIPLE)), dtype=torch.float32)
+    elif group_size is not None:
+        group_scales = a.new_empty((m, ceil_div(k, group_size)), dtype=torch.uint8)
+    return Activations._build(
+        format=format,
+        group_size=group_size,
+        dtype=a.dtype,
+        _k=k,
+        _codes=a.new_empty((m, width), dtype=torch.uint8),
+        _token_scales=a.new_empty(a.shape[:-1], dtype=torch.float32),
+        _group_scales=group_scales,
+    )

@@ -1,0 +1,80 @@
+"""A quantized weight in its plain, portable form."""
+
+import torch
+
+from qmm.errors import FLOAT_DTYPES, check_finite, check_range, check_tensor
+from qmm.formats import GroupSize, check_act, scale_shape, weight_format
+from qmm.tensors.bundle import Bundle
+from qmm.tensors.checks import INTEGER_DTYPES, as_codes, as_multiplier, as_scales, check_positive
+
+
+class Quantized(Bundle):
+    """`w[n,k] = ((element(codes[n,k]) - zeros[n,g]) * scales[n,g] + offsets[n,g]) * global_scale[n]`.
+
+    `g` is `k // group_size`, or `group_index[k]`. `act` names the format that activations are quantized to,
+    and `act_scale` is their calibrated scale.
+    """
+
+    _tensor_fields = ("codes", "scales", "zeros", "offsets", "global_scale", "group_index", "act_scale")
+    _static_fields = ("format", "group_size", "act", "_shape")
+
+    def __init__(
+        self,
+        format: str,
+        codes: torch.Tensor,
+        scales: torch.Tensor | None,
+        *,
+        group_size: GroupSize | None = None,
+        zeros: torch.Tensor | None = None,
+        offsets: torch.Tensor | None = None,
+        global_scale: torch.Tensor | float | None = None,
+        group_index: torch.Tensor | None = None,
+        act: str | None = None,
+        act_scale: torch.Tensor | float | None = None,
+    ) -> None:
+        kind = weight_format(format)
+        check_act(act)
+        self.format, self.act, self.group_size = format, act, kind.resolve_group_size(group_size)
+        if isinstance(codes, torch.Tensor) and (codes.ndim != 2 or codes.numel() == 0):
+            raise ValueError(f"codes must have shape [N, K] with N and K at least 1, got {list(codes.shape)}")
+        self.codes = as_codes(codes, kind.element)
+        n, k = self._shape = (codes.shape[0], codes.shape[1])
+        shape, device = scale_shape(self.group_size, n, k), codes.device
+        self.scales = None if scales is None else as_scales(scales, kind, shape, device)
+
+        if (zeros is not None or offsets is not None) and not (kind.element.is_integer and kind.scale == "float"):
+            raise ValueError(f"zeros and offsets exist for int4 and int8 only, got them with {format}")
+        if zeros is not None:
+            if codes.dtype == torch.int8:
+                raise ValueError("zeros need unsigned codes of dtype torch.uint8, got torch.int8")
+            check_tensor("zeros", zeros, INTEGER_DTYPES, shape=shape, device=device)
+            check_range("zeros", zeros, 0, 2**kind.element.bits - 1)
+            zeros = zeros.to(torch.uint8)
+        if offsets is not None:
+            offsets = check_tensor("offsets", offsets, FLOAT_DTYPES, shape=shape, device=device).detach()
+            check_finite("offsets", offsets)
+        if global_scale is not None:
+            global_scale = as_multiplier("global_scale", global_scale, device, (n,))
+            check_finite("global_scale", global_scale)
+        if group_index is not None:
+            if kind.scale != "float" or not isinstance(self.group_size, int):
+                raise ValueError(
+                    f"group_index needs float scales in groups along K, got {format} with group_size={self.group_size!r}"
+                )
+            check_tensor("group_index", group_index, INTEGER_DTYPES, shape=(k,), device=device)
+            check_range("group_index", group_index, 0, shape[1] - 1)
+            group_index = group_index.int()
+        if act_scale is not None:
+            act_scale = as_multiplier("act_scale", act_scale, device)
+            check_positive("act_scale", act_scale)
+        self.zeros, self.offsets, self.group_index = zeros, offsets, group_index
+        self.global_scale, self.act_scale = global_scale, act_scale
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._shape)
+
+    def _summary(self) -> dict[str, object]:
+        extras = [name for name in self._tensors() if name not in ("codes", "scales")]
+        main = {"format": self.format, "shape": list(self._shape), "group_size": self.group_size, "act": self.act}
+        return main | {"has": extras or None}

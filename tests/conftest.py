@@ -1,0 +1,81 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.pop("QMM_BACKEND", None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+from qmm import dispatch
+from qmm.backends import cute, reference
+from qmm.backends.base import Target
+from tests.support import HAS_GPU, HOPPER
+
+settings.register_profile(
+    "qmm",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate] if HAS_GPU else list(Phase),  # shrinking would compile kernel after kernel
+)
+settings.load_profile("qmm")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--fill-cache",
+        action="store_true",
+        help="compile the CuTe kernels that the suite needs into QMM_CACHE_DIR, for a GPU machine without the DSL",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "cute: runs a CuTe kernel, and so needs a Hopper GPU")
+    config.addinivalue_line("markers", "cute_binary: reads a compiled CuTe kernel")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--fill-cache"):
+        items[:] = [item for item in items if item.get_closest_marker("cute") or item.get_closest_marker("cute_binary")]
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]  # these use the others' kernels
+        return
+    for item in items:
+        if item.get_closest_marker("cute") and not HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+        elif item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if HOPPER and report.skipped and item.get_closest_marker("cute"):
+        report.outcome, report.longrepr = "failed", f"a CuTe test may not be skipped on Hopper: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _fill_cache(request, monkeypatch):
+    """Plan as for an H100 and compile that kernel, but let the reference compute, so that each test runs to its end."""
+    if not request.config.getoption("--fill-cache") or request.node.get_closest_marker("cute_binary"):
+        return
+
+    def launcher(problem, plan):
+        cute.precompile(problem, plan)
+        return reference.launcher(problem, plan)
+
+    monkeypatch.setattr(Target, "of", lambda device: Target.named("sm_90"))
+    monkeypatch.setattr(cute, "launcher", launcher)
+    dispatch._prepare.cache_clear()

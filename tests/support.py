@@ -1,0 +1,176 @@
+"""Random weights, the contract's tolerances, and the lists that enrol formats and backends in tests."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+import qmm
+from qmm.formats import BLOCK, FORMATS, scale_shape
+
+HAS_GPU = torch.cuda.is_available()
+HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0) and not torch.version.hip
+DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+ROOT = Path(__file__).parents[1]
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+KERNEL_BACKENDS = ["triton", pytest.param("cute", marks=pytest.mark.cute)]
+BACKENDS = ["reference", *KERNEL_BACKENDS]
+PAIRS = [
+    ("int4", "fp8"),
+    ("int4", "int8"),
+    ("int4_fp8", "fp8"),
+    ("int8", "int8"),
+    ("fp8", "fp8"),
+    ("nvfp4", "nvfp4"),
+    ("mxfp4", "mxfp4"),
+    ("mxfp4", "mxfp8"),
+    ("mxfp6_e2m3", "mxfp6_e2m3"),
+    ("mxfp6_e3m2", "mxfp6_e3m2"),
+    ("mxfp6_e2m3", "mxfp8"),
+    ("mxfp8", "mxfp8"),
+]
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"the conformance data is not beside the checkout, at {path}")
+    return path
+
+
+def run_python(*arguments, **environment):
+    """A fresh process, with real Triton compilation."""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | environment
+    return subprocess.run([sys.executable, *map(str, arguments)], env=env, cwd=ROOT, capture_output=True, text=True)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A weight's description, less its shape."""
+
+    format: str
+    group_size: object = None
+    scales: object = BF16  # the dtype of float scales, or None for no scales at all
+    zeros: bool = False
+    offsets: object = None
+    global_scale: object = None  # "scalar" or "rows"
+    group_index: object = None  # "even" or "uneven"
+
+    def __str__(self):
+        parts = [f"{name}={value}" for name, value in vars(self).items() if value != getattr(Kind, name, value)]
+        return "-".join([self.format, *parts]).replace("torch.", "").replace(" ", "")
+
+    def random(self, n, k, seed=0, device=DEVICE):
+        """Every finite code, under scales that keep the weights near 1."""
+        torch.manual_seed(seed)
+        kind = FORMATS[self.format]
+        element, group = kind.element, kind.resolve_group_size(self.group_size)
+        shape, extras = scale_shape(group, n, k), {}
+        if element.is_integer:
+            codes = torch.randint(2 * element.high_bit, (n, k))
+        else:
+            codes = torch.randint(element.top_code + 1, (n, k)) + element.high_bit * torch.randint(2, (n, k))
+        if self.scales is None:
+            scales = None
+        elif kind.scale == "float":
+            scales = ((torch.rand(shape) + 0.5) * (2 * torch.randint(2, shape) - 1) / element.largest).to(self.scales)
+        elif kind.scale == "e4m3":
+            scales = torch.randint(0x20, 0x48, shape, dtype=torch.uint8)
+        else:
+            scales = torch.randint(125, 129, shape, dtype=torch.uint8) - int(element.largest).bit_length()
+        if self.zeros:
+            extras["zeros"] = torch.randint(2 * element.high_bit, shape)
+        if self.offsets is not None:
+            extras["offsets"] = torch.randn(shape).to(self.offsets)
+        if self.global_scale is not None:
+            extras["global_scale"] = torch.rand((n,) if self.global_scale == "rows" else ()) + 0.5
+        if self.group_index is not None:
+            even = (torch.arange(k) // group)[torch.randperm(k)]
+            extras["group_index"] = even if self.group_index == "even" else torch.randint(shape[1], (k,))
+        return qmm.Quantized(self.format, codes.to(torch.uint8), scales, group_size=group, **extras).to(device)
+
+
+@st.composite
+def kinds(draw, format):
+    kind, floats = FORMATS[format], st.sampled_from([BF16, FP16, FP32])
+    global_scale = draw(st.sampled_from([None, "scalar", "rows"]))
+    if kind.scale != "float":
+        return Kind(format, scales=draw(st.sampled_from([BF16, BF16, BF16, None])), global_scale=global_scale)
+    integer = kind.element.is_integer
+    group = draw(st.sampled_from([128, 16, 32, 48, 64, 192, 256, "channel", "tensor", *([] if integer else [BLOCK])]))
+    return Kind(
+        format,
+        group,
+        scales=draw(floats | floats | st.none()),
+        zeros=integer and draw(st.booleans()),
+        offsets=draw(st.none() | floats) if integer else None,
+        global_scale=global_scale,
+        group_index=draw(st.sampled_from([None, None, "even", "uneven"])) if isinstance(group, int) else None,
+    )
+
+
+# Between them, these take every path through each backend's decoders. Every format is here by construction.
+KINDS = [
+    *(Kind(format, global_scale="scalar") for format in FORMATS),
+    Kind("int4", 16, FP16, zeros=True, global_scale="rows"),
+    Kind("int4", 64, BF16, zeros=True, group_index="even"),
+    Kind("int4", 96, FP32, group_index="uneven"),
+    Kind("int4", 64, BF16, offsets=BF16),
+    Kind("int4", 256, FP16, zeros=True, offsets=FP16),
+    Kind("int4", "channel", FP32, zeros=True),
+    Kind("int4", "tensor", FP32, offsets=FP32),
+    Kind("int4", scales=None),
+    Kind("int8", 128),
+    Kind("int8", 32, FP16, zeros=True),
+    Kind("int8", "channel", FP32, zeros=True, offsets=BF16),
+    Kind("fp8", BLOCK, FP32),
+    Kind("fp8_e5m2", 64, FP16),
+    Kind("nvfp4", scales=None),
+]
+seeds = st.integers(0, 2**31)
+
+
+def activations(*shape, dtype=BF16):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def assert_within_contract(y, a, q, *, bias=None, act=None):
+    """Each row's relative norm. Rows under 64 long are measured against what a row of 64 would weigh."""
+    exact = qmm.reference.matmul(a, q, bias=bias, act=act, out_dtype=torch.float64)
+    assert y.shape == exact.shape
+    quantized = isinstance(a, qmm.Activations) or (act or q.act or "none") != "none"
+    bound = 2.0**-7 if quantized or BF16 in (a.dtype, y.dtype) else 2.0**-10
+    size = exact.norm(dim=-1)
+    if q.shape[0] < 64:
+        x = qmm.dequantize(a, torch.float64) if isinstance(a, qmm.Activations) else a.double()
+        size = torch.maximum(size, 2 * (x.square() @ qmm.dequantize(q, torch.float64).square().T).sum(-1).sqrt())
+    errors = (y - exact).norm(dim=-1)
+    assert (errors <= bound * size).all(), f"worst relative error {(errors / size).max():.3g}, allowed {bound:.3g}"
+
+
+def assert_same_weight(one, other):
+    assert (one.format, one.shape, one.group_size, one.act) == (other.format, other.shape, other.group_size, other.act)
+    assert one._tensors().keys() == other._tensors().keys()
+    for name, tensor in one._tensors().items():
+        torch.testing.assert_close(getattr(other, name), tensor, rtol=0, atol=0, msg=name)
+
+
+def ones(*shape, dtype=BF16):
+    return torch.ones(shape, dtype=dtype, device=DEVICE)
+
+
+def constant_weight(format, k, *, n=128, value=1, scale=None, group_size=None, global_scale=None):
+    """Every element is `value`. `scale` is a number or a tensor to broadcast, in bytes where the format has those."""
+    kind = FORMATS[format]
+    code = kind.element.encode(torch.tensor([float(value)])).item()
+    dtype, one = {"float": (BF16, 1), "e4m3": (torch.uint8, 0x38), "e8m0": (torch.uint8, 127)}[kind.scale]
+    scales = torch.empty(scale_shape(group_size or kind.group_size, n, k), dtype=dtype, device=DEVICE)
+    scales[:] = one if scale is None else scale
+    codes = torch.full((n, k), code, dtype=torch.uint8, device=DEVICE)
+    return qmm.Quantized(format, codes, scales, group_size=group_size, global_scale=global_scale)

@@ -1,0 +1,75 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import qmm
+from qmm.formats import ACTIVATION_FORMATS, FORMATS
+from tests.support import BF16, DEVICE, FP16, FP32, Kind, activations, seeds
+
+SCHEMES = [*((format, None) for format in ACTIVATION_FORMATS), ("fp8", 128), ("int8", 128)]
+
+
+@pytest.mark.parametrize(("format", "group_size"), SCHEMES)
+@settings(max_examples=12)
+@given(
+    m=st.integers(0, 5),
+    k=st.integers(1, 400) | st.sampled_from([8192, 8300]),
+    dtype=st.sampled_from([BF16, FP16, FP32]),
+    exponent=st.sampled_from([0, 0, -10, 8, -125, 100]),
+    calibrated=st.sampled_from([None, None, 0.013]),
+    spoiler=st.sampled_from([None, math.nan, -math.inf]),
+    seed=seeds,
+)
+def test_the_kernel_has_the_references_bits(format, group_size, m, k, dtype, exponent, calibrated, spoiler, seed):
+    torch.manual_seed(seed)
+    a = (torch.randn(m, k) * torch.randn(m, k).exp() * 2.0**exponent).to(dtype)
+    a[1:2] = 0
+    a[2:3, : k // 2] *= 2.0**-12
+    if spoiler is not None:
+        a[3:4, -1] = spoiler
+    expected = qmm.reference.quantize_activations(a, format, group_size=group_size, global_scale=calibrated)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QMM_BACKEND", "triton")
+        got = qmm.quantize_activations(a.to(DEVICE), format, group_size=group_size, global_scale=calibrated).to("cpu")
+    assert (got.shape, got.dtype) == (a.shape, dtype)
+    for ours, theirs in zip((got._token_scales, *got._to_plain()), (expected._token_scales, *expected._to_plain()), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got._codes, expected._codes)  # padding too, since an MMA reads it
+
+
+@pytest.mark.parametrize(("format", "group_size"), SCHEMES)
+def test_rows_are_independent_and_close(format, group_size):
+    a = activations(2, 3, 300) * torch.logspace(-20, 20, 3, device=DEVICE, dtype=BF16)[:, None]
+    x = qmm.dequantize(qmm.quantize_activations(a, format, group_size=group_size), torch.float64)
+    assert ((x - a).norm(dim=-1) < 0.16 * a.double().norm(dim=-1)).all()
+    assert torch.equal(x[1, 2], qmm.dequantize(qmm.quantize_activations(a[1, 2], format, group_size=group_size), torch.float64))
+
+
+def test_token_scales_follow_the_plain_rules():
+    a = torch.randn(4, 64)
+    scale = a.abs().amax(1, keepdim=True) / 448
+    expected = (a / scale).to(torch.float8_e4m3fn).float() * scale
+    assert torch.equal(qmm.dequantize(qmm.quantize_activations(a.to(DEVICE), "fp8")).cpu(), expected)
+    calibrated = qmm.quantize_activations(a.to(DEVICE), "int8", global_scale=2.0**-7)
+    assert torch.equal(qmm.dequantize(calibrated).cpu(), (a * 128).round().clamp(-128, 127) / 128)
+
+
+@pytest.mark.parametrize(("format", "group_size"), SCHEMES)
+def test_from_codes_means_what_a_weight_of_the_same_codes_does(format, group_size):
+    q = Kind(format, group_size, FP32, global_scale="rows").random(6, 200)
+    scales, tokens = q.scales.view(2, 3, -1), q.global_scale.view(2, 3)
+    a = qmm.Activations.from_codes(format, q.codes.view(2, 3, 200), scales, group_size=group_size, global_scale=tokens, dtype=FP16)
+    assert (a.shape, a.dtype, a.format) == ((2, 3, 200), FP16, format)
+    torch.testing.assert_close(qmm.dequantize(a).view(6, 200), qmm.dequantize(q), rtol=2**-22, atol=0)
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp4", "mxfp8_e5m2"])
+def test_an_invalid_code_spoils_its_row(format):
+    q = Kind(format).random(3, 64)
+    codes = q.codes.clone()
+    codes[1, 7] = 0xFF if FORMATS[format].element.bits == 8 else 16
+    values = qmm.dequantize(qmm.Activations.from_codes(format, codes, q.scales))
+    assert values[1].isnan().all() and values[::2].isfinite().all()

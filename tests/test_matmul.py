@@ -1,0 +1,150 @@
+"""Every backend against the reference."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import qmm
+from qmm.formats import ACTIVATION_FORMATS, FORMATS
+from tests.tilings import CUTE_PAIRS, MAIN_LOOPS, PAIR_TILINGS, TILINGS, cute, name, wgmma
+from tests.support import (
+    BACKENDS,
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    KERNEL_BACKENDS,
+    KINDS,
+    PAIRS,
+    Kind,
+    activations,
+    assert_within_contract,
+    kinds,
+    seeds,
+)
+
+
+def guarded_matmul(a, packed, dtype, **options):
+    """Into the middle of a poisoned buffer, whose rim must come back untouched."""
+    buffer = torch.full((a.shape[0] + 2, packed[0].shape[0] + 16), torch.nan, dtype=dtype, device=DEVICE)
+    y = qmm.matmul(a, *packed, out=buffer[1:-1, 8:-8], **options).clone()
+    buffer[1:-1, 8:-8] = torch.nan
+    assert buffer.isnan().all()
+    return y
+
+
+@pytest.mark.parametrize(("backend", "config"), MAIN_LOOPS, ids=name)
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=name)
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@settings(max_examples=3)
+@given(m=st.integers(1, 40), n=st.sampled_from([1, 67, 100, 130]), k=st.integers(1, 450), seed=seeds)
+def test_every_decoder(backend, config, dtype, kind, m, n, k, seed):
+    k += 300 * (kind.group_index == "uneven")  # with one group it would be even
+    q, a, bias = kind.random(n, k, seed), activations(m, k, dtype=dtype), activations(n, dtype=dtype)
+    assert_within_contract(guarded_matmul(a, qmm.pack(q), dtype, bias=bias, backend=backend, config=config), a, q, bias=bias)
+
+
+@pytest.mark.parametrize(("backend", "config"), MAIN_LOOPS, ids=name)
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=name)
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_identity_returns_the_weight(backend, config, dtype, kind):
+    q = kind.random(70, 160)
+    y = qmm.matmul(torch.eye(160, dtype=dtype, device=DEVICE), *qmm.pack(q), backend=backend, config=config)
+    w, info = qmm.dequantize(q, torch.float64).T, torch.finfo(dtype)
+    flushed = 2.0**-24 * w.abs().amax(0) * (dtype == FP16)
+    last_place = info.eps * w.abs().clamp_min(info.smallest_normal).log2().floor().exp2()
+    assert (((y - w).abs() <= 2 * last_place) | ((w.abs() < flushed) & (y.abs() <= flushed))).all()
+
+
+@pytest.mark.parametrize(("backend", "config"), TILINGS, ids=name)
+@settings(max_examples=4)
+@given(m=st.integers(1, 300), n=st.integers(1, 520), k=st.integers(1024, 1500), seed=seeds)
+def test_every_tiling(backend, config, m, n, k, seed):
+    m = m % (3 * config.tile_m) + 1
+    q, a, bias = Kind("int4", global_scale="rows").random(n, k, seed), activations(m, k), activations(n, dtype=FP32)
+    assert_within_contract(guarded_matmul(a, qmm.pack(q), BF16, bias=bias, backend=backend, config=config), a, q, bias=bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("backend", "config"), TILINGS, ids=name)
+def test_more_tiles_than_processors_and_the_same_bits_each_time(backend, config):
+    q, a = Kind("int4").random(9000, 2200), activations(1100, 2200)
+    packed = qmm.pack(q)
+    y = guarded_matmul(a, packed, BF16, backend=backend, config=config)
+    assert_within_contract(y, a, q)
+    assert all(torch.equal(qmm.matmul(a, *packed, backend=backend, config=config), y) for _ in range(10))
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.parametrize("format", FORMATS)
+@settings(max_examples=8)
+@given(data=st.data(), m=st.integers(0, 20), n=st.integers(1, 140), k=st.integers(1, 1100), seed=seeds)
+def test_any_description(backend, format, data, m, n, k, seed):
+    q = data.draw(kinds(format)).random(n, k, seed)
+    a = activations(m, k, dtype=data.draw(st.sampled_from([BF16, FP16])))
+    assert_within_contract(qmm.matmul(a, *qmm.pack(q), out_dtype=FP32, backend=backend), a, q)
+
+
+@pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+@pytest.mark.parametrize("format", ["int4", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("m", [1, 7, 16, 50, 130])
+def test_planned_kernels_on_gaussian_weights(backend, format, m):
+    q, a = qmm.quantize(activations(192, 1536) * 0.02, format), activations(m, 1536)
+    assert_within_contract(qmm.matmul(a, *qmm.pack(q), backend=backend), a, q)
+
+
+@pytest.mark.parametrize(("backend", "config"), [*MAIN_LOOPS, cute(wgmma(16, 128, 4, 4, 3)), ("triton", qmm.Config(split_k=2))], ids=name)
+@pytest.mark.parametrize(("out_dtype", "bias_dtype"), [(FP32, FP16), (FP16, BF16)], ids=name)
+@pytest.mark.parametrize("n", [77, 80])
+def test_output_and_bias_dtypes(backend, config, out_dtype, bias_dtype, n):
+    q, a, bias = Kind("int4").random(n, 400), activations(5, 400), activations(n + 1, dtype=bias_dtype)[1:]
+    y = guarded_matmul(a, qmm.pack(q), out_dtype, bias=bias, backend=backend, config=config)
+    assert_within_contract(y, a, q, bias=bias)
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.parametrize(("format", "act"), PAIRS)
+@settings(max_examples=5)
+@given(data=st.data(), m=st.integers(0, 20), n=st.integers(64, 140), k=st.integers(1, 600), seed=seeds)
+def test_listed_pairs(backend, format, act, data, m, n, k, seed):
+    q = data.draw(kinds(format)).random(n, k, seed)
+    a, bias = activations(m, k, dtype=data.draw(st.sampled_from([BF16, FP16, FP32]))), activations(n)
+    y = qmm.matmul(a, *qmm.pack(q, act=act), bias=bias, out_dtype=FP32, backend=backend)
+    assert_within_contract(y, a, q, bias=bias, act=act)
+
+
+@pytest.mark.parametrize("act", ACTIVATION_FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_pair_on_triton(format, act):
+    q, a = Kind(format).random(64, 200), activations(3, 200)
+    assert_within_contract(qmm.matmul(a, *qmm.pack(q), act=act, backend="triton"), a, q, act=act)
+
+
+@pytest.mark.parametrize(("backend", "config"), PAIR_TILINGS, ids=name)
+@pytest.mark.parametrize(("kind", "act"), CUTE_PAIRS, ids=str)
+@settings(max_examples=3)
+@given(m=st.integers(1, 150), n=st.integers(64, 300), k=st.integers(300, 900), seed=seeds)
+def test_pairs_on_8_bit_mma(backend, config, kind, act, m, n, k, seed):
+    q, a, bias = kind.random(n, k, seed), activations(m, k), activations(n)
+    packed = qmm.pack(q, act=act)
+    assert not qmm.explain(a, *packed, backend=backend, config=config, arch="sm_90").emulated
+    assert_within_contract(guarded_matmul(a, packed, BF16, bias=bias, backend=backend, config=config), a, q, bias=bias, act=act)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_quantized_once_or_on_the_way_in(backend):
+    plain, a = Kind("fp8", scales=FP32).random(64, 256), activations(2, 3, 256)
+    packed = qmm.pack(qmm.Quantized("fp8", plain.codes, plain.scales, act="fp8", act_scale=0.004))
+    y = qmm.matmul(a, *packed, backend=backend)
+    assert torch.equal(y, qmm.matmul(qmm.quantize_activations(a, "fp8", global_scale=0.004), *packed, backend=backend))
+    assert not torch.equal(y, qmm.matmul(qmm.quantize_activations(a, "fp8"), *packed, backend=backend))
+    assert_within_contract(qmm.matmul(a, *packed, act="none", backend=backend), a, plain)
+
+
+def test_the_reference_keeps_fp32_activations_whole():
+    q, a = Kind("int4", 32, FP32, zeros=True, offsets=FP32, global_scale="rows").random(64, 96), activations(3, 96, dtype=FP32)
+    zeros, scales, offsets = (x.double().repeat_interleave(32, 1) for x in (q.zeros, q.scales, q.offsets))
+    w = ((q.codes - zeros) * scales + offsets) * q.global_scale[:, None]
+    assert qmm.explain(a, *qmm.pack(q)).backend == "reference"
+    torch.testing.assert_close(qmm.matmul(a, *qmm.pack(q)), (a.double() @ w.T).float(), rtol=2**-22, atol=0)
