@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import torch
 
 import qmm
+from qmm.backends.base import Problem, Target
+from qmm.dispatch import resolve_act
+from qmm.layouts.packing import describe
 from qmm.formats import FORMATS, GroupSize, activation_group, scale_shape
 
 SHAPES = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672))
@@ -64,7 +67,22 @@ def ideal_bytes(cell: Cell) -> int:
     group = case.group_size or kind.group_size
     rows, columns = scale_shape(group, cell.n, cell.k)
     scale_bits = 8 if kind.scale != "float" else 16 if isinstance(group, int) else 32
-    return (cell.n * cell.k * kind.element.bits + rows * columns * (scale_bits + (not case.symmetric) * kind.element.bits)) // 8
+    return (
+        cell.n * cell.k * kind.element.bits + rows * columns * (scale_bits + (not case.symmetric) * kind.element.bits)
+    ) // 8
+
+
+@functools.cache
+def problem(cell: Cell) -> Problem:
+    """As a planner sees the cell on an H100."""
+    case = CASES[cell.case]
+    w = torch.empty(cell.n, cell.k, dtype=case.dtype, device="meta")
+    spec = describe(_quantize(case, w))
+    return Problem(spec, cell.m, case.dtype, case.dtype, Target.named("sm_90"), *resolve_act(spec, None, None))
+
+
+def _quantize(case: Case, w: torch.Tensor) -> qmm.Quantized:
+    return qmm.quantize(w, case.format, group_size=case.group_size, symmetric=case.symmetric, method="absmax", act=case.act)
 
 
 def gaussian(rows: int, columns: int, dtype: torch.dtype, device: str = "cuda") -> torch.Tensor:
@@ -74,9 +92,7 @@ def gaussian(rows: int, columns: int, dtype: torch.dtype, device: str = "cuda") 
 
 @functools.lru_cache(maxsize=1)
 def weight(name: str, n: int, k: int) -> qmm.Quantized:
-    case = CASES[name]
-    w = gaussian(n, k, case.dtype) * 0.02
-    return qmm.quantize(w, case.format, group_size=case.group_size, symmetric=case.symmetric, method="absmax", act=case.act)
+    return _quantize(CASES[name], gaussian(n, k, CASES[name].dtype) * 0.02)
 
 
 @functools.lru_cache(maxsize=1)

@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib.util
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,22 +14,31 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import qmm
 from bench.cases import Case
-from qmm.formats import BLOCK, FORMATS
+from qmm import backends
+from qmm.backends.base import Target
+from qmm.formats import FORMATS
 
 Input = torch.Tensor | qmm.Activations
+Call = Callable[..., torch.Tensor]  # (activations, weight=one copy)
 
 
 @dataclass(frozen=True)
 class Contender:
     serves: Callable[[Case], bool]
     load: Callable[[Case, qmm.Quantized], Any]  # one copy of the weight: tensors in a pytree, or a module
-    bind: Callable[[Case, Input, Any], Callable[[Any], torch.Tensor]]  # the timed call, given any one copy
+    bind: Callable[[Case, int, Any], Call]  # the timed call for this M, given any one copy
+    take: Callable[[Case, qmm.Activations], Any] = lambda case, a: a  # quantized activations, in its own form
     needs: str = "torch"
     is_peer: bool = True
+    most_tokens: float = math.inf  # beyond this it is many times slower than the rest
 
     @property
     def compiles(self) -> bool:
         return self.needs != "torch"
+
+    def call(self, case: Case, a: Input, weight: Any) -> Callable[[Any], torch.Tensor]:
+        call, x = self.bind(case, a.shape[0], weight), a if isinstance(a, torch.Tensor) else self.take(case, a)
+        return lambda weight: call(x, weight=weight)
 
     def available(self, case: Case) -> bool:
         return importlib.util.find_spec(self.needs) is not None and self.serves(case)
@@ -48,26 +58,23 @@ def nbytes(weight: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def _plain(a: Input) -> tuple[torch.Tensor, torch.Tensor]:
-    """Quantized activations as torch's 8-bit values and [M, groups] scales."""
-    assert isinstance(a, qmm.Activations)
+def _as_torch(case: Case, a: qmm.Activations) -> tuple[torch.Tensor, torch.Tensor]:
+    """torch's 8-bit values and [M, groups] scales."""
     (codes, scales), element = a._to_plain(), FORMATS[a.format].element
-    return (codes ^ element.zero_code).contiguous().view(element.dtype), a._token_scales[:, None] if scales is None else scales
+    values = (codes ^ element.zero_code).contiguous().view(element.dtype)
+    return values, a._token_scales[:, None] if scales is None else scales.T.contiguous().T
 
 
 def _qmm(backend: str) -> Contender:
-    def bind(case: Case, a: Input, _: Any) -> Callable[[Any], torch.Tensor]:
-        return lambda packed: qmm.matmul(a, *packed, backend=backend)
+    def bind(case: Case, m: int, _: Any) -> Call:
+        return lambda a, weight: qmm.matmul(a, *weight, backend=backend)
 
     def serves(case: Case) -> bool:
+        if backends.get(backend).unavailable(Target.of(torch.device("cuda", torch.cuda.current_device()))):
+            return False
         return backend == "triton" or case.act in (None, "fp8") or case.act == case.format == "int8"
 
-    return Contender(serves, lambda case, q: qmm.pack(q), bind, "triton", is_peer=False)
-
-
-def _bind_cublas(case: Case, a: Input, _: Any) -> Callable[[Any], torch.Tensor]:
-    x = qmm.dequantize(a, case.dtype) if isinstance(a, qmm.Activations) else a
-    return lambda w: x @ w.T
+    return Contender(serves, lambda case, q: qmm.pack(q), bind, needs="triton", is_peer=False)
 
 
 def _load_tinygemm(case: Case, q: qmm.Quantized) -> Any:
@@ -82,10 +89,8 @@ def _load_scaled_mm(case: Case, q: qmm.Quantized) -> Any:
     return q.codes.view(torch.float8_e4m3fn).T, q.scales.T
 
 
-def _bind_scaled_mm(case: Case, a: Input, _: Any, fast: bool = False) -> Callable[[Any], torch.Tensor]:
-    x, scales = _plain(a)
-    scales = scales.T.contiguous().T if case.group_size == BLOCK else scales
-    return lambda w: torch._scaled_mm(x, w[0], scales, w[1], out_dtype=case.dtype, use_fast_accum=fast)
+def _bind_scaled_mm(case: Case, m: int, _: Any, fast: bool = False) -> Call:
+    return lambda a, weight: torch._scaled_mm(a[0], weight[0], a[1], weight[1], out_dtype=case.dtype, use_fast_accum=fast)
 
 
 _HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {
@@ -125,14 +130,20 @@ def _load_humming(case: Case, q: qmm.Quantized) -> Any:
     return layer
 
 
-def _bind_humming(case: Case, a: Input, layer: Any, dependent_launch: bool) -> Callable[[Any], torch.Tensor]:
+def _bind_humming(case: Case, m: int, layer: Any, dependent_launch: bool) -> Call:
     from humming.tune import get_heuristics_config
 
     # Only this M's entry of its own table, so that one kernel is compiled rather than all.
-    entry = next(entry for low, high, entry in get_heuristics_config(layer.humming_config) if low < a.shape[0] <= high)
+    entry = next(entry for low, high, entry in get_heuristics_config(layer.humming_config) if low < m <= high)
     tuning = json.dumps(entry | {"use_pdl": dependent_launch})
-    x, scales = (a, None) if isinstance(a, torch.Tensor) else _plain(a)
-    return lambda layer: layer(x, input_scale=scales, tuning_config=tuning)
+    if case.act is None:
+        return lambda a, weight: weight(a, tuning_config=tuning)
+    return lambda a, weight: weight(a[0], input_scale=a[1], tuning_config=tuning)
+
+
+def _humming(dependent_launch: bool) -> Contender:
+    bind = functools.partial(_bind_humming, dependent_launch=dependent_launch)
+    return Contender(_humming_serves, _load_humming, bind, _as_torch, needs="humming")
 
 
 def _load_gemlite(case: Case, q: qmm.Quantized) -> Any:
@@ -144,11 +155,11 @@ def _load_gemlite(case: Case, q: qmm.Quantized) -> Any:
     return layer.get_tensor_args(), torch.tensor(layer.get_meta_args())
 
 
-def _bind_gemlite(case: Case, a: Input, weight: Any) -> Callable[[Any], torch.Tensor]:
+def _bind_gemlite(case: Case, m: int, weight: Any) -> Call:
     from gemlite.core import forward_functional
 
     description = weight[1].tolist()
-    return lambda weight: forward_functional(a, None, weight[0], description)
+    return lambda a, weight: forward_functional(a, None, weight[0], description)
 
 
 def _is_w4a16(case: Case) -> bool:
@@ -158,19 +169,27 @@ def _is_w4a16(case: Case) -> bool:
 CONTENDERS = {
     "cute": _qmm("cute"),
     "triton": _qmm("triton"),
-    "cublas": Contender(lambda case: True, lambda case, q: qmm.dequantize(q, case.dtype), _bind_cublas, is_peer=False),
+    "cublas": Contender(
+        lambda case: True,
+        lambda case, q: qmm.dequantize(q, case.dtype),
+        lambda case, m, _: torch.nn.functional.linear,
+        lambda case, a: qmm.dequantize(a, case.dtype),
+        is_peer=False,
+    ),
     "tinygemm": Contender(
         lambda case: _is_w4a16(case) and case.dtype == torch.bfloat16,
         _load_tinygemm,
-        lambda case, a, _: lambda w: torch._weight_int4pack_mm(a, w[0], 128, w[1]),
+        lambda case, m, _: lambda a, weight: torch._weight_int4pack_mm(a, weight[0], 128, weight[1]),
+        most_tokens=64,
     ),
-    "scaled_mm": Contender(lambda case: case.format == case.act == "fp8", _load_scaled_mm, _bind_scaled_mm),
+    "scaled_mm": Contender(lambda case: case.format == case.act == "fp8", _load_scaled_mm, _bind_scaled_mm, _as_torch),
     "scaled_mm_fast": Contender(
         lambda case: case.format == case.act == "fp8" and case.group_size is None,
         _load_scaled_mm,
         functools.partial(_bind_scaled_mm, fast=True),
+        _as_torch,
     ),
-    "humming": Contender(_humming_serves, _load_humming, functools.partial(_bind_humming, dependent_launch=False), "humming"),
-    "humming_pdl": Contender(_humming_serves, _load_humming, functools.partial(_bind_humming, dependent_launch=True), "humming"),
-    "gemlite": Contender(_is_w4a16, _load_gemlite, _bind_gemlite, "gemlite"),
+    "humming": _humming(dependent_launch=False),
+    "humming_pdl": _humming(dependent_launch=True),
+    "gemlite": Contender(_is_w4a16, _load_gemlite, _bind_gemlite, needs="gemlite"),
 }

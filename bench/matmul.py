@@ -20,17 +20,20 @@ from bench.contenders import CONTENDERS
 from qmm.cli import options
 from qmm.cli.timing import copies_needed
 
-_OUR_ERROR = 2.0**-7
 _PEER_ERROR = 2.0**-4  # wrong rather than loose; each row records its own
 _PEER_FAILURES = (RuntimeError, AssertionError, ValueError, KeyError)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_cell_arguments(parser)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="contenders")
+
+
+def add_cell_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", nargs="+", choices=CASES, default=["int4"], help="weights, or weights*activations")
     parser.add_argument("--shape", nargs="+", type=options.shape, metavar="NxK", help="default: the grid's")
     parser.add_argument("--m", nargs="+", type=options.positive, help="default: the grid's")
     parser.add_argument("--off-grid", action="store_true", help="default to shapes and M that tuning did not see")
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="contenders")
     parser.add_argument("--jobs", type=options.positive, default=os.cpu_count(), help="processes that compile first")
 
 
@@ -46,7 +49,7 @@ def _compile(name: str, group: list[Cell]) -> None:
     try:
         weight = contender.load(case, cases.weight(group[0].case, group[0].n, group[0].k))
         for cell in group:
-            contender.bind(case, cases.activations(cell), weight)(weight)
+            contender.call(case, cases.activations(cell), weight)(weight)
         torch.cuda.synchronize()
     except _PEER_FAILURES:
         if not contender.is_peer:
@@ -58,12 +61,12 @@ def _time(name: str, group: list[Cell]) -> Iterator[dict[str, Any]]:
     contender, case = CONTENDERS[name], CASES[group[0].case]
     weight = contender.load(case, cases.weight(group[0].case, group[0].n, group[0].k))
     copies = [contenders.clone(weight) for _ in range(copies_needed(contenders.nbytes(weight)))]
-    for cell in group:
+    for cell in (cell for cell in group if cell.m <= contender.most_tokens):
         a = cases.activations(cell)
         least = timing.floor_us(contenders.nbytes(weight), 2 * cell.m * cell.n * cell.k, case.act is not None)
-        us, error = timing.measure(contender.bind(case, a, weight), copies, cases.expected(cell, a), least)
+        us, error = timing.measure(contender.call(case, a, weight), copies, cases.expected(cell, a), least)
         row = dataclasses.asdict(cell) | {"contender": name, "us": round(us, 2), "error": error}
-        if not error <= (_PEER_ERROR if contender.is_peer else _OUR_ERROR):
+        if not error <= (_PEER_ERROR if contender.is_peer else timing.CONTRACT_ERROR):
             row["failed"] = f"wrong result, with relative error {error:.3g}"
         if name in ("cute", "triton"):
             row |= {"plan": str(qmm.explain(a, *weight, backend=name)), "bytes": contenders.nbytes(weight)}
@@ -81,7 +84,9 @@ def _time_reader(cell: Cell) -> dict[str, Any]:
 
 def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     groups = [list(group) for _, group in itertools.groupby(cells(arguments), lambda cell: (cell.case, cell.n, cell.k))]
-    work = [(name, group) for group in groups for name in arguments.only if CONTENDERS[name].available(CASES[group[0].case])]
+    work = [
+        (name, group) for group in groups for name in arguments.only if CONTENDERS[name].available(CASES[group[0].case])
+    ]
     slow = [(name, group) for name, group in work if CONTENDERS[name].compiles]
     if arguments.jobs > 1 and slow:
         with ProcessPoolExecutor(min(arguments.jobs, len(slow)), multiprocessing.get_context("spawn")) as pool:
@@ -93,7 +98,9 @@ def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
         except _PEER_FAILURES as error:
             if not CONTENDERS[name].is_peer:
                 raise
-            rows.append(dataclasses.asdict(group[0]) | {"contender": name, "failed": f"{type(error).__name__}: {error}"[:300]})
+            rows.append(
+                dataclasses.asdict(group[0]) | {"contender": name, "failed": f"{type(error).__name__}: {error}"[:300]}
+            )
         torch.cuda.empty_cache()
     for row in rows:
         if "failed" in row:

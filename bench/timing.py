@@ -8,6 +8,7 @@ import torch
 
 from qmm.cli.timing import capture, replay_us
 
+CONTRACT_ERROR = 2.0**-7
 _GRAPH_US = 600  # long enough that launching the graph does not show
 _MOST_CALLS = 512
 
@@ -25,7 +26,13 @@ def relative_error(outputs: Sequence[torch.Tensor], expected: torch.Tensor) -> f
     return (worst / expected.norm()).item()
 
 
-def measure(call: Callable[[Any], torch.Tensor], weights: Sequence[Any], expected: torch.Tensor, least_us: float, burst_ms: float = 20) -> Timing:
+def measure(
+    call: Callable[[Any], torch.Tensor],
+    weights: Sequence[Any],
+    expected: torch.Tensor,
+    least_us: float,
+    burst_ms: float = 20,
+) -> Timing:
     """`least_us` is a low estimate of one call."""
     call(weights[0])
     rounds = max(1, min(math.ceil(_GRAPH_US / (least_us * len(weights))), _MOST_CALLS // len(weights)))

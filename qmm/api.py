@@ -15,7 +15,7 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def _is_observed(x: torch.Tensor) -> bool:
-    """Whether something traces or intercepts torch's operators. If not, going round them saves most of the host time."""
+    """Whether something traces or intercepts torch's operators. If not, going round them saves host time."""
     return (
         torch.compiler.is_compiling()
         or type(x) not in _PLAIN_TYPES

@@ -24,7 +24,9 @@ def check_operands(a: Input, spec: Spec, device: torch.device, bias: torch.Tenso
     if a.device != device:
         raise ValueError(f"a must be on {device} like the weight, got {a.device}")
     if len(a.shape) == 0 or a.shape[-1] != spec.k:
-        raise ValueError(f"a must have shape [..., {spec.k}] to match a weight of [{spec.n}, {spec.k}], got {list(a.shape)}")
+        raise ValueError(
+            f"a must have shape [..., {spec.k}] to match a weight of [{spec.n}, {spec.k}], got {list(a.shape)}"
+        )
     if bias is not None:
         check_tensor("bias", bias, FLOAT_DTYPES, shape=(spec.n,), device=device)
 
@@ -54,7 +56,9 @@ def resolve_act(spec: Spec, act: str | None, given: tuple[str, int | None] | Non
     return name, group
 
 
-def quantize_activations(a: torch.Tensor, format: str, group: int | None, scale: torch.Tensor | None, backend: str) -> Activations:
+def quantize_activations(
+    a: torch.Tensor, format: str, group: int | None, scale: torch.Tensor | None, backend: str
+) -> Activations:
     """One Triton kernel, unless the reference is asked for or is all that runs here."""
     target = Target.of(a.device)
     wanted = backend == "triton" or (backend != "reference" and target.is_gpu)
@@ -75,7 +79,14 @@ def aligned_rows(a: torch.Tensor, k: int) -> torch.Tensor:
     """`a` as the matrix that a `Launcher` takes, copied only if it is not that already."""
     if a.is_contiguous() and k % 8 == 0 and a.data_ptr() % 16 == 0:
         return a if a.ndim == 2 else a.view(-1, k)
-    if a.ndim == 2 and k % 8 == 0 and a.data_ptr() % 16 == 0 and a.stride(1) == 1 and a.stride(0) % 8 == 0 and a.stride(0) >= k:
+    if (
+        a.ndim == 2
+        and k % 8 == 0
+        and a.data_ptr() % 16 == 0
+        and a.stride(1) == 1
+        and a.stride(0) % 8 == 0
+        and a.stride(0) >= k
+    ):
         return a
     padded = a.new_empty((*a.shape[:-1], round_up(k, 8)))
     padded[..., :k] = a
@@ -104,7 +115,11 @@ def _writable_rows(out: torch.Tensor, m: int, n: int, a: Input, bias: torch.Tens
 
 
 def _span(x: torch.Tensor) -> tuple[int, int]:
-    last = x.numel() - 1 if x.is_contiguous() else sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    last = (
+        x.numel() - 1
+        if x.is_contiguous()
+        else sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    )
     return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
 
 
@@ -120,7 +135,9 @@ class Call(NamedTuple):
 
     def problem(self, target: Target) -> Problem:
         spec = Spec.parse(self.key)
-        return Problem(spec, max(self.m, 1), self.dtype, self.out_dtype, target, *resolve_act(spec, self.act, self.given))
+        return Problem(
+            spec, max(self.m, 1), self.dtype, self.out_dtype, target, *resolve_act(spec, self.act, self.given)
+        )
 
 
 def describe_call(a: Input, key: str, act: str | None, out_dtype: torch.dtype) -> Call:
@@ -129,7 +146,9 @@ def describe_call(a: Input, key: str, act: str | None, out_dtype: torch.dtype) -
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare(call: Call, device: torch.device, backend: str | None, variable: str | None, config: str) -> tuple[Problem, str, Launcher]:
+def _prepare(
+    call: Call, device: torch.device, backend: str | None, variable: str | None, config: str
+) -> tuple[Problem, str, Launcher]:
     """`variable` is QMM_BACKEND, here so that a change to it misses this cache."""
     problem = call.problem(Target.of(device))
     plan = backends.choose(problem, backends.requested(backend), parse_config(config))

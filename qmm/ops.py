@@ -9,7 +9,10 @@ from qmm.layouts.packing import unpack
 from qmm.tensors.activations import Activations, empty_activations
 from qmm.tensors.packed import Packed, Scales, Spec
 
-_WEIGHT = "Tensor words, Tensor groups, Tensor rows, Tensor foldable, Tensor? columns, Tensor? group_index, Tensor? act_scale, str key"
+_WEIGHT = (
+    "Tensor words, Tensor groups, Tensor rows, Tensor foldable, "
+    "Tensor? columns, Tensor? group_index, Tensor? act_scale, str key"
+)
 _OPTIONS = "ScalarType out_dtype, str? backend, str config"
 _QUANTIZED = "Tensor codes, Tensor token_scales, Tensor? group_scales, str format, int group_size, SymInt k"
 _WEIGHT_ARGUMENTS = 8
@@ -24,7 +27,9 @@ def weight_arguments(b_packed: Packed, scales: Scales) -> tuple[Any, ...]:
 
 def _weight(arguments: tuple[Any, ...]) -> tuple[Packed, Scales]:
     words, *tensors, key = arguments
-    return Packed._build(_key=key, _words=words), Scales._build(_key=key, **dict(zip(Scales._tensor_fields, tensors, strict=True)))
+    return Packed._build(_key=key, _words=words), Scales._build(
+        _key=key, **dict(zip(Scales._tensor_fields, tensors, strict=True))
+    )
 
 
 def _matmul(a: torch.Tensor, bias: torch.Tensor | None, *rest: Any) -> torch.Tensor:
@@ -42,13 +47,18 @@ def _matmul_shape(a: torch.Tensor, bias: torch.Tensor | None, *rest: Any) -> tor
     return a.new_empty((*a.shape[:-1], spec.n), dtype=out_dtype)
 
 
-def _activations(codes: torch.Tensor, token_scales: torch.Tensor, group_scales: Any, format: str, group: int, k: int) -> Activations:
+def _activations(
+    codes: torch.Tensor, token_scales: torch.Tensor, group_scales: Any, format: str, group: int, k: int
+) -> Activations:
     tensors = {"_codes": codes, "_token_scales": token_scales, "_group_scales": group_scales}
     return Activations._build(format=format, group_size=group or None, dtype=torch.bfloat16, _k=k, **tensors)
 
 
 def _matmul_quantized(bias: torch.Tensor | None, *rest: Any) -> torch.Tensor:
-    (b_packed, scales), (*parts, out_dtype, backend, config) = _weight(rest[:_WEIGHT_ARGUMENTS]), rest[_WEIGHT_ARGUMENTS:]
+    (b_packed, scales), (*parts, out_dtype, backend, config) = (
+        _weight(rest[:_WEIGHT_ARGUMENTS]),
+        rest[_WEIGHT_ARGUMENTS:],
+    )
     return dispatch.run(_activations(*parts), b_packed, scales, bias, None, None, out_dtype, backend, config)
 
 
@@ -69,7 +79,9 @@ def _dequantize_shape(dtype: torch.dtype, *weight: Any) -> torch.Tensor:
 
 
 def _quantize(a: torch.Tensor, format: str, group: int, scale: torch.Tensor | None) -> list[torch.Tensor]:
-    return list(dispatch.quantize_activations(a, format, group or None, scale, backends.requested(None))._tensors().values())
+    return list(
+        dispatch.quantize_activations(a, format, group or None, scale, backends.requested(None))._tensors().values()
+    )
 
 
 def _quantize_shape(a: torch.Tensor, format: str, group: int, scale: torch.Tensor | None) -> list[torch.Tensor]:
@@ -101,17 +113,30 @@ def _save_matmul_quantized(ctx: Any, inputs: tuple[Any, ...], output: torch.Tens
 
 
 def _matmul_quantized_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return (_bias_gradient(grad, ctx.bias_dtype) if ctx.needs_input_grad[0] else None, *[None] * (len(ctx.needs_input_grad) - 1))
+    return (
+        _bias_gradient(grad, ctx.bias_dtype) if ctx.needs_input_grad[0] else None,
+        *[None] * (len(ctx.needs_input_grad) - 1),
+    )
 
 
 for _schema, _real, _shape in (
     (f"matmul(Tensor a, Tensor? bias, {_WEIGHT}, str? act, {_OPTIONS}) -> Tensor", _matmul, _matmul_shape),
-    (f"matmul_quantized(Tensor? bias, {_WEIGHT}, {_QUANTIZED}, {_OPTIONS}) -> Tensor", _matmul_quantized, _matmul_quantized_shape),
+    (
+        f"matmul_quantized(Tensor? bias, {_WEIGHT}, {_QUANTIZED}, {_OPTIONS}) -> Tensor",
+        _matmul_quantized,
+        _matmul_quantized_shape,
+    ),
     (f"dequantize(ScalarType dtype, {_WEIGHT}) -> Tensor", _dequantize, _dequantize_shape),
-    ("quantize_activations(Tensor a, str format, int group_size, Tensor? scale) -> Tensor[]", _quantize, _quantize_shape),
+    (
+        "quantize_activations(Tensor a, str format, int group_size, Tensor? scale) -> Tensor[]",
+        _quantize,
+        _quantize_shape,
+    ),
 ):
     _name = _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qmm::{_name}", _shape, lib=_library)
 torch.library.register_autograd("qmm::matmul", _matmul_backward, setup_context=_save_matmul, lib=_library)
-torch.library.register_autograd("qmm::matmul_quantized", _matmul_quantized_backward, setup_context=_save_matmul_quantized, lib=_library)
+torch.library.register_autograd(
+    "qmm::matmul_quantized", _matmul_quantized_backward, setup_context=_save_matmul_quantized, lib=_library
+)

@@ -35,7 +35,9 @@ def test_the_kernel_has_the_references_bits(format, group_size, m, k, dtype, exp
         patch.setenv("QMM_BACKEND", "triton")
         got = qmm.quantize_activations(a.to(DEVICE), format, group_size=group_size, global_scale=calibrated).to("cpu")
     assert (got.shape, got.dtype) == (a.shape, dtype)
-    for ours, theirs in zip((got._token_scales, *got._to_plain()), (expected._token_scales, *expected._to_plain()), strict=True):
+    for ours, theirs in zip(
+        (got._token_scales, *got._to_plain()), (expected._token_scales, *expected._to_plain()), strict=True
+    ):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(got._codes, expected._codes)  # padding too, since an MMA reads it
 
@@ -45,7 +47,9 @@ def test_rows_are_independent_and_close(format, group_size):
     a = activations(2, 3, 300) * torch.logspace(-20, 20, 3, device=DEVICE, dtype=BF16)[:, None]
     x = qmm.dequantize(qmm.quantize_activations(a, format, group_size=group_size), torch.float64)
     assert ((x - a).norm(dim=-1) < 0.16 * a.double().norm(dim=-1)).all()
-    assert torch.equal(x[1, 2], qmm.dequantize(qmm.quantize_activations(a[1, 2], format, group_size=group_size), torch.float64))
+    assert torch.equal(
+        x[1, 2], qmm.dequantize(qmm.quantize_activations(a[1, 2], format, group_size=group_size), torch.float64)
+    )
 
 
 def test_token_scales_follow_the_plain_rules():
@@ -61,7 +65,9 @@ def test_token_scales_follow_the_plain_rules():
 def test_from_codes_means_what_a_weight_of_the_same_codes_does(format, group_size):
     q = Kind(format, group_size, FP32, global_scale="rows").random(6, 200)
     scales, tokens = q.scales.view(2, 3, -1), q.global_scale.view(2, 3)
-    a = qmm.Activations.from_codes(format, q.codes.view(2, 3, 200), scales, group_size=group_size, global_scale=tokens, dtype=FP16)
+    a = qmm.Activations.from_codes(
+        format, q.codes.view(2, 3, 200), scales, group_size=group_size, global_scale=tokens, dtype=FP16
+    )
     assert (a.shape, a.dtype, a.format) == ((2, 3, 200), FP16, format)
     torch.testing.assert_close(qmm.dequantize(a).view(6, 200), qmm.dequantize(q), rtol=2**-22, atol=0)
 

@@ -8,7 +8,18 @@ import torch
 import qmm
 from qmm.elements import E4M3
 from qmm.formats import FORMATS
-from tests.support import BACKENDS, BF16, DEVICE, FP16, FP32, Kind, activations, assert_within_contract, constant_weight, ones
+from tests.support import (
+    BACKENDS,
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    Kind,
+    activations,
+    assert_within_contract,
+    constant_weight,
+    ones,
+)
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 both_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
@@ -49,6 +60,14 @@ def test_every_e4m3_scale(backend, dtype, m):
     scales = column(range(0x7F))
     q = constant_weight("nvfp4", 64, n=0x7F, value=6, scale=scales)
     assert (product(backend, ones(m, 64, dtype=dtype), q, out_dtype=FP32) == 384 * E4M3.decode(scales).T).all()
+
+
+@pytest.mark.parametrize(("dtype", "act"), [(BF16, None), (FP16, None), (BF16, "fp8")])
+def test_every_int4_fp8_table(backend, dtype, act):
+    q = constant_weight("int4_fp8", 16, n=0x7F, scale=column(range(0x7F)))
+    q.codes[:] = torch.arange(16, device=DEVICE)
+    a = 448 * torch.eye(16, dtype=dtype, device=DEVICE)
+    assert torch.equal(product(backend, a, q, act=act, out_dtype=FP32), 448 * qmm.dequantize(q).T)
 
 
 @both_dtypes
@@ -107,7 +126,9 @@ def test_padding_is_written(backend):
     assert (product(backend, ones(3, 80), constant_weight(format, 80), act=act) == 80).all()
 
 
-@pytest.mark.parametrize(("n", "k", "group_size"), [(128, 10944, 64), (128, 576, 128), (1, 128, 128), (100, 128, 128), (3, 1, 16)])
+@pytest.mark.parametrize(
+    ("n", "k", "group_size"), [(128, 10944, 64), (128, 576, 128), (1, 128, 128), (100, 128, 128), (3, 1, 16)]
+)
 def test_real_models_shapes(backend, n, k, group_size):
     q = constant_weight("int4", k, n=n, scale=1 / 64, group_size=group_size)
     assert product(backend, ones(1, k), q).tolist() == [[k / 64] * n]
@@ -119,7 +140,13 @@ def test_strides_and_alignment(backend, m, k):
     q, x = Kind("int4").random(128, k), activations(m, k)
     expected = product(backend, x, q)
     big = torch.full((2 * m, 512), math.nan, dtype=BF16, device=DEVICE)
-    for a in (big[:m, :k], big[:m, 1 : k + 1], big[::2, : 2 * k : 2], big.view(-1, 2 * m)[:k, :m].T, big.flatten()[1 : m * k + 1].view(m, k)):
+    for a in (
+        big[:m, :k],
+        big[:m, 1 : k + 1],
+        big[::2, : 2 * k : 2],
+        big.view(-1, 2 * m)[:k, :m].T,
+        big.flatten()[1 : m * k + 1].view(m, k),
+    ):
         big.fill_(math.nan)
         assert torch.equal(product(backend, a.copy_(x), q), expected)
     assert torch.equal(product(backend, x[:1].expand(m, k), q), expected[:1].expand(m, 128))

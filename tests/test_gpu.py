@@ -44,7 +44,9 @@ def test_streams_and_threads_share_no_state(backend, config):
     def work(value):
         with torch.cuda.stream(torch.cuda.Stream()):
             a = value * ones(1, 4096)
-            results[value] = torch.cat([qmm.matmul(a, *packed, backend=backend, config=config) for _ in range(1000)]).cpu()
+            results[value] = torch.cat(
+                [qmm.matmul(a, *packed, backend=backend, config=config) for _ in range(1000)]
+            ).cpu()
 
     threads = [threading.Thread(target=work, args=(value,)) for value in (1, 2)]
     for thread in threads:
@@ -66,7 +68,10 @@ def test_nothing_is_read_before_the_previous_kernel_has_written_it(backend, conf
         a.fill_(math.nan)
         qmm.matmul(source, *writer, out=a, **options)
         yield qmm.matmul(a, *packed, **options)
-        for target, wrong, right in ((packed[0]._words, spoiled[0]._words, good[0]._words), (packed[1]._groups, 0xFF * torch.ones_like(good[1]._groups), good[1]._groups)):
+        for target, wrong, right in (
+            (packed[0]._words, spoiled[0]._words, good[0]._words),
+            (packed[1]._groups, 0xFF * torch.ones_like(good[1]._groups), good[1]._groups),
+        ):
             torch.bitwise_or(wrong, 0, out=target)
             torch.bitwise_or(right, 0, out=target)
             yield qmm.matmul(a, *packed, **options)

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 import qmm
 from qmm.formats import ACTIVATION_FORMATS, FORMATS
-from tests.tilings import CUTE_PAIRS, MAIN_LOOPS, PAIR_TILINGS, TILINGS, cute, name, wgmma
 from tests.support import (
     BACKENDS,
     BF16,
     DEVICE,
     FP16,
     FP32,
+    HAS_GPU,
     KERNEL_BACKENDS,
     KINDS,
     PAIRS,
@@ -23,6 +23,7 @@ from tests.support import (
     kinds,
     seeds,
 )
+from tests.tilings import CUTE_PAIRS, MAIN_LOOPS, PAIR_TILINGS, TILINGS, cute, name, wgmma
 
 
 def guarded_matmul(a, packed, dtype, **options):
@@ -42,7 +43,9 @@ def guarded_matmul(a, packed, dtype, **options):
 def test_every_decoder(backend, config, dtype, kind, m, n, k, seed):
     k += 300 * (kind.group_index == "uneven")  # with one group it would be even
     q, a, bias = kind.random(n, k, seed), activations(m, k, dtype=dtype), activations(n, dtype=dtype)
-    assert_within_contract(guarded_matmul(a, qmm.pack(q), dtype, bias=bias, backend=backend, config=config), a, q, bias=bias)
+    assert_within_contract(
+        guarded_matmul(a, qmm.pack(q), dtype, bias=bias, backend=backend, config=config), a, q, bias=bias
+    )
 
 
 @pytest.mark.parametrize(("backend", "config"), MAIN_LOOPS, ids=name)
@@ -58,12 +61,14 @@ def test_identity_returns_the_weight(backend, config, dtype, kind):
 
 
 @pytest.mark.parametrize(("backend", "config"), TILINGS, ids=name)
-@settings(max_examples=4)
+@settings(max_examples=6 if HAS_GPU else 2)
 @given(m=st.integers(1, 300), n=st.integers(1, 520), k=st.integers(1024, 1500), seed=seeds)
 def test_every_tiling(backend, config, m, n, k, seed):
     m = m % (3 * config.tile_m) + 1
     q, a, bias = Kind("int4", global_scale="rows").random(n, k, seed), activations(m, k), activations(n, dtype=FP32)
-    assert_within_contract(guarded_matmul(a, qmm.pack(q), BF16, bias=bias, backend=backend, config=config), a, q, bias=bias)
+    assert_within_contract(
+        guarded_matmul(a, qmm.pack(q), BF16, bias=bias, backend=backend, config=config), a, q, bias=bias
+    )
 
 
 @pytest.mark.gpu
@@ -94,7 +99,9 @@ def test_planned_kernels_on_gaussian_weights(backend, format, m):
     assert_within_contract(qmm.matmul(a, *qmm.pack(q), backend=backend), a, q)
 
 
-@pytest.mark.parametrize(("backend", "config"), [*MAIN_LOOPS, cute(wgmma(16, 128, 4, 4, 3)), ("triton", qmm.Config(split_k=2))], ids=name)
+@pytest.mark.parametrize(
+    ("backend", "config"), [*MAIN_LOOPS, cute(wgmma(16, 128, 4, 4, 3)), ("triton", qmm.Config(split_k=2))], ids=name
+)
 @pytest.mark.parametrize(("out_dtype", "bias_dtype"), [(FP32, FP16), (FP16, BF16)], ids=name)
 @pytest.mark.parametrize("n", [77, 80])
 def test_output_and_bias_dtypes(backend, config, out_dtype, bias_dtype, n):
@@ -129,7 +136,9 @@ def test_pairs_on_8_bit_mma(backend, config, kind, act, m, n, k, seed):
     q, a, bias = kind.random(n, k, seed), activations(m, k), activations(n)
     packed = qmm.pack(q, act=act)
     assert not qmm.explain(a, *packed, backend=backend, config=config, arch="sm_90").emulated
-    assert_within_contract(guarded_matmul(a, packed, BF16, bias=bias, backend=backend, config=config), a, q, bias=bias, act=act)
+    assert_within_contract(
+        guarded_matmul(a, packed, BF16, bias=bias, backend=backend, config=config), a, q, bias=bias, act=act
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -143,7 +152,10 @@ def test_quantized_once_or_on_the_way_in(backend):
 
 
 def test_the_reference_keeps_fp32_activations_whole():
-    q, a = Kind("int4", 32, FP32, zeros=True, offsets=FP32, global_scale="rows").random(64, 96), activations(3, 96, dtype=FP32)
+    q, a = (
+        Kind("int4", 32, FP32, zeros=True, offsets=FP32, global_scale="rows").random(64, 96),
+        activations(3, 96, dtype=FP32),
+    )
     zeros, scales, offsets = (x.double().repeat_interleave(32, 1) for x in (q.zeros, q.scales, q.offsets))
     w = ((q.codes - zeros) * scales + offsets) * q.global_scale[:, None]
     assert qmm.explain(a, *qmm.pack(q)).backend == "reference"

@@ -42,7 +42,9 @@ def test_mx_rules_match_torchao():
         assert torch.equal(q.codes, unpacked(data[f"{prefix}.codes"], x)), prefix
         assert torch.equal(qmm.dequantize(q), data[f"{prefix}.dequant"]), prefix
         if mode == "rceil":
-            assert torch.equal(qmm.dequantize(qmm.quantize_activations(x, MX_FORMATS[element])), qmm.dequantize(q)), prefix
+            assert torch.equal(qmm.dequantize(qmm.quantize_activations(x, MX_FORMATS[element])), qmm.dequantize(q)), (
+                prefix
+            )
 
 
 def test_nvfp4_rule_matches_torchao_above_its_scale_floor():
@@ -73,9 +75,13 @@ def squared_error_by_group(q, w):
 def test_search_is_never_worse_than_absmax_on_any_group(format, data, n, k, exponent, seed):
     kind = data.draw(kinds(format))
     torch.manual_seed(seed)
-    w = (torch.randn(n, k) * torch.randn(n, k).exp() * 2.0**exponent).to(DEVICE, data.draw(st.sampled_from([BF16, FP32])))
+    w = (torch.randn(n, k) * torch.randn(n, k).exp() * 2.0**exponent).to(
+        DEVICE, data.draw(st.sampled_from([BF16, FP32]))
+    )
     searched, plain = (
-        squared_error_by_group(qmm.quantize(w, format, group_size=kind.group_size, symmetric=not kind.zeros, method=method), w)
+        squared_error_by_group(
+            qmm.quantize(w, format, group_size=kind.group_size, symmetric=not kind.zeros, method=method), w
+        )
         for method in ("search", "absmax")
     )
     rounding = 2.0**-44 * w.double().square().sum()  # of fp32 scales, where both fit all but exactly
@@ -94,7 +100,8 @@ def smollm2_linears():
 
 
 @pytest.mark.parametrize(
-    ("format", "group_size", "plain", "searched"), [("int4", 64, 19.35, 20.4), ("nvfp4", 16, 20.47, 21.7), ("mxfp4", 32, 18.59, 18.85)]
+    ("format", "group_size", "plain", "searched"),
+    [("int4", 64, 19.35, 20.4), ("nvfp4", 16, 20.47, 21.7), ("mxfp4", 32, 18.59, 18.85)],
 )
 def test_decibels_on_real_weights(smollm2_linears, format, group_size, plain, searched):
     def decibels(method):

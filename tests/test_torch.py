@@ -11,7 +11,19 @@ from torch.utils import _pytree as pytree
 
 import qmm
 from qmm import ops
-from tests.support import BACKENDS, BF16, FP16, FP32, HAS_GPU, Kind, activations, assert_same_weight, constant_weight, ones, run_python
+from tests.support import (
+    BACKENDS,
+    BF16,
+    FP16,
+    FP32,
+    HAS_GPU,
+    Kind,
+    activations,
+    assert_same_weight,
+    constant_weight,
+    ones,
+    run_python,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +101,11 @@ def test_compiling_shared_activations_and_a_gradient():
 def test_a_split_does_not_assume_a_zeroed_output(backend):
     packed, out = qmm.pack(constant_weight("int4", 4096)), ones(1, 128)
     config = None if backend == "reference" else qmm.Config(split_k=4)
-    compiled = torch.compile(lambda a, out: qmm.matmul(a, *packed, out=out, backend=backend, config=config), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        lambda a, out: qmm.matmul(a, *packed, out=out, backend=backend, config=config),
+        fullgraph=True,
+        backend="aot_eager",
+    )
     for _ in range(3):
         compiled(ones(1, 4096), out.fill_(math.nan))
         assert (out == 4096).all()
@@ -137,6 +153,7 @@ def test_containers_are_pytrees_that_move_and_print():
 def test_import_loads_no_compiler_and_leaves_cuda_alone():
     code = (
         "import sys, torch; before = set(sys.modules); import qmm; "
-        "print({'triton', 'cutlass', 'tvm_ffi', 'torch._dynamo'} & (set(sys.modules) - before), torch.cuda.is_initialized())"
+        "print({'triton', 'cutlass', 'tvm_ffi', 'torch._dynamo'} & (set(sys.modules) - before), "
+        "torch.cuda.is_initialized())"
     )
     assert run_python("-c", code).stdout.strip() == "set() False"

@@ -17,7 +17,9 @@ def get(name: str) -> Backend:
 
 def requested(backend: str | None) -> str:
     """`backend`, else QMM_BACKEND, else "auto"."""
-    source, value = ("backend", backend) if backend is not None else ("QMM_BACKEND", os.environ.get("QMM_BACKEND") or "auto")
+    source, value = (
+        ("backend", backend) if backend is not None else ("QMM_BACKEND", os.environ.get("QMM_BACKEND") or "auto")
+    )
     name = value.strip().lower() if isinstance(value, str) else value
     if name != "auto" and name not in NAMES:
         raise ValueError(f"{source} must be {one_of(('auto', *NAMES))}, got {value!r}")

@@ -34,7 +34,9 @@ class Tiling:
 def require(tiling: Tiling, name: str, choices: Iterable[int | str], condition: str = "") -> None:
     value = getattr(tiling, name)
     if value not in choices:
-        raise UnsupportedError(f"{name} must be {one_of(choices)} for the {tiling.kernel} kernel{condition}, got {value!r}")
+        raise UnsupportedError(
+            f"{name} must be {one_of(choices)} for the {tiling.kernel} kernel{condition}, got {value!r}"
+        )
 
 
 def require_shared_memory(tiling: Tiling, needed: int, available: int) -> None:

@@ -28,7 +28,9 @@ def precompile(problem: Problem, plan: Plan) -> None:
 def launcher(problem: Problem, plan: Plan) -> Launcher:
     key = sorted_spec(problem.spec).key  # `a` arrives gathered
 
-    def launch(a: torch.Tensor | Activations, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    def launch(
+        a: torch.Tensor | Activations, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
         q = unpack(b_packed._replace(_key=key), scales._replace(_key=key, _columns=None))
         out.copy_(reference.matmul(a, q, bias=bias, act="none", out_dtype=out.dtype).view(out.shape))
 

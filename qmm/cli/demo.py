@@ -20,7 +20,9 @@ _MOST_COPIES = 200
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--weights", type=Path, metavar="FILE.safetensors", help="use each of this file's float matrices")
+    parser.add_argument(
+        "--weights", type=Path, metavar="FILE.safetensors", help="use each of this file's float matrices"
+    )
     options.add_weight_arguments(parser, "int4")
     parser.add_argument("--m", type=options.positive, default=1, help="tokens (default: 1)")
 
@@ -31,11 +33,17 @@ def _layers(path: Path | None) -> Iterator[tuple[str, torch.Tensor]]:
         yield "built-in", torch.randn(size, size, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
         return
     if not path.is_file():
-        raise ValueError(f"--weights must be a safetensors file, got {path}, which is {'a folder' if path.is_dir() else 'missing'}")
+        raise ValueError(
+            f"--weights must be a safetensors file, got {path}, which is {'a folder' if path.is_dir() else 'missing'}"
+        )
     try:
         with safe_open(path, "pt") as file:
             for name in sorted(file.keys()):
-                if len(file.get_slice(name).get_shape()) == 2 and (w := file.get_tensor(name)).dtype in FLOAT_DTYPES and w.numel():
+                if (
+                    len(file.get_slice(name).get_shape()) == 2
+                    and (w := file.get_tensor(name)).dtype in FLOAT_DTYPES
+                    and w.numel()
+                ):
                     yield name, w
     except SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file ({error})") from error
@@ -57,7 +65,9 @@ def _row_error(y: torch.Tensor, exact: torch.Tensor) -> float:
 
 def _try_layer(w: torch.Tensor, arguments: argparse.Namespace) -> tuple[list[str], qmm.Plan, bool]:
     dtype, (n, k) = options.DTYPES[arguments.dtype], w.shape
-    q = qmm.quantize(w, arguments.format, group_size=arguments.group_size, symmetric=not arguments.zeros, act=arguments.act)
+    q = qmm.quantize(
+        w, arguments.format, group_size=arguments.group_size, symmetric=not arguments.zeros, act=arguments.act
+    )
     packed, dense = qmm.pack(q), w.to(dtype)
     a = torch.randn(arguments.m, k, generator=torch.Generator().manual_seed(1)).to(w.device, dtype)
     plan, y = qmm.explain(a, *packed), qmm.matmul(a, *packed)

@@ -33,7 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"kernel cache: {cache.directory()} ({len(list(cache.directory().glob('*.so')))} CuTe kernels)")
     for device in [torch.device("cuda", index) for index in range(torch.cuda.device_count())] + [torch.device("cpu")]:
         target = Target.of(device)
-        details = f": {torch.cuda.get_device_name(device)}, {target.arch}, {target.processors} SMs" if target.is_gpu else ""
+        details = (
+            f": {torch.cuda.get_device_name(device)}, {target.arch}, {target.processors} SMs" if target.is_gpu else ""
+        )
         print(f"\n{device}{details}")
         for name in backends.NAMES:
             reason = backends.get(name).unavailable(target)

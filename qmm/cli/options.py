@@ -36,8 +36,12 @@ def group_size(text: str) -> GroupSize:
 
 
 def add_weight_arguments(parser: argparse.ArgumentParser, default_format: str | None) -> None:
-    parser.add_argument("--format", choices=FORMATS, default=default_format, required=default_format is None, help="of the weight")
-    parser.add_argument("--group-size", type=group_size, help="a multiple of 16, channel, tensor or 128x128 (default: the format's)")
+    parser.add_argument(
+        "--format", choices=FORMATS, default=default_format, required=default_format is None, help="of the weight"
+    )
+    parser.add_argument(
+        "--group-size", type=group_size, help="a multiple of 16, channel, tensor or 128x128 (default: the format's)"
+    )
     parser.add_argument("--zeros", action="store_true", help="the weight has zero points")
     parser.add_argument("--act", choices=("none", *ACTIVATION_FORMATS), help="quantize activations to this format")
     parser.add_argument("--dtype", choices=HALF_NAMES, default="bf16", help="of the activations (default: bf16)")
@@ -45,4 +49,6 @@ def add_weight_arguments(parser: argparse.ArgumentParser, default_format: str | 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows)
+    return "\n".join(
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
+    )

@@ -28,8 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--m", type=options.positive, help="token counts (default: all up to 32768)", **many)  # type: ignore[arg-type]
     parser.add_argument("--scale-dtype", choices=options.DTYPES, help="of float scales (default: as quantize chooses)")
     parser.add_argument("--out-dtype", choices=options.DTYPES, help="of the result (default: --dtype)")
-    parser.add_argument("--sms", type=options.positive, help="the card's SM count (default: this machine's or the usual card's)")
-    parser.add_argument("--jobs", type=options.positive, default=os.cpu_count(), help="compilers at once (default: one a core)")
+    parser.add_argument(
+        "--sms", type=options.positive, help="the card's SM count (default: this machine's or the usual card's)"
+    )
+    parser.add_argument(
+        "--jobs", type=options.positive, default=os.cpu_count(), help="compilers at once (default: one a core)"
+    )
 
 
 def _target(arguments: argparse.Namespace) -> Target:
@@ -49,9 +53,16 @@ def _problems(arguments: argparse.Namespace) -> list[Problem]:
     if arguments.scale_dtype and kind.scale != "float":
         raise ValueError(f"--scale-dtype is for formats with float scales only, got it with {kind.name}")
     usual = torch.uint8 if kind.scale != "float" else dtype if isinstance(group, int) else torch.float32
-    scale_dtype, out_dtype = options.DTYPES.get(arguments.scale_dtype, usual), options.DTYPES.get(arguments.out_dtype, dtype)
+    scale_dtype, out_dtype = (
+        options.DTYPES.get(arguments.scale_dtype, usual),
+        options.DTYPES.get(arguments.out_dtype, dtype),
+    )
     specs = [Spec(kind.name, n, k, group, dtype_name(scale_dtype), arguments.zeros) for n, k in arguments.shape]
-    return [Problem(spec, m, dtype, out_dtype, target, *resolve_act(spec, arguments.act, None)) for spec in specs for m in arguments.m or _EVERY_M]
+    return [
+        Problem(spec, m, dtype, out_dtype, target, *resolve_act(spec, arguments.act, None))
+        for spec in specs
+        for m in arguments.m or _EVERY_M
+    ]
 
 
 def _compile(problem: Problem, plan: Plan) -> None:
@@ -70,7 +81,9 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError(f"there is nothing to compile, since the plan is {plan}".replace("\n", "; "))
         # How many ways K is split is a run-time value.
         kernel = dataclasses.replace(plan.config, split_k=min(2, plan.config.split_k or 1))
-        work.setdefault((plan.backend, kernel, problem.spec if plan.backend == "triton" or problem.act else None), (problem, plan))
+        work.setdefault(
+            (plan.backend, kernel, problem.spec if plan.backend == "triton" or problem.act else None), (problem, plan)
+        )
     for backend, reason in {name: why for _, plan in work.values() for name, why in plan.passed_over.items()}.items():
         print(f"Not {backend}: {reason}.")
     with ProcessPoolExecutor(min(arguments.jobs, len(work)), multiprocessing.get_context("spawn")) as pool:

@@ -58,7 +58,7 @@ def _difference(first: Spec, second: Spec) -> str:
 def pack(q: Quantized, *, act: str | None = None, out: tuple[Packed, Scales] | None = None) -> tuple[Packed, Scales]:
     """Kernel-ready copies of `q`, on its device.
 
-    `act` overrides `q.act`. `out=(b_packed, scales)` reloads a weight of the same kind and shape, keeping every address.
+    `act` overrides `q.act`. `out=(b_packed, scales)` reloads a weight of the same kind and shape, at its addresses.
     """
     check_type("q", q, Quantized, "a qmm.Quantized")
     if out is not None:
@@ -79,7 +79,7 @@ def pack(q: Quantized, *, act: str | None = None, out: tuple[Packed, Scales] | N
     b_packed = Packed._build(_key=spec.key, _words=words)
     scales = Scales._build(_key=spec.key, _groups=groups, _rows=rows, _foldable=foldable, **extras)
     if out is None:
-        return b_packed, scales
+        return b_packed._static(), scales._static()
     with torch.inference_mode(out[0]._words.is_inference()):
         for target, source in zip(out, (b_packed, scales), strict=True):
             for name, tensor in source._tensors().items():

@@ -61,4 +61,6 @@ def quantize_activations(
     units = x / token if scales is None else to_code_units(x, kind, scales, token)
     codes = element.encode(units).flatten(1)[:, :k]
     token_scales = torch.where(sound, token, torch.nan).reshape(a.shape[:-1])
-    return Activations._from_plain(kind, codes, None if scales is None else scales[..., 0], token_scales, group, a.dtype)
+    return Activations._from_plain(
+        kind, codes, None if scales is None else scales[..., 0], token_scales, group, a.dtype
+    )

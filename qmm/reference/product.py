@@ -71,7 +71,9 @@ def matmul(
     if not isinstance(a, Activations):
         check_tensor("a", a, _DTYPES, device=q.device)
         if q.act is not None and q.act != "none":
-            a = quantize_activations(a, q.act, group_size=activation_group(q.act, q.group_size), global_scale=q.act_scale)
+            a = quantize_activations(
+                a, q.act, group_size=activation_group(q.act, q.group_size), global_scale=q.act_scale
+            )
     if tuple(a.shape[-1:]) != (k,):
         raise ValueError(f"a must have shape [..., {k}] to match the weight, got {list(a.shape)}")
     if bias is not None:

@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import json
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 
 from qmm.formats import FORMATS, Format, GroupSize
-from qmm.tensors.bundle import Bundle
+from qmm.tensors.bundle import Bundle, Device
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -56,6 +57,16 @@ class _Half(Bundle):
     @property
     def _spec(self) -> Spec:
         return Spec.parse(self._key)
+
+    def _static(self) -> Self:
+        """Tell torch.compile that no size varies, or it would tie M to any that happens to equal it at first."""
+        for tensor in self._tensors().values():
+            # What `torch._dynamo.mark_static` does, without the second that importing it takes.
+            tensor._dynamo_static_indices = set(range(tensor.ndim))  # type: ignore[attr-defined]
+        return self
+
+    def to(self, device: Device) -> Self:
+        return super().to(device)._static()
 
     @property
     def format(self) -> str:

@@ -59,7 +59,8 @@ class Quantized(Bundle):
         if group_index is not None:
             if kind.scale != "float" or not isinstance(self.group_size, int):
                 raise ValueError(
-                    f"group_index needs float scales in groups along K, got {format} with group_size={self.group_size!r}"
+                    "group_index needs float scales in groups along K, "
+                    f"got {format} with group_size={self.group_size!r}"
                 )
             check_tensor("group_index", group_index, INTEGER_DTYPES, shape=(k,), device=device)
             check_range("group_index", group_index, 0, shape[1] - 1)

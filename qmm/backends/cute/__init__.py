@@ -43,7 +43,9 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
     # torch leaves the stride of a lone row undefined, and TMA wants a valid one.
     lone_stride, out_size = (2 * weight.k + 31) // 32 * 32 + 32 if problem.m == 1 else 0, problem.out_dtype.itemsize
 
-    def launch(a: torch.Tensor | Activations, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    def launch(
+        a: torch.Tensor | Activations, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
         if isinstance(a, torch.Tensor):
             tokens = (a.data_ptr(), lone_stride or 2 * a.stride(0), 0, 0)
         else:

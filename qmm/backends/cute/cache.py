@@ -22,7 +22,14 @@ from qmm.backends.cute.kernels.variants import Variant
 from qmm.errors import UnsupportedError
 
 _PACKAGE = Path(__file__).parents[2]
-_SOURCES = ("backends/cute/kernels/*.py", "layouts/fragments.py", "layouts/groups.py", "layouts/rows.py", "elements.py", "formats.py")
+_SOURCES = (
+    "backends/cute/kernels/*.py",
+    "layouts/fragments.py",
+    "layouts/groups.py",
+    "layouts/rows.py",
+    "elements.py",
+    "formats.py",
+)
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _compiling = threading.Lock()  # the DSL keeps its state in globals
 
@@ -89,7 +96,9 @@ def ensure(variant: Variant, arch: str) -> Path:
             try:
                 _build(variant, arch, entry)
             except OSError as error:
-                raise OSError(f"cannot write to {entry.parent} ({error.strerror}); set QMM_CACHE_DIR to a writable folder") from error
+                raise OSError(
+                    f"cannot write to {entry.parent} ({error.strerror}); set QMM_CACHE_DIR to a writable folder"
+                ) from error
     return entry
 
 
@@ -105,7 +114,11 @@ def _build(variant: Variant, arch: str, entry: Path) -> None:
         runtime = Path(get_libdir(), "libcuda_dialect_runtime_static.a")
         subprocess.run([_linker(), "-shared", "-s", "-o", library, kernel, runtime], check=True)
         versions = {"dsl": importlib.metadata.version("nvidia-cutlass-dsl"), "ffi": _ffi_version()}
-        body = library.read_bytes() + b"\n" + json.dumps({"name": entry.name, "variant": repr(variant)} | versions).encode()
+        body = (
+            library.read_bytes()
+            + b"\n"
+            + json.dumps({"name": entry.name, "variant": repr(variant)} | versions).encode()
+        )
         library.write_bytes(body + hashlib.sha256(body).digest())
         library.replace(entry)
 

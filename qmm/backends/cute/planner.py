@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from qmm.backends.base import Config, Problem
 from qmm.backends.candidates import Tiling, cheapest, require, require_shared_memory
 from qmm.backends.cute import costs
-from qmm.backends.cute.kernels.variants import LARGEST_CLUSTER, RESERVED_SHARED_BYTES, SM_SHARED_BYTES, Mma, Variant, Wgmma
+from qmm.backends.cute.kernels.variants import (
+    LARGEST_CLUSTER,
+    RESERVED_SHARED_BYTES,
+    SM_SHARED_BYTES,
+    Mma,
+    Variant,
+    Wgmma,
+)
 from qmm.elements import E4M3, INT4, INT8
 from qmm.errors import HALF_DTYPES, UnsupportedError
 from qmm.formats import ceil_div
@@ -22,7 +29,9 @@ _LARGEST_EXTENT = 2**31 - 2**12  # indices are 32-bit, and tiles overhang
 def check_problem(problem: Problem) -> None:
     encoding, weight = problem.encoding, problem.weight
     if max(problem.m, weight.n, 2 * weight.k) > _LARGEST_EXTENT:
-        raise UnsupportedError(f"M, N and 2K must be at most {_LARGEST_EXTENT:,}, got {problem.m}, {weight.n} and {weight.k}")
+        raise UnsupportedError(
+            f"M, N and 2K must be at most {_LARGEST_EXTENT:,}, got {problem.m}, {weight.n} and {weight.k}"
+        )
     if problem.act is None:
         if problem.dtype not in HALF_DTYPES:
             raise UnsupportedError(f"a must have dtype torch.bfloat16 or torch.float16, got {problem.dtype}")
@@ -32,7 +41,9 @@ def check_problem(problem: Problem) -> None:
         return
     if problem.act == "int8" and element == INT8 and not encoding.sections and problem.act_group is None:
         if weight.k > _LONGEST_INT8_SUM:
-            raise UnsupportedError(f"K must be at most {_LONGEST_INT8_SUM:,} for int8 sums to fit 32 bits, got {weight.k}")
+            raise UnsupportedError(
+                f"K must be at most {_LONGEST_INT8_SUM:,} for int8 sums to fit 32 bits, got {weight.k}"
+            )
         return
     raise UnsupportedError(
         "the pairs are int4, int4_fp8 or fp8 weights in groups that are multiples of 128 and without offsets with "
@@ -60,12 +71,14 @@ def _check_mma(problem: Problem, tiling: Tiling) -> None:
 
 
 def _check_wgmma(problem: Problem, tiling: Tiling) -> None:
-    require(tiling, "warps", (4, 8, 12, 16))
-    require(tiling, "tile_n", (16 * tiling.warps, 32 * tiling.warps), f" with {tiling.warps} warps")
-    most_tokens = {12: 192, 16: 128}.get(tiling.warps, 256)  # ptxas holds one MMA to the registers at launch
-    step = 16 if tiling.multicast > 1 or problem.act == "int8" else 8
-    if tiling.tile_m % step or tiling.tile_m > most_tokens:
-        raise UnsupportedError(f"tile_m must be a multiple of {step} up to {most_tokens} here, got {tiling.tile_m}")
+    require(tiling, "warps", (4, 8, 12))
+    require(tiling, "tile_n", {4: (64, 128), 8: (128, 256), 12: (192,)}[tiling.warps], f" with {tiling.warps} warps")
+    most_tokens = 192 if tiling.warps == 12 else 256  # ptxas holds one MMA to the registers at launch
+    if tiling.tile_m != 8 or tiling.multicast > 1:
+        if tiling.tile_m % 16 or tiling.tile_m > most_tokens:
+            raise UnsupportedError(
+                f"tile_m must be a multiple of 16 up to {most_tokens}, or 8 without multicast, got {tiling.tile_m}"
+            )
     require(tiling, "multicast", (1, 2))
     most_parts = 1 if tiling.multicast > 1 else min(LARGEST_CLUSTER, ceil_div(problem.weight.k, TILE_K))
     require(tiling, "split_k", range(1, most_parts + 1), f" with K={problem.weight.k} and multicast={tiling.multicast}")
@@ -128,7 +141,7 @@ def grid(problem: Problem, kernel: Variant, split_k: int) -> int:
     return sharers * min(tiles, problem.target.processors * kernel.resident // sharers)
 
 
-PREFETCH_BYTES = 12 << 20
+PREFETCH_BYTES = 4 << 20
 
 
 def prefetch_tiles(problem: Problem, kernel: Variant, split_k: int) -> int:

@@ -45,19 +45,33 @@ def programs(problem: Problem, tiling: Tiling, bias_dtype: torch.dtype | None, a
     tokens = None if problem.act is None else activations.operand(problem.act, problem.act_group)
     shape, split, target = (tiling.tile_m, tiling.tile_n, tiling.tile_k), tiling.split_k > 1, problem.target
     mma = planner.mma(problem)
-    whole = Product(machine(problem.target), _weight(problem.encoding), tokens, mma, *shape, split, bias_dtype is not None, aligned_out)
+    whole = Product(
+        machine(problem.target),
+        _weight(problem.encoding),
+        tokens,
+        mma,
+        *shape,
+        split,
+        bias_dtype is not None,
+        aligned_out,
+    )
     inputs: tuple[Pointer | None, ...] = (Pointer(problem.dtype), None, None)
     if tokens is not None:
         inputs = (Pointer(torch.uint8), Pointer(torch.float32), activations.scale_pointer(tokens))
     inputs += (Pointer(torch.int32), Pointer(torch.uint8), Pointer(torch.float32))
-    outputs = (None if bias_dtype is None else Pointer(bias_dtype, aligned=False), Pointer(problem.out_dtype, aligned_out))
+    outputs = (
+        None if bias_dtype is None else Pointer(bias_dtype, aligned=False),
+        Pointer(problem.out_dtype, aligned_out),
+    )
     sizes = ("i64", "i64", "i32", "i32", "i32", "i32")
     if not split:
         return [Program("product.product", inputs + outputs + sizes, whole, tiling.warps, tiling.stages, target)]
     part, parts = dataclasses.replace(whole, bias=False, aligned_out=True), Pointer(torch.float32)
     return [
         Program("product.product", (*inputs, None, parts, *sizes), part, tiling.warps, tiling.stages, target),
-        Program("product.add_parts", (parts, *outputs, *sizes[1:5]), Summation(whole.machine, whole.bias), 4, 1, target),
+        Program(
+            "product.add_parts", (parts, *outputs, *sizes[1:5]), Summation(whole.machine, whole.bias), 4, 1, target
+        ),
     ]
 
 
@@ -72,11 +86,16 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
     grid = (ceil_div(m, tiling.tile_m) * ceil_div(n, tiling.tile_n), tiling.split_k, 1)
     for_call, tiles = functools.cache(functools.partial(programs, problem, tiling)), record_tiles(problem.weight)
 
-    def launch(a: torch.Tensor | Activations, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    def launch(
+        a: torch.Tensor | Activations, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
         aligned = n % 8 == 0 and out.stride(0) % 8 == 0 and out.data_ptr() % 16 == 0
         product, *summation = for_call(None if bias is None else bias.dtype, aligned)
         tokens = (a, None, None) if isinstance(a, torch.Tensor) else (a._codes, a._token_scales, a._group_scales)
-        inputs, stride = (*tokens, b_packed._words, scales._groups, scales._rows), tokens[0].stride(0) * tokens[0].itemsize // 16
+        inputs, stride = (
+            (*tokens, b_packed._words, scales._groups, scales._rows),
+            tokens[0].stride(0) * tokens[0].itemsize // 16,
+        )
         if not summation:
             product(grid, *inputs, bias, out, stride, out.stride(0), m, n, k, tiles)
             return

@@ -13,7 +13,9 @@ from qmm.tensors.activations import Activations
 
 def operand(format: str, group: int | None) -> Operand:
     kind = FORMATS[format]
-    return Operand(kind.element, None if group is None else "float32" if kind.scale == "float" else kind.scale, group or 0)
+    return Operand(
+        kind.element, None if group is None else "float32" if kind.scale == "float" else kind.scale, group or 0
+    )
 
 
 def scale_pointer(tokens: Operand) -> Pointer | None:

@@ -17,7 +17,11 @@ _LARGEST_EXTENT = 2**31 - 2**12  # indices are 32-bit, and tiles overhang
 
 def _has_block_scaled_mma(problem: Problem) -> bool:
     weight, act = problem.encoding.kind, FORMATS[str(problem.act)]
-    if weight.scale != act.scale or problem.encoding.scale_dtype is None or {weight.element, act.element} - {E2M1, E4M3, E5M2}:
+    if (
+        weight.scale != act.scale
+        or problem.encoding.scale_dtype is None
+        or {weight.element, act.element} - {E2M1, E4M3, E5M2}
+    ):
         return False
     capability = problem.target.capability
     return capability == 100 or (capability == 120 and weight.element.bits == act.element.bits)
@@ -34,7 +38,9 @@ def mma(problem: Problem) -> Mma:
     if encoding.group < 64 or encoding.offset_dtype is not None:  # a step applies one scale, after its MMA
         return "bfloat16"
     if act.element.is_integer:
-        fits = weight.element.is_integer and weight.rounded_to is None and (weight.element == INT4 or not encoding.zeros)
+        fits = (
+            weight.element.is_integer and weight.rounded_to is None and (weight.element == INT4 or not encoding.zeros)
+        )
         return "int8" if fits else "bfloat16"
     has_fp8 = target.capability >= 89 or not target.is_gpu
     return "fp8" if has_fp8 and weight.element in (INT4, E4M3, E5M2) else "bfloat16"
@@ -43,11 +49,19 @@ def mma(problem: Problem) -> Mma:
 def _shared_bytes(problem: Problem, tiling: Tiling) -> int:
     """An upper estimate: the stages, and a tile that passes through shared memory to change its layout."""
     encoding, kind = problem.encoding, mma(problem)
-    codes = tiling.tile_n * tiling.tile_k * encoding.kind.element.bits // 8 + tiling.tile_n // 16 * encoding.record_bytes
+    codes = (
+        tiling.tile_n * tiling.tile_k * encoding.kind.element.bits // 8 + tiling.tile_n // 16 * encoding.record_bytes
+    )
     stage = codes + tiling.tile_m * (tiling.tile_k * 2 if problem.act is None else tiling.tile_k + 8)
     if problem.act is None:
-        return tiling.stages * stage + (0 if encoding.kind.element.bits == 4 else 2 * tiling.tile_n * tiling.tile_k) + 4096
-    return tiling.stages * stage + (tiling.tile_m + tiling.tile_n) * tiling.tile_k * (2 if kind == "bfloat16" else 1) + 4096
+        return (
+            tiling.stages * stage + (0 if encoding.kind.element.bits == 4 else 2 * tiling.tile_n * tiling.tile_k) + 4096
+        )
+    return (
+        tiling.stages * stage
+        + (tiling.tile_m + tiling.tile_n) * tiling.tile_k * (2 if kind == "bfloat16" else 1)
+        + 4096
+    )
 
 
 def _settle(problem: Problem, tiling: Tiling) -> Tiling:
@@ -85,7 +99,11 @@ def _candidates(problem: Problem) -> list[Tiling]:
     (m, n, k), processors = (problem.m, problem.weight.n, problem.weight.k), problem.target.processors
     tile_m = next((size for size in (16, 32, 64) if m <= size), 128 if problem.act is None else 64)
     tilings = []
-    for tile_m, tile_n, warps in ((tile_m, 128 if m > 64 else 64, 4), (min(tile_m, 64), 64, 4), (min(tile_m, 64), 128, 4)):
+    for tile_m, tile_n, warps in (
+        (tile_m, 128 if m > 64 else 64, 4),
+        (min(tile_m, 64), 64, 4),
+        (min(tile_m, 64), 128, 4),
+    ):
         tile_k = _tile_ks(problem)[0 if tile_m > 64 else -1]
         tiles = ceil_div(m, tile_m) * ceil_div(n, tile_n)
         split_k = max(1, min((4 if m <= 32 else 2) * processors // tiles, k // 512, 16))
@@ -97,5 +115,7 @@ def choose(problem: Problem, config: Config) -> Tiling:
     if problem.act is None and problem.dtype not in HALF_DTYPES:
         raise UnsupportedError(f"a must have dtype torch.bfloat16 or torch.float16, got {problem.dtype}")
     if max(problem.m, problem.weight.n, 4 * problem.weight.k) > _LARGEST_EXTENT:
-        raise UnsupportedError(f"M, N and 4K must be at most {_LARGEST_EXTENT:,}, got {problem.m}, {problem.weight.n} and {problem.weight.k}")
+        raise UnsupportedError(
+            f"M, N and 4K must be at most {_LARGEST_EXTENT:,}, got {problem.m}, {problem.weight.n} and {problem.weight.k}"
+        )
     return cheapest(_candidates(problem), config, lambda tiling: _settle(problem, tiling), lambda tiling: 0)

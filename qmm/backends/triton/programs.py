@@ -15,7 +15,13 @@ import torch
 from qmm.backends.base import Target
 from qmm.backends.triton.kernels.variants import Machine, Product, Quantizer, Summation
 
-_POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.uint8: "*u8", torch.int32: "*i32"}
+_POINTERS = {
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.uint8: "*u8",
+    torch.int32: "*i32",
+}
 
 
 def interpreting() -> bool:

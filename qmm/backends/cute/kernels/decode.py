@@ -79,7 +79,9 @@ def group_floats(encoding, record, name, group):
     if encoding.kind.scale == "e4m3":
         return [x * 2.0**120 for x in ptx.from_pair("bfloat16", _byte_pair(words, group) << 4)]
     # Byte 0 stands for 2^-127, which is subnormal.
-    pair = ptx.asm("max.bf16x2 $0, $1, $2;", _byte_pair(words, group) << 7, 0x0040 * BOTH, returns=[ptx.Int32], pure=True)
+    pair = ptx.asm(
+        "max.bf16x2 $0, $1, $2;", _byte_pair(words, group) << 7, 0x0040 * BOTH, returns=[ptx.Int32], pure=True
+    )
     return ptx.from_pair("bfloat16", pair[0])
 
 
@@ -122,7 +124,10 @@ def _integers(decoder, words, step, zeros):
             sources = [ptx.shift_right(x, shift) for shift in (0, 8, 4, 12)]
         elif dtype == "float16":  # has room for the second row's nibble where it is, under a magic number of 64
             halves = [x, ptx.shift_right(x, 8)]
-            pairs = [ptx.mask_xor(halves[i // 2], (0x0F, 0xF0)[i % 2] * BOTH, (magic, 0x5400)[i % 2] * BOTH) for i in range(4)]
+            pairs = [
+                ptx.mask_xor(halves[i // 2], (0x0F, 0xF0)[i % 2] * BOTH, (magic, 0x5400)[i % 2] * BOTH)
+                for i in range(4)
+            ]
             bases = word((zeros & 0xFFFF) + ((zeros >> 16) << 20)) + (0x5400 << 16 | magic)
             return [ptx.pair_sub(dtype, pair, ptx.splat(bases, i % 2)) for i, pair in enumerate(pairs)]
         else:
@@ -145,7 +150,9 @@ def _round_to_e4m3(dtype, pair):
     """Nearest-even to four significant bits. Smaller products than E4M3's normal ones are exact already."""
     dropped = _MANTISSA_BITS[dtype] - E4M3.mantissa_bits
     rounded = pair + (ptx.shift_right(pair, dropped) & BOTH) + ((1 << (dropped - 1)) - 1) * BOTH
-    return ptx.pair_clamp(dtype, rounded & word((0xFFFF >> dropped << dropped & 0xFFFF) * BOTH), constant(dtype, E4M3.largest))
+    return ptx.pair_clamp(
+        dtype, rounded & word((0xFFFF >> dropped << dropped & 0xFFFF) * BOTH), constant(dtype, E4M3.largest)
+    )
 
 
 def _plain(decoder, words, step, record, group, pre):
@@ -168,7 +175,10 @@ def _plain(decoder, words, step, record, group, pre):
         return pairs if encoding.kind.rounded_to is None else [_round_to_e4m3(dtype, pair) for pair in pairs]
     if encoding.scale_dtype == encoding.offset_dtype == dtype:
         offsets = ptx.to_pair(dtype, *normalized("offsets"))
-        return [ptx.pair_fma(dtype, pair, ptx.splat(scales, i % 2), ptx.splat(offsets, i % 2)) for i, pair in enumerate(pairs)]
+        return [
+            ptx.pair_fma(dtype, pair, ptx.splat(scales, i % 2), ptx.splat(offsets, i % 2))
+            for i, pair in enumerate(pairs)
+        ]
     # The offset cancels much of the product, so neither may be rounded first.
     scales, offsets = [_finite(x) for x in normalized("scales")], normalized("offsets")
     return [
@@ -220,7 +230,9 @@ def _folded(decoder, words, step, record, group):
         return [ptx.pair_mul(dtype, pair, ptx.splat(scales, i % 2)) for i, pair in enumerate(pairs)]
     # The default zero point is a power of two, so its product with the scale is exact and one FMA does everything.
     origins = ptx.pair_mul(dtype, scales, constant(dtype, *(-element.zero_code * 2.0**-gap for gap in gaps)))
-    return [ptx.pair_fma(dtype, pair, ptx.splat(scales, i % 2), ptx.splat(origins, i % 2)) for i, pair in enumerate(pairs)]
+    return [
+        ptx.pair_fma(dtype, pair, ptx.splat(scales, i % 2), ptx.splat(origins, i % 2)) for i, pair in enumerate(pairs)
+    ]
 
 
 def fragment(decoder, words, record, step, pre):

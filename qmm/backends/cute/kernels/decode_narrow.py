@@ -34,7 +34,8 @@ def _subnormals(x, record):
     for row in range(2):
         zeros = ptx.permute(record["zeros"][0], 0, 0x1111 * row) if "zeros" in record else word(8 * BYTES)
         codes = ptx.shift_right(x, 4 * row) & 0x0F * BYTES
-        negative, positive = (zeros | word(0x80 * BYTES)) - codes, codes + (word(0x80 * BYTES) - zeros)
+        negative = (zeros | word(0x80 * BYTES)) - codes
+        positive = word(0x01010100) - negative  # each byte's two's complement
         from_negative = ptx.permute(negative, 0, 0xBA98) | word(0x80 * BYTES)
         registers.append(ptx.select_bits(from_negative, negative, positive))
     return registers

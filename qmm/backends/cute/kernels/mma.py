@@ -69,7 +69,9 @@ def _fetch(p, v, warp, sources, tile, stage):
             for start in range(0, chunk_bytes, 512):
                 inside = live if start + 512 <= chunk_bytes else live & (16 * lane < chunk_bytes - start)
                 place = v.activation_bytes + (2 * strip + chunk) * chunk_bytes + start
-                ptx.copy_16(target + 16 * lane + place, source + (4 * chunk * chunk_bytes + start), sources.policy, inside)
+                ptx.copy_16(
+                    target + 16 * lane + place, source + (4 * chunk * chunk_bytes + start), sources.policy, inside
+                )
     for i, first in enumerate(sources.records):
         source = first + Int64(tile * operands.record_step(p) * (4 * v.encoding.record_bytes))
         place = v.activation_bytes + v.code_bytes + 512 * i
@@ -88,9 +90,13 @@ def _multiply(v, decoder, warp, stage, sums, pre):
     encoding, lane = v.encoding, warp.lane
     tokens = warp.ring + stage * round_up(v.stage_bytes, 128)
     codes, row = tokens + v.activation_bytes, lane & (min(v.tile_m, 8) - 1)
-    records = [decode.load_record(encoding, codes + v.code_bytes + i * encoding.record_bytes, lane) for i in range(v.strips)]
+    records = [
+        decode.load_record(encoding, codes + v.code_bytes + i * encoding.record_bytes, lane) for i in range(v.strips)
+    ]
     for chunk in range(2):
-        words = [decode.load_codes(encoding, codes + (2 * i + chunk) * encoding.chunk_bytes, lane) for i in range(v.strips)]
+        words = [
+            decode.load_codes(encoding, codes + (2 * i + chunk) * encoding.chunk_bytes, lane) for i in range(v.strips)
+        ]
         for pair in range(2 * chunk, 2 * chunk + 2):
             place = tokens + row * _TOKEN_BYTES + 16 * ((4 * pair + (lane >> 3)) ^ row)
             octets = [ptx.load_matrices(place + 8 * i * _TOKEN_BYTES) for i in range(v.token_octets)]
@@ -99,7 +105,9 @@ def _multiply(v, decoder, warp, stage, sums, pre):
                     weights = decode.fragment(decoder, words[strip], records[strip], 2 * pair + odd, pre[strip])
                     for octet, registers in enumerate(octets):
                         quad = sums[None, strip * v.token_octets + octet]
-                        result = ptx.mma(v.operand, [quad[i] for i in range(4)], weights, registers[2 * odd : 2 * odd + 2])
+                        result = ptx.mma(
+                            v.operand, [quad[i] for i in range(4)], weights, registers[2 * odd : 2 * odd + 2]
+                        )
                         for i in range(4):
                             quad[i] = result[i]
 
@@ -130,7 +138,9 @@ def _prefetch(p, v: Constexpr, warp):
                 ptx.prefetch_bulk(operands.block_codes(p, v, strip >> 2) + Int64(tile * tile_bytes), tile_bytes)
             if const_expr(v.record_bytes > 0):
                 nbytes = cutlass.min(tiles, p.record_tiles) * (4 * v.encoding.record_bytes)
-                ptx.prefetch_bulk(operands.block_records(p, v, strip >> 2), nbytes, (warp.index == 0) & (strip & 3 == 0))
+                ptx.prefetch_bulk(
+                    operands.block_records(p, v, strip >> 2), nbytes, (warp.index == 0) & (strip & 3 == 0)
+                )
         ptx.prefetch_line(operands.factors_address(p, v, STRIP_ROWS * strip))
     ptx.prefetch_line(p.foldable)
 
@@ -149,7 +159,13 @@ def kernel(p, v: Constexpr):
     thread, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
     shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint())
     index, token_tiles = cute.arch.make_warp_uniform(thread >> 5), (p.m + (v.tile_m - 1)) // v.tile_m
-    warp = Warp(index, thread & 31, shared + index * v.ring_bytes, block % token_tiles * v.tile_m, block // token_tiles * v.strips)
+    warp = Warp(
+        index,
+        thread & 31,
+        shared + index * v.ring_bytes,
+        block % token_tiles * v.tile_m,
+        block // token_tiles * v.strips,
+    )
     sources = _sources(p, v, warp)
     _prefetch(p, v, warp)
     cute.arch.griddepcontrol_wait()
@@ -181,14 +197,20 @@ def kernel(p, v: Constexpr):
     for i in cutlass.range_constexpr(len(mine)):
         token = 8 * (mine[i] % v.token_octets) + 2 * (warp.lane & 3)
         if (mine[i] < quads) & (token < v.tile_m):
-            values = operands.finish_quad(_total(v, shared + mine[i] * QUAD_BYTES + 16 * warp.lane), posts[i], biases[i])
+            values = operands.finish_quad(
+                _total(v, shared + mine[i] * QUAD_BYTES + 16 * warp.lane), posts[i], biases[i]
+            )
             operands.store_quads(p, v, warp.token + token, _feature(warp, mine[i] // v.token_octets), [values])
 
 
 @cute.jit
 def launch(p, v: Constexpr, stream):
     kernel(p, v).launch(
-        grid=(p.grid, 1, 1), block=(32 * v.warps, 1, 1), smem=v.shared_bytes, stream=stream, use_pdl=True,
+        grid=(p.grid, 1, 1),
+        block=(32 * v.warps, 1, 1),
+        smem=v.shared_bytes,
+        stream=stream,
+        use_pdl=True,
         min_blocks_per_mp=2 if const_expr(v.warps <= 8) else 1,
         preferred_smem_carveout=100,
     )

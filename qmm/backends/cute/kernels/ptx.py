@@ -180,7 +180,12 @@ def in_block(address, rank):
 
 def send(target, values, barrier):
     """Store four values in a block of the cluster, and count their bytes on its barrier."""
-    asm("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [$0], {$1, $2, $3, $4}, [$5];", target, *values, barrier)
+    asm(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [$0], {$1, $2, $3, $4}, [$5];",
+        target,
+        *values,
+        barrier,
+    )
 
 
 def arrive(barrier, when):

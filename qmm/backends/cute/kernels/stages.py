@@ -71,7 +71,9 @@ def prefetch(p, v: Constexpr, work, lane):
             for i in cutlass.range_constexpr(v.blocks):
                 if const_expr(v.record_bytes > 0):
                     step = operands.record_step(p) * (v.record_bytes // v.blocks)
-                    ptx.prefetch_bulk(sources[i][1] + Int64(work.k_start * step), (count - 1) * step + v.record_bytes // v.blocks)
+                    ptx.prefetch_bulk(
+                        sources[i][1] + Int64(work.k_start * step), (count - 1) * step + v.record_bytes // v.blocks
+                    )
             for k_tile in cutlass.range(work.k_start, work.k_start + count, unroll=1):
                 for i in cutlass.range_constexpr(v.blocks):
                     ptx.prefetch_bulk(sources[i][0] + Int64(k_tile) * tile_bytes, tile_bytes)
@@ -86,7 +88,9 @@ def _copy_weights(p, v, shared, sources, k_tile, stage, policy):
         ptx.copy_bulk(target, codes + Int64(k_tile) * code_bytes, code_bytes, full, policy)
         if record_bytes:
             source = records + Int64(k_tile * operands.record_step(p) * record_bytes)
-            ptx.copy_bulk(shared.records + stage * v.record_bytes + i * record_bytes, source, record_bytes, full, policy)
+            ptx.copy_bulk(
+                shared.records + stage * v.record_bytes + i * record_bytes, source, record_bytes, full, policy
+            )
 
 
 @cute.jit
@@ -94,7 +98,9 @@ def produce(p, v: Constexpr, shared, work, tma, mA):
     gA = cute.local_tile(mA, (v.tile_m, TILE_K), (None, None))  # (token, k, token tile, k tile)
     sharers = cute.make_layout(2 if const_expr(v.multicast) else 1)
     rank = work.rank if const_expr(v.multicast) else 0
-    tAsA, tAgA = cpasync.tma_partition(tma, rank, sharers, cute.group_modes(shared.sA, 0, 2), cute.group_modes(gA, 0, 2))
+    tAsA, tAgA = cpasync.tma_partition(
+        tma, rank, sharers, cute.group_modes(shared.sA, 0, 2), cute.group_modes(gA, 0, 2)
+    )
     mask = cutlass.Int16(3) if const_expr(v.multicast) else None
     policy, padded_m = ptx.cache_policy(p.m <= v.tile_m), (p.m + 3) & -4
     at = Position(Int32(0), Int32(1))

@@ -102,6 +102,13 @@ class Wgmma(Variant):
         return self.operand == "fp8"
 
     @property
+    def piece(self) -> int:
+        """The tokens of one MMA."""
+        if not self.promotes:
+            return self.tile_m
+        return max(size for size in range(8, 65, 8) if self.tile_m % size == 0)
+
+    @property
     def token_scale_bytes(self) -> int:
         return 4 * self.tile_m if self.grouped_tokens else 0
 
@@ -124,10 +131,12 @@ class Wgmma(Variant):
 
     def registers(self, batch: int) -> int:
         """An estimate for a multiplying thread that decodes `batch` k-steps at a time."""
-        sums = (self.blocks_per_warpgroup + self.promotes) * self.tile_m // 2
-        fragments = 16 if self.promotes else 8 * batch * self.blocks_per_warpgroup
-        words = self.blocks_per_warpgroup * (self.encoding.kind.element.bits + self.encoding.record_bytes // 32)
-        return sums + fragments + words + 24
+        blocks = self.blocks_per_warpgroup
+        sums = blocks * self.tile_m // 2
+        if self.promotes:
+            return sums + min(sums, self.piece) + 16 * blocks + 24
+        words = blocks * (self.encoding.kind.element.bits + self.encoding.record_bytes // 32)
+        return sums + 8 * batch * blocks + words + 32
 
     @property
     def resident(self) -> int:
@@ -147,12 +156,12 @@ class Wgmma(Variant):
     @property
     def register_budget(self) -> int:
         if self.donates_registers:
-            return {2: 232, 3: 160, 4: 112}[self.warpgroups]
+            return 160 if self.warpgroups == 3 else 252 - self.producer_registers // 2
         return self._register_share(self.resident, self.warps + 1)
 
     @property
     def producer_registers(self) -> int:
-        return 40 if self.warpgroups == 2 else 32
+        return {2: 24, 3: 32, 4: 40}[self.blocks]
 
     @property
     def batch(self) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, const_expr
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup
 from cutlass.utils import hopper_helpers
 
@@ -41,14 +41,14 @@ def _sum_type(v):
 def _tiled_mma(v, accumulate=True):
     dtype, major = _OPERAND_TYPES[v.operand], OperandMajorMode.K
     mma = hopper_helpers.make_trivial_tiled_mma(
-        dtype, dtype, major, major, _sum_type(v), (1, 1, 1), (BLOCK_ROWS, v.tile_m), warpgroup.OperandSource.RMEM
+        dtype, dtype, major, major, _sum_type(v), (1, 1, 1), (BLOCK_ROWS, v.piece), warpgroup.OperandSource.RMEM
     )
     mma.set(warpgroup.Field.ACCUMULATE, accumulate)
     return mma
 
 
-def _new_sums(v, dtype):
-    return cute.make_rmem_tensor(_tiled_mma(v).partition_shape_C((BLOCK_ROWS, v.tile_m)), dtype)
+def _new_sums(tokens, dtype):
+    return cute.make_rmem_tensor(((2, 2, tokens // 8), 1, 1), dtype)
 
 
 def _as_operand(v, registers):
@@ -68,7 +68,9 @@ def _load_stage(v, shared, warp, stage):
         codes = shared.codes + stage * v.code_bytes + (8 * block + strip) * encoding.chunk_bytes
         record = shared.records + stage * v.record_bytes + (4 * block + strip) * encoding.record_bytes
         record = decode.load_record(encoding, record, warp.lane)
-        loaded.append(([decode.load_codes(encoding, codes + 4 * j * encoding.chunk_bytes, warp.lane) for j in range(2)], record))
+        loaded.append(
+            ([decode.load_codes(encoding, codes + 4 * j * encoding.chunk_bytes, warp.lane) for j in range(2)], record)
+        )
     return loaded
 
 
@@ -94,32 +96,58 @@ def _multiply_stage(v, decoder, shared, warp, tCrA, sums, pre, stage, previous):
             stages.release(v, shared, previous, warp.lane, previous >= 0)
 
 
+def _promote(v, shared, warp, stage, total, part, piece, row_scales):
+    place = shared.token_scales + stage * v.token_scale_bytes + 4 * v.piece * piece + 8 * (warp.lane & 3)
+    for octet in range(v.piece // 8):
+        token_scales = ptx.load("shared", place + 32 * octet, 8, Float32) if v.grouped_tokens else None
+        for j in range(4):
+            value = part[4 * octet + j] if token_scales is None else part[4 * octet + j] * token_scales[j % 2]
+            at = v.piece // 2 * piece + 4 * octet + j
+            total[at] += value if row_scales is None else value * row_scales[j // 2]
+
+
 def _multiply_and_promote(v, shared, warp, tCrA, sums, pre, stage):
-    loaded, part = _load_stage(v, shared, warp, stage), _new_sums(v, Float32)
+    """Each piece of the tile is added to the fp32 sums while the next one multiplies."""
+    loaded, pending, pieces = _load_stage(v, shared, warp, stage), None, v.tile_m // v.piece
+    parts = [_new_sums(v.piece, Float32) for _ in range(2)]
     for i, total in enumerate(sums):
         weights = [_weights(v, None, loaded[i], step, None) for step in range(4)]
-        warpgroup.fence()
-        for step, tCrW in enumerate(weights):
-            cute.gemm(_tiled_mma(v, accumulate=step > 0), part, tCrW, tCrA[None, None, step, stage], part)
-        warpgroup.commit_group()
         row_scales = decode_narrow.tile_scales(v.encoding, loaded[i][1], pre[i])
-        place = shared.token_scales + stage * v.token_scale_bytes + 8 * (warp.lane & 3)
-        warpgroup.wait_group(0)
-        for octet in range(v.tile_m // 8):
-            token_scales = ptx.load("shared", place + 32 * octet, 8, Float32) if v.grouped_tokens else None
-            for j in range(4):
-                value = part[4 * octet + j] if token_scales is None else part[4 * octet + j] * token_scales[j % 2]
-                total[4 * octet + j] += value if row_scales is None else value * row_scales[j // 2]
-    cute.arch.sync_warp()
-    stages.release(v, shared, stage, warp.lane)
+        for piece in range(pieces):
+            turn = i * pieces + piece
+            # Always false, but ptxas cannot tell. So it reuses the registers of this part, instead of spilling.
+            keep = stage < 0 if turn >= 2 else False
+            warpgroup.fence()
+            for step, tCrW in enumerate(weights):
+                tokens = cute.append_ones(tCrA[None, piece, step, stage], 2)
+                cute.gemm(_tiled_mma(v, accumulate=step > 0 or keep), parts[turn % 2], tCrW, tokens, parts[turn % 2])
+            warpgroup.commit_group()
+            if pending is not None:
+                warpgroup.wait_group(1)
+                _promote(v, shared, warp, stage, *pending)
+            pending = (total, parts[turn % 2], piece, row_scales)
+    warpgroup.wait_group(0)
+    if not v.grouped_tokens:
+        stages.release(v, shared, stage, warp.lane)
+    _promote(v, shared, warp, stage, *pending)
+    if v.grouped_tokens:
+        cute.arch.sync_warp()
+        stages.release(v, shared, stage, warp.lane)
 
 
-def _finish(p, v, shared, work, warp, tile, sums, posts, biases):
+def _load_token_scales(p, v, warp, tile):
+    """A lane takes every 32nd token's; the epilogue shuffles them to where they are needed."""
+    tokens = [tile.token_tile * v.tile_m + start + warp.lane for start in range(0, v.tile_m, 32)]
+    return [ptx.load("global", p.token_scales + 4 * Int64(cutlass.min(x, p.m - 1)), 4, Float32)[0] for x in tokens]
+
+
+def _finish(p, v, shared, work, warp, tile, sums, posts, biases, lane_scales):
     token, octets = tile.token_tile * v.tile_m + 2 * (warp.lane & 3), range(v.tile_m // 8)
     token_scales = [None for _ in octets]
     if v.narrow:
-        tokens = [[cutlass.min(token + 8 * octet + odd, p.m - 1) for odd in range(2)] for octet in octets]
-        token_scales = [[ptx.load("global", p.token_scales + 4 * cutlass.Int64(t), 4, Float32)[0] for t in pair] for pair in tokens]
+        lane_scales = lane_scales or _load_token_scales(p, v, warp, tile)
+        lanes = [[8 * i + 2 * (warp.lane & 3) + odd for odd in range(2)] for i in range(4)]
+        token_scales = [[cute.arch.shuffle_sync(lane_scales[i // 4], lane) for lane in lanes[i % 4]] for i in octets]
         posts = [[x * (1 / decode_narrow.fragment_unit(v.encoding)) for x in post] for post in posts]
     for i, total in enumerate(sums):
         bias = [cutlass.select_(work.rank == 0, x, Float32(0.0)) for x in biases[i]] if v.split else biases[i]
@@ -140,7 +168,7 @@ def _feature(tile, warp, block):
 @cute.jit
 def _consume(p, v: Constexpr, decoder: Constexpr, shared, work, warp):
     mma = _tiled_mma(v)
-    tCrA = mma.make_fragment_B(mma.get_slice(0).partition_B(shared.sA))  # (mma, 1, k-step, stage)
+    tCrA = mma.make_fragment_B(mma.get_slice(0).partition_B(shared.sA))  # (mma, piece, k-step, stage)
     at = Position(Int32(0), Int32(0))
     for index in cutlass.range(work.first, work.count, work.stride, unroll=1):
         tile = tiles.locate(p, v, work, index)
@@ -148,7 +176,9 @@ def _consume(p, v: Constexpr, decoder: Constexpr, shared, work, warp):
         factors = [operands.load_factors(p, v, feature) for feature in features]
         pre, posts = [both[0] for both in factors], [both[1] for both in factors]
         biases = [operands.load_bias(p, feature) for feature in features]
-        sums = [_new_sums(v, _sum_type(v)) for _ in features]
+        # A short tile cannot hide this load's latency later; a long one has no registers for it now.
+        lane_scales = _load_token_scales(p, v, warp, tile) if const_expr(v.narrow and v.tile_m <= 128) else None
+        sums = [_new_sums(v.tile_m, _sum_type(v)) for _ in features]
         for i in cutlass.range_constexpr(len(sums)):
             sums[i].fill(0)
         previous = Int32(-1)
@@ -163,7 +193,7 @@ def _consume(p, v: Constexpr, decoder: Constexpr, shared, work, warp):
         if const_expr(not v.promotes):
             warpgroup.wait_group(0)
             stages.release(v, shared, previous, warp.lane)
-        _finish(p, v, shared, work, warp, tile, sums, posts, biases)
+        _finish(p, v, shared, work, warp, tile, sums, posts, biases, lane_scales)
 
 
 @cute.jit
@@ -234,7 +264,9 @@ def launch(p, v: Constexpr, stream):
     atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
     layout = cute.tile_to_shape(atom, (v.tile_m, TILE_K, v.stages), (0, 1, 2))
     op = cpasync.CopyBulkTensorTileG2SMulticastOp() if const_expr(v.multicast) else cpasync.CopyBulkTensorTileG2SOp()
-    tma, mA = cpasync.make_tiled_tma_atom(op, a, cute.slice_(layout, (None, None, 0)), (v.tile_m, TILE_K), 1 + v.multicast)
+    tma, mA = cpasync.make_tiled_tma_atom(
+        op, a, cute.slice_(layout, (None, None, 0)), (v.tile_m, TILE_K), 1 + v.multicast
+    )
     cluster = (p.split_k, 1, 1) if const_expr(v.split) else (2, 1, 1) if const_expr(v.multicast) else None
     kernel(p, v, tma, mA, layout).launch(
         grid=(p.grid, 1, 1),

@@ -13,7 +13,6 @@ from qmm.layouts.rows import NVFP4_FOLD
 _NVFP4_FOLD = tl.constexpr(NVFP4_FOLD)
 
 
-
 @triton.constexpr_function
 def both(pattern):
     return pattern * 0x00010001 - (pattern >> 15 << 32)
@@ -67,7 +66,9 @@ def _matrix(r0, r1, r2, r3, v: tl.constexpr, natural: tl.constexpr):
     """Registers to an int16 tile, with columns in their natural order or in that of quantized activations."""
     pairs = tl.join(tl.join(r0, r2), tl.join(r1, r3))
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-    halves = halves.reshape(v.tile_k // 64, v.tile_n // 16, 8, 4, 4, 2, 2, 2)  # chunk, strip, g, t, step, upper, row, odd
+    halves = halves.reshape(
+        v.tile_k // 64, v.tile_n // 16, 8, 4, 4, 2, 2, 2
+    )  # chunk, strip, g, t, step, upper, row, odd
     if natural:
         return halves.permute(1, 6, 2, 0, 4, 5, 3, 7).reshape(v.tile_n, v.tile_k)
     else:
@@ -124,7 +125,9 @@ def elements(blocks, records, step, v: tl.constexpr, natural: tl.constexpr):
     else:
         values = (x - spread(section(records, step, v, w.zeros_at, "uint8").to(tl.int32), v.tile_k)).to(tl.float32)
     if w.rounded and w.scale is not None:
-        values = numbers.decode_float(numbers.encode_float(values * spread(scales(records, step, v), v.tile_k), w.rounded_to), w.rounded_to)
+        values = numbers.decode_float(
+            numbers.encode_float(values * spread(scales(records, step, v), v.tile_k), w.rounded_to), w.rounded_to
+        )
     return values
 
 

@@ -61,7 +61,9 @@ def narrow(x, dtype: tl.constexpr, machine: tl.constexpr):
 def fma(x, y, z, machine: tl.constexpr):
     """`x * y + z` on 16-bit floats, rounded once; two at a time on NVIDIA."""
     if machine.capability > 0:
-        text: tl.constexpr = "fma.rn.f16x2 $0, $1, $2, $3;" if x.dtype == tl.float16 else "fma.rn.bf16x2 $0, $1, $2, $3;"
+        text: tl.constexpr = (
+            "fma.rn.f16x2 $0, $1, $2, $3;" if x.dtype == tl.float16 else "fma.rn.bf16x2 $0, $1, $2, $3;"
+        )
         return tl.inline_asm_elementwise(text, "=r,r,r,r", [x, y, z], dtype=x.dtype, is_pure=True, pack=2)
     else:
         return narrow(widen(x) * widen(y) + widen(z), x.dtype, machine)
@@ -72,7 +74,9 @@ def mask_or(x, mask: tl.constexpr, bits: tl.constexpr, machine: tl.constexpr):
     """`x & mask | bits` in one instruction; left to itself, ptxas spends one on each constant."""
     if machine.capability > 0:
         operands = [x, tl.full((), mask, tl.int32), tl.full((), bits, tl.int32)]
-        return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, dtype=tl.int32, is_pure=True, pack=1)
+        return tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, dtype=tl.int32, is_pure=True, pack=1
+        )
     else:
         return x & mask | bits
 
@@ -81,6 +85,12 @@ def mask_or(x, mask: tl.constexpr, bits: tl.constexpr, machine: tl.constexpr):
 def dot(x, y, sums, machine: tl.constexpr):
     if machine.interpreted:
         return tl.dot(widen(x), widen(y), sums, input_precision="ieee")
+    elif machine.capability == 90:
+        # Using the result makes Triton wait for it. Otherwise Triton 3.6 leaves the `wgmma` running into the next
+        # step, while ptxas reuses the registers that it reads `x` from, and results are wrong under load.
+        return tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=f,f", [tl.dot(x, y, sums)], dtype=tl.float32, is_pure=True, pack=1
+        )
     else:
         return tl.dot(x, y, sums)
 

@@ -51,7 +51,9 @@ def _wide_tokens(rows, group_scales, token, step, m, k, v: tl.constexpr):
         x = _token_elements(_load_codes(rows, step, k, v), v)
         x = x.reshape(v.tile_m, v.tile_k // 16, 8, 2).permute(0, 1, 3, 2).reshape(v.tile_m, v.tile_k)
         if v.tokens.scale is not None:
-            x *= decode.spread(numbers.decode_scales(_load_scales(group_scales, token, step, m, k, v), v.tokens.scale), v.tile_k)
+            x *= decode.spread(
+                numbers.decode_scales(_load_scales(group_scales, token, step, m, k, v), v.tokens.scale), v.tile_k
+            )
         return numbers.narrow(x, tl.bfloat16, v.machine)
 
 
@@ -100,11 +102,31 @@ def _store(out, out_stride, y, first_token, first_feature, m, n, v: tl.constexpr
     token, feature = first_token + tl.arange(0, v.tile_m), first_feature + tl.arange(0, v.tile_n)
     if v.aligned_out:  # written so that the compiler sees it
         out_stride, n = out_stride // 8 * 8, n // 8 * 8
-    tl.store(out + token[:, None].to(tl.int64) * out_stride + feature[None, :], y, (token[:, None] < m) & (feature[None, :] < n))
+    tl.store(
+        out + token[:, None].to(tl.int64) * out_stride + feature[None, :],
+        y,
+        (token[:, None] < m) & (feature[None, :] < n),
+    )
 
 
 @triton.jit
-def product(a, token_scales, group_scales, words, groups, factors, bias, out, a_stride, out_stride, m, n, k, record_tiles, v: tl.constexpr):
+def product(
+    a,
+    token_scales,
+    group_scales,
+    words,
+    groups,
+    factors,
+    bias,
+    out,
+    a_stride,
+    out_stride,
+    m,
+    n,
+    k,
+    record_tiles,
+    v: tl.constexpr,
+):
     """`a_stride` counts 16 bytes. With a split along K, `out` is [parts, M, N] and each part writes its own sums."""
     w: tl.constexpr = v.weight
     first_token, first_feature = _locate(m, n, v)
@@ -158,14 +180,19 @@ def add_parts(parts, bias, out, out_stride, m, n, count, v: tl.constexpr):
     """Add a split's partial sums in their order; `parts` is [count, M, N rounded up to 8]."""
     width = tl.cdiv(n, 8) * 8
     pieces = tl.cdiv(n, v.width)
-    token, feature = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * v.width + tl.arange(0, v.width)
+    token, feature = (
+        (tl.program_id(0) // pieces).to(tl.int64),
+        tl.program_id(0) % pieces * v.width + tl.arange(0, v.width),
+    )
     if v.machine.dependent_launch:
         cuda.gdc_launch_dependents()
         cuda.gdc_wait()
     total = tl.zeros(feature.shape, tl.float32)
     for first in range(0, count, 8):
         for i in tl.static_range(8):
-            total += tl.load(parts + ((first + i) * m + token) * width + feature, (feature < width) & (first + i < count), other=0.0)
+            total += tl.load(
+                parts + ((first + i) * m + token) * width + feature, (feature < width) & (first + i < count), other=0.0
+            )
     if v.bias:
         total += numbers.widen(tl.load(bias + feature, feature < n))
     tl.store(out + token * out_stride + feature, numbers.narrow(total, out.dtype.element_ty, v.machine), feature < n)

@@ -22,7 +22,10 @@ def _load(row, start, k, v: tl.constexpr):
     """[runs, 16] values in their stored order. Two loads leave each run in one thread."""
     column = start + 16 * tl.arange(0, v.width // 16)[:, None] + tl.arange(0, 8)[None, :]
     stop = tl.cdiv(k, 8) * 8
-    lower, upper = tl.load(row + column, column < stop, other=0.0), tl.load(row + column + 8, column + 8 < stop, other=0.0)
+    lower, upper = (
+        tl.load(row + column, column < stop, other=0.0),
+        tl.load(row + column + 8, column + 8 < stop, other=0.0),
+    )
     return numbers.widen(tl.join(lower, upper).reshape(v.width // 16, 16))
 
 
@@ -96,7 +99,11 @@ def _emit(x, start, sound, token_scale, codes, group_scales, m, k, v: tl.constex
         stored_codes = pack_nibbles(stored_codes)
     size: tl.constexpr = stored_codes.shape[1]
     row_runs = 2 * tl.cdiv(k, 32)
-    tl.store(codes + (token * row_runs + run[:, None]) * size + tl.arange(0, size)[None, :], stored_codes, run[:, None] < row_runs)
+    tl.store(
+        codes + (token * row_runs + run[:, None]) * size + tl.arange(0, size)[None, :],
+        stored_codes,
+        run[:, None] < row_runs,
+    )
 
 
 @triton.jit

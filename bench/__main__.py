@@ -1,0 +1,49 @@
+"""Each benchmark writes NAME.json, with versions and card, and its report beside it."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from bench import chain, fit, matmul, overheads, report, tune
+from qmm.cli.info import versions
+
+_PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite")
+_ON_GPU = {"matmul": matmul, "chain": chain, "overheads": overheads, "tune": tune}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in (_ON_GPU | {"report": report, "fit": fit}).items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        if name in _ON_GPU:
+            command.add_argument("--out", type=Path, default=Path("bench-results", name), help="default: %(default)s")
+        if name in ("matmul", "report"):
+            command.add_argument("--recorded", type=Path, metavar="CSV", help="peer,format,M,N,K,us of absent peers")
+    arguments = parser.parse_args()
+    if arguments.command == "report":
+        return report.run(arguments)
+    if arguments.command == "fit":
+        return fit.run(arguments)
+    if getattr(arguments, "compile_only", False):
+        return tune.compile_only(arguments)
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
+
+    path = arguments.out.with_suffix(".json")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rows = _ON_GPU[arguments.command].run(arguments)
+    header = {"command": " ".join(sys.argv[1:]), "card": torch.cuda.get_device_name(), "versions": versions(_PACKAGES)}
+    lines = ",\n".join(json.dumps(row) for row in rows)
+    path.write_text(f'{json.dumps(header)[:-1]}, "rows": [\n{lines}\n]}}\n')
+    if arguments.command == "matmul":
+        report.write(path, arguments.recorded)
+    return int(any("failed" in row and row["contender"] in ("cute", "triton") for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

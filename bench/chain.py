@@ -1,0 +1,59 @@
+"""Time Llama-3-8B's projections as a dependent chain, with norms and an activation between them."""
+
+import argparse
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from bench import cases, contenders, timing
+from bench.cases import CASES
+from bench.contenders import CONTENDERS
+from qmm.cli import options
+from qmm.cli.timing import capture, replay_us
+
+_HIDDEN = 4096
+_PROJECTIONS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # qkv, o, gate and up, down
+_LAYERS = 4  # 450 MB at four bits
+_ALLOWED_ERROR = 2.0**-4  # of sixteen products in a row
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--case", choices=[name for name, case in CASES.items() if case.act is None], default="int4")
+    parser.add_argument("--m", nargs="+", type=options.positive, default=[1, 16])
+
+
+def _forward(x: torch.Tensor, calls: Sequence[contenders.Call], layers: Sequence[Sequence[Any]]) -> torch.Tensor:
+    norm = functools.partial(F.rms_norm, normalized_shape=[_HIDDEN], eps=1e-5)
+    for layer in layers:
+        qkv, o, gate_up, down = (functools.partial(call, weight=w) for call, w in zip(calls, layer, strict=True))
+        attended = o(norm(qkv(norm(x))[:, :_HIDDEN]))  # the norm of q stands in for attention
+        gate, up = gate_up(norm(attended)).chunk(2, dim=1)
+        x = down(F.silu(gate) * up)
+    return x
+
+
+def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    case, rows = CASES[arguments.case], []
+    quantized = [cases.weight(arguments.case, *shape) for shape in _PROJECTIONS]
+    dense = [[cases.dense_weight(arguments.case, *shape) for shape in _PROJECTIONS]] * _LAYERS
+    for name in ("cute", "triton", "humming", "humming_pdl", "cublas"):
+        if not (contender := CONTENDERS[name]).available(case):
+            continue
+        first = [contender.load(case, q) for q in quantized]
+        layers = [[contenders.clone(weight) for weight in first] for _ in range(_LAYERS)]
+        for m in arguments.m:
+            x = cases.gaussian(m, _HIDDEN, case.dtype)
+            calls = [contender.bind(case, m, weight) for weight in first]
+            forward: Callable[[], torch.Tensor] = functools.partial(_forward, x, calls, layers)
+            forward()
+            graph, y = capture(forward)
+            y.fill_(torch.nan)
+            us = replay_us(graph, burst_ms=20) / _LAYERS
+            error = timing.relative_error([y], _forward(x.float(), [F.linear] * 4, dense))
+            row = {"contender": name, "m": m, "us_per_block": round(us, 1), "error": error}
+            rows.append(row if error <= _ALLOWED_ERROR else row | {"failed": "wrong result"})
+            print(rows[-1])
+    return rows

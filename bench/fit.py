@@ -1,0 +1,2 @@
+"""tbd"""
+def add_arguments(parser): pass

@@ -1,0 +1,132 @@
+"""Turn a run of the matmul benchmark into tables and a plot."""
+
+import argparse
+import csv
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from bench.cases import BANDS, CASES, Cell, ideal_bytes
+from bench.timing import floor_us
+
+Times = dict[Cell, dict[str, float]]
+OURS = ("cute", "triton")
+_YARDSTICKS = ("cublas", "read-only")
+_NEVER_INSTALLED = ("marlin", "machete", "vllm_cutlass", "deepgemm")  # they come inside vLLM's wheel
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("results", type=Path, help="the JSON that `matmul` wrote")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    write(arguments.results, arguments.recorded)
+    return 0
+
+
+def add_recorded(times: Times, path: Path) -> None:
+    """Recorded peers, rescaled by cuBLAS's time in that cell here and there, and marked with a star."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        rows = {(r["peer"], r["format"], int(r["N"]), int(r["K"]), int(r["M"])): r["us"] for r in csv.DictReader(file)}
+    for cell, measured in times.items():
+        place = (cell.n, cell.k, cell.m)
+        for peer in _NEVER_INSTALLED:
+            us, cublas = rows.get((peer, CASES[cell.case].recorded_as or "", *place)), rows.get(("cublas", "bf16", *place))
+            if us and cublas and "cublas" in measured:
+                measured[f"{peer}*"] = float(us) * measured["cublas"] / float(cublas)
+
+
+def best_peer(measured: dict[str, float]) -> tuple[str, float] | None:
+    peers = [(name, us) for name, us in measured.items() if name not in OURS + _YARDSTICKS]
+    return min(peers, key=lambda peer: peer[1], default=None)
+
+
+def speedups(times: Times, case: str, ours: str, against: str | None = None) -> dict[Cell, float]:
+    """The time of `against`, or else of the best peer, over ours."""
+    ratios = {}
+    for cell, measured in times.items():
+        theirs = measured.get(against) if against else (best_peer(measured) or (None, None))[1]
+        if cell.case == case and ours in measured and theirs:
+            ratios[cell] = theirs / measured[ours]
+    return ratios
+
+
+def band(m: int) -> str:
+    return next((name for name, tokens in BANDS.items() if m <= tokens[-1]), "prefill")
+
+
+def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def summary(times: Times) -> str:
+    rows = []
+    for case in dict.fromkeys(cell.case for cell in times):
+        for ours, against in (("cute", None), ("cute", "cublas"), ("triton", None), ("triton", "gemlite"), ("triton", "cublas")):
+            if ratios := speedups(times, case, ours, against):
+                bands = [[ratio for cell, ratio in ratios.items() if band(cell.m) == name] for name in BANDS]
+                means = [f"{statistics.geometric_mean(part):.2f}" if part else "" for part in (*bands, ratios.values())]
+                rows.append([f"`{case}`", ours, against or "best peer", *means, f"{min(ratios.values()):.2f}"])
+    return _markdown(("Case", "Backend", "Against", *BANDS, "all", "worst cell"), rows)
+
+
+def cells(times: Times, case: str) -> str:
+    rows = []
+    for cell, measured in times.items():
+        if cell.case == case and cell.m > 0:
+            ours, peer = measured.get("cute") or measured.get("triton"), best_peer(measured)
+            floor = floor_us(ideal_bytes(cell), 2 * cell.m * cell.n * cell.k, CASES[case].act is not None)
+            read = times.get(Cell(case, cell.n, cell.k, 0), {})
+            shown = [f"{us:.1f}" if (us := (measured | read).get(name)) else "" for name in OURS + _YARDSTICKS]
+            ratio = "" if not (ours and peer) else f"{peer[1] / ours:.2f}" if peer[1] >= ours else f"**{peer[1] / ours:.2f}**"
+            against = [f"{peer[1]:.1f} {peer[0]}" if peer else "", ratio, f"{ours / floor:.2f}" if ours else ""]
+            rows.append([f"{cell.n}x{cell.k}", str(cell.m), *shown, *against])
+    return _markdown(("NxK", "M", *OURS, *_YARDSTICKS, "best peer", "peer / qmm", "qmm / floor"), rows)
+
+
+def plot(times: Times, card: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    shown = [(case, speedups(times, case, "cute") or speedups(times, case, "triton")) for case in CASES]
+    shown = [(case, ratios) for case, ratios in shown if ratios]
+    if not shown:
+        return
+    columns = min(3, len(shown))
+    figure = Figure(figsize=(4.2 * columns + 1.4, 3 * -(-len(shown) // columns)), layout="constrained")
+    for index, (case, ratios) in enumerate(shown):
+        axes = figure.add_subplot(-(-len(shown) // columns), columns, index + 1, title=case.replace("*", " x "))
+        for n, k in dict.fromkeys((cell.n, cell.k) for cell in ratios):
+            points = sorted((cell.m, ratio) for cell, ratio in ratios.items() if (cell.n, cell.k) == (n, k))
+            axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=f"{n}x{k}" if index == 0 else None)
+        tokens = sorted({cell.m for cell in ratios})
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(xscale="log", xlabel="tokens (M)", ylabel="best peer's time / qmm's")
+        axes.set_xticks(tokens, map(str, tokens), fontsize=8)
+        axes.minorticks_off()
+    figure.legend(title="NxK", loc="outside right upper")
+    figure.suptitle(f"{card}: above 1, qmm is faster")
+    figure.savefig(path, dpi=90)
+
+
+def write(path: Path, recorded: Path | None) -> None:
+    results = json.loads(path.read_text())
+    times: Times = defaultdict(dict)
+    failures = []
+    for row in results["rows"]:
+        cell = Cell(row["case"], row["n"], row["k"], row["m"])
+        if "failed" in row:
+            failures.append(f"- {row['contender']}, `{cell.case}` {cell.n}x{cell.k}: {row['failed'].splitlines()[0]}")
+        else:
+            times[cell][row["contender"]] = row["us"]
+    if recorded is not None:
+        add_recorded(times, recorded)
+    setting = ", ".join([results["card"], *(f"{name} {version}" for name, version in results["versions"].items())])
+    legend = "Times are in microseconds. Bold marks a loss, and a star a recorded peer, rescaled by cuBLAS."
+    sections = [f"# `python -m bench {results['command']}`", f"{setting}. {legend}", summary(times)]
+    sections += [f"## `{case}`\n\n{cells(times, case)}" for case in dict.fromkeys(cell.case for cell in times)]
+    sections += ["## Left out\n\n" + "\n".join(failures)] if failures else []
+    path.with_suffix(".md").write_text("\n\n".join(sections) + "\n")
+    plot(times, results["card"], path.with_suffix(".png"))
+    print(f"{setting}\n\n{summary(times)}\n\nEvery cell is in {path.with_suffix('.md')}")

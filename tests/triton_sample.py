@@ -1,0 +1,52 @@
+"""Compile a sample of Triton kernels for an architecture, and print facts about them as JSON.
+
+A program of its own, because the process that runs the tests has Triton in its interpreter mode.
+"""
+
+import dataclasses
+import json
+import re
+import sys
+
+from qmm.backends import triton
+from qmm.backends.base import Config, Problem, Target
+from qmm.backends.candidates import Tiling
+from qmm.dispatch import resolve_act
+from qmm.formats import FORMATS
+from qmm.layouts.packing import describe
+from tests import sass
+from tests.support import BF16, FP16, Kind
+
+SAMPLE = [
+    *((Kind(format), None, 1) for format in FORMATS),
+    (Kind("int4"), None, 4096),
+    (Kind("int4", 32, FP16, zeros=True, offsets=FP16), None, 64),
+    (Kind("fp8", (128, 128)), "fp8", 4096),
+    (Kind("int4"), "int8", 16),
+    (Kind("nvfp4"), "nvfp4", 16),
+    (Kind("mxfp4"), "mxfp8", 16),
+    (Kind("mxfp8"), "mxfp8", 4096),
+]
+
+
+def facts(index, kind, act, m, target):
+    spec, dtype = dataclasses.replace(describe(kind.random(8, 512, device="cpu")), n=4096, k=4096), (BF16, FP16)[index % 2]
+    problem = Problem(spec, m, dtype, dtype, target, *resolve_act(spec, act, None))
+    plan = triton.plan(problem, Config())
+    product, *_ = [program.compile() for program in triton.programs(problem, Tiling.of(plan.config), dtype, True)]
+    if act is not None:
+        triton.activations.program(act, problem.act_group, dtype, 1024, False, target).compile()
+    assembly = product.asm["ptx" if target.capability else "amdgcn"]
+    return {
+        "format": kind.format,
+        "act": act,
+        "plan": plan.kernel,
+        "emulated": plan.emulated,
+        "shared": product.metadata.shared,
+        "mma": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma)[\w.:]*", assembly))),
+        "clobbered": sass.clobbered_operands(sass.disassemble(product.asm["cubin"])) if target.capability == 90 else [],
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps([facts(index, *case, Target.named(sys.argv[1])) for index, case in enumerate(SAMPLE)]))
