@@ -8,8 +8,8 @@ import torch
 import qmm
 from qmm.backends.base import Problem, Target
 from qmm.dispatch import resolve_act
-from qmm.layouts.packing import describe
 from qmm.formats import FORMATS, GroupSize, activation_group, scale_shape
+from qmm.layouts.packing import describe
 
 SHAPES = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672))
 BANDS = {"decode": (1, 16), "mid": (64, 128, 256), "prefill": (1024, 4096)}
@@ -82,7 +82,9 @@ def problem(cell: Cell) -> Problem:
 
 
 def _quantize(case: Case, w: torch.Tensor) -> qmm.Quantized:
-    return qmm.quantize(w, case.format, group_size=case.group_size, symmetric=case.symmetric, method="absmax", act=case.act)
+    return qmm.quantize(
+        w, case.format, group_size=case.group_size, symmetric=case.symmetric, method="absmax", act=case.act
+    )
 
 
 def gaussian(rows: int, columns: int, dtype: torch.dtype, device: str = "cuda") -> torch.Tensor:

@@ -90,7 +90,9 @@ def _load_scaled_mm(case: Case, q: qmm.Quantized) -> Any:
 
 
 def _bind_scaled_mm(case: Case, m: int, _: Any, fast: bool = False) -> Call:
-    return lambda a, weight: torch._scaled_mm(a[0], weight[0], a[1], weight[1], out_dtype=case.dtype, use_fast_accum=fast)
+    return lambda a, weight: torch._scaled_mm(
+        a[0], weight[0], a[1], weight[1], out_dtype=case.dtype, use_fast_accum=fast
+    )
 
 
 _HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {

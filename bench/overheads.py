@@ -30,7 +30,15 @@ qmm.matmul(a, *packed)
 torch.cuda.synchronize()
 print(imported, time.perf_counter() - start)
 """
-_ACTIVATIONS = (("fp8", None), ("fp8", 128), ("int8", None), ("nvfp4", None), ("mxfp4", None), ("mxfp6_e2m3", None), ("mxfp8", None))
+_ACTIVATIONS = (
+    ("fp8", None),
+    ("fp8", 128),
+    ("int8", None),
+    ("nvfp4", None),
+    ("mxfp4", None),
+    ("mxfp6_e2m3", None),
+    ("mxfp8", None),
+)
 Figure = tuple[str, float, str]
 
 
@@ -83,11 +91,17 @@ def _quantizers() -> Iterator[Figure]:
     copy, _ = _terabytes_per_second(torch.clone, inputs)
     yield "copy of 4096x8192", copy, "TB/s"
     for format, group in _ACTIVATIONS:
-        rate, outputs = _terabytes_per_second(functools.partial(qmm.quantize_activations, format=format, group_size=group), inputs)
+        rate, outputs = _terabytes_per_second(
+            functools.partial(qmm.quantize_activations, format=format, group_size=group), inputs
+        )
         expected = qmm.reference.quantize_activations(a, format, group_size=group)
         if not all(_same_bits(output, expected) for output in outputs):
             raise AssertionError(f"the {format} quantizer differs from the reference")
-        yield f"quantize_activations to {format}{f' in groups of {group}' * bool(group)}", 100 * rate / copy, "% of copy"
+        yield (
+            f"quantize_activations to {format}{f' in groups of {group}' * bool(group)}",
+            100 * rate / copy,
+            "% of copy",
+        )
     w = cases.gaussian(8192, 28672, torch.bfloat16)
     for format in FORMATS:
         work = functools.partial(lambda format: qmm.pack(qmm.quantize(w, format)), format)

@@ -33,7 +33,10 @@ def add_recorded(times: Times, path: Path) -> None:
     for cell, measured in times.items():
         place = (cell.n, cell.k, cell.m)
         for peer in _NEVER_INSTALLED:
-            us, cublas = rows.get((peer, CASES[cell.case].recorded_as or "", *place)), rows.get(("cublas", "bf16", *place))
+            us, cublas = (
+                rows.get((peer, CASES[cell.case].recorded_as or "", *place)),
+                rows.get(("cublas", "bf16", *place)),
+            )
             if us and cublas and "cublas" in measured:
                 measured[f"{peer}*"] = float(us) * measured["cublas"] / float(cublas)
 
@@ -64,7 +67,13 @@ def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def summary(times: Times) -> str:
     rows = []
     for case in dict.fromkeys(cell.case for cell in times):
-        for ours, against in (("cute", None), ("cute", "cublas"), ("triton", None), ("triton", "gemlite"), ("triton", "cublas")):
+        for ours, against in (
+            ("cute", None),
+            ("cute", "cublas"),
+            ("triton", None),
+            ("triton", "gemlite"),
+            ("triton", "cublas"),
+        ):
             if ratios := speedups(times, case, ours, against):
                 bands = [[ratio for cell, ratio in ratios.items() if band(cell.m) == name] for name in BANDS]
                 means = [f"{statistics.geometric_mean(part):.2f}" if part else "" for part in (*bands, ratios.values())]
@@ -80,7 +89,13 @@ def cells(times: Times, case: str) -> str:
             floor = floor_us(ideal_bytes(cell), 2 * cell.m * cell.n * cell.k, CASES[case].act is not None)
             read = times.get(Cell(case, cell.n, cell.k, 0), {})
             shown = [f"{us:.1f}" if (us := (measured | read).get(name)) else "" for name in OURS + _YARDSTICKS]
-            ratio = "" if not (ours and peer) else f"{peer[1] / ours:.2f}" if peer[1] >= ours else f"**{peer[1] / ours:.2f}**"
+            ratio = (
+                ""
+                if not (ours and peer)
+                else f"{peer[1] / ours:.2f}"
+                if peer[1] >= ours
+                else f"**{peer[1] / ours:.2f}**"
+            )
             against = [f"{peer[1]:.1f} {peer[0]}" if peer else "", ratio, f"{ours / floor:.2f}" if ours else ""]
             rows.append([f"{cell.n}x{cell.k}", str(cell.m), *shown, *against])
     return _markdown(("NxK", "M", *OURS, *_YARDSTICKS, "best peer", "peer / qmm", "qmm / floor"), rows)

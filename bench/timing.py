@@ -23,7 +23,7 @@ def relative_error(outputs: Sequence[torch.Tensor], expected: torch.Tensor) -> f
     together = max(1, (1 << 24) // expected.numel())
     batches = (torch.stack(list(outputs[i : i + together])) for i in range(0, len(outputs), together))
     worst = torch.stack([(batch - expected).flatten(1).norm(dim=1).max() for batch in batches]).max()
-    return (worst / expected.norm()).item()
+    return float(worst / expected.norm())
 
 
 def measure(

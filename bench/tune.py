@@ -67,11 +67,18 @@ def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     rows, regrets = [], []
     for cell in matmul.cells(arguments):
         weights, a, times = _weights(cell.case, cell.n, cell.k), cases.activations(cell), []
-        expected, least = cases.expected(cell, a), timing.floor_us(cases.ideal_bytes(cell), 2 * cell.m * cell.n * cell.k, False)
+        expected, least = (
+            cases.expected(cell, a),
+            timing.floor_us(cases.ideal_bytes(cell), 2 * cell.m * cell.n * cell.k, False),
+        )
         for tiling in _tilings(cell, arguments):
             call = functools.partial(_product, a, arguments.backend, tiling.config)
             us, error = timing.measure(call, weights, expected, least, burst_ms=2)
-            row = dataclasses.asdict(cell) | {"contender": arguments.backend, "tiling": dataclasses.asdict(tiling), "us": us}
+            row = dataclasses.asdict(cell) | {
+                "contender": arguments.backend,
+                "tiling": dataclasses.asdict(tiling),
+                "us": us,
+            }
             rows.append(row if error <= timing.CONTRACT_ERROR else row | {"failed": "wrong result"})
             times.append((us, tiling.config))
         best = min(times, key=lambda timed: timed[0])

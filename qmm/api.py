@@ -91,7 +91,8 @@ def matmul(
     if out is None:
         return y
     dispatch.check_out(out, a, y.shape[-1])
-    return out.copy_(y)
+    out.copy_(y)
+    return out
 
 
 def explain(

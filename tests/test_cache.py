@@ -24,7 +24,11 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_keys_cover_config_architecture_host_and_sources(monkeypatch):
-    paths = [cache.path(VARIANT, ARCH), cache.path(dataclasses.replace(VARIANT, stages=3), ARCH), cache.path(VARIANT, "sm_120a")]
+    paths = [
+        cache.path(VARIANT, ARCH),
+        cache.path(dataclasses.replace(VARIANT, stages=3), ARCH),
+        cache.path(VARIANT, "sm_120a"),
+    ]
     monkeypatch.setattr(cache.platform, "machine", lambda: "other")
     paths.append(cache.path(VARIANT, ARCH))
     monkeypatch.setattr(cache, "_source_digest", lambda: "edited")
@@ -57,7 +61,9 @@ def test_an_unwritable_folder_is_named(folder):
 
 @needs_dsl
 def test_precompiled_kernels_serve_without_a_compiler(monkeypatch):
-    process = run_python("-m", "qmm", "precompile", "--arch", "sm_90a", "--format", "int4", "--shape", "576x1536", "--m", 1, 100)
+    process = run_python(
+        "-m", "qmm", "precompile", "--arch", "sm_90a", "--format", "int4", "--shape", "576x1536", "--m", 1, 100
+    )
     assert process.returncode == 0, process.stderr
     assert "2 cute kernels ready" in process.stdout and "100%" in process.stderr
     monkeypatch.setenv("CC", "no-such-compiler")

@@ -9,7 +9,11 @@ from tests.support import run_python
 
 @pytest.fixture
 def weights(tmp_path):
-    tensors = {"up.weight": torch.randn(96, 576).bfloat16(), "norm.weight": torch.ones(576), "ids": torch.ones(2, 2).int()}
+    tensors = {
+        "up.weight": torch.randn(96, 576).bfloat16(),
+        "norm.weight": torch.ones(576),
+        "ids": torch.ones(2, 2).int(),
+    }
     save_file(tensors, tmp_path / "block.safetensors")
     return tmp_path / "block.safetensors"
 
@@ -52,7 +56,11 @@ def test_info_says_why_a_backend_is_unavailable():
     process = run_python("-m", "qmm", "info")
     assert process.returncode == 0
     on_cpu = process.stdout.split("\ncpu\n")[1].splitlines()
-    assert [line.split()[:2] for line in on_cpu] == [["cute", "unavailable:"], ["triton", "unavailable:"], ["reference", "available"]]
+    assert [line.split()[:2] for line in on_cpu] == [
+        ["cute", "unavailable:"],
+        ["triton", "unavailable:"],
+        ["reference", "available"],
+    ]
     assert "TRITON_INTERPRET=1" in on_cpu[1]
 
 

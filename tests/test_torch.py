@@ -16,7 +16,6 @@ from tests.support import (
     BF16,
     FP16,
     FP32,
-    HAS_GPU,
     Kind,
     activations,
     assert_same_weight,
@@ -71,7 +70,7 @@ def test_one_graph_for_every_m(backend, act):
     def layer(a, b_packed, scales):
         return qmm.matmul(a, b_packed, scales, bias=bias, backend=backend)
 
-    counter = CompileCounterWithBackend("inductor" if HAS_GPU else "aot_eager")
+    counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
     for m in (2, 17, 300):
         a = activations(m, 128)

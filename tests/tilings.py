@@ -9,10 +9,8 @@ from tests.support import FP16, FP32, Kind
 MMA = qmm.Config(kernel="mma", tile_m=16, tile_n=32, warps=4, stages=2)
 
 
-def wgmma(tile_m, tile_n, warps, stages, split_k=1, multicast=1):
-    return qmm.Config(
-        kernel="wgmma", tile_m=tile_m, tile_n=tile_n, warps=warps, stages=stages, split_k=split_k, multicast=multicast
-    )
+def wgmma(tile_m, tile_n, warps, stages, split_k=1):
+    return qmm.Config(kernel="wgmma", tile_m=tile_m, tile_n=tile_n, warps=warps, stages=stages, split_k=split_k)
 
 
 def cute(*values):
@@ -30,12 +28,12 @@ TILINGS = [
     ]),
     *(cute(wgmma(*fields)) for fields in [
         (8, 64, 4, 8, 8), (16, 128, 4, 4, 3), (48, 256, 8, 2, 5), (64, 128, 8, 4, 2), (128, 256, 8, 4),
-        (192, 192, 12, 3), (256, 128, 8, 3), (256, 128, 8, 2, 1, 2), (64, 64, 4, 4, 1, 2),
+        (192, 192, 12, 3), (256, 128, 8, 3), (128, 64, 4, 5, 2),
     ]),
 ]  # fmt: skip
 PAIR_TILINGS = [
     ("triton", qmm.Config(tile_m=64)),
-    *map(cute, [wgmma(16, 64, 4, 4, 3), wgmma(128, 128, 8, 4, 1, 2), wgmma(64, 256, 8, 2)]),
+    *map(cute, [wgmma(16, 64, 4, 4, 3), wgmma(256, 128, 8, 4), wgmma(128, 192, 12, 3, 2), wgmma(64, 256, 8, 2)]),
 ]
 CUTE_PAIRS = [
     (Kind("int4"), "fp8"),

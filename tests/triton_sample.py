@@ -30,10 +30,13 @@ SAMPLE = [
 
 
 def facts(index, kind, act, m, target):
-    spec, dtype = dataclasses.replace(describe(kind.random(8, 512, device="cpu")), n=4096, k=4096), (BF16, FP16)[index % 2]
+    spec, dtype = (
+        dataclasses.replace(describe(kind.random(8, 512, device="cpu")), n=4096, k=4096),
+        (BF16, FP16)[index % 2],
+    )
     problem = Problem(spec, m, dtype, dtype, target, *resolve_act(spec, act, None))
     plan = triton.plan(problem, Config())
-    product, *_ = [program.compile() for program in triton.programs(problem, Tiling.of(plan.config), dtype, True)]
+    product, *_ = [program.compile() for program in triton.product_programs(problem, Tiling.of(plan.config), dtype, True)]
     if act is not None:
         triton.activations.program(act, problem.act_group, dtype, 1024, False, target).compile()
     assembly = product.asm["ptx" if target.capability else "amdgcn"]

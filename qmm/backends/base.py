@@ -40,7 +40,7 @@ class Target:
         if torch.version.hip:
             arch, shared_bytes = gpu.gcnArchName.split(":")[0], gpu.shared_memory_per_block
         else:
-            arch, shared_bytes = f"sm_{gpu.major}{gpu.minor}", gpu.shared_memory_per_block_optin
+            arch, shared_bytes = f"sm_{gpu.major}{gpu.minor}", gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
         return Target(arch, gpu.multi_processor_count, shared_bytes, device.index or 0)
 
     @staticmethod
@@ -89,7 +89,7 @@ class Config:
     """How a kernel divides a product. Fields left as None are chosen for you.
 
     A block computes `tile_m` tokens by `tile_n` features with `warps` warps, `tile_k` columns a step and `stages` steps
-    in flight. `split_k` blocks share the sum of one tile; `multicast` blocks share one load of the activations.
+    in flight. `split_k` blocks share the sum of one tile.
     """
 
     kernel: str | None = None
@@ -99,7 +99,6 @@ class Config:
     warps: int | None = None
     stages: int | None = None
     split_k: int | None = None
-    multicast: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in self._given().items():

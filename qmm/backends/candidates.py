@@ -1,16 +1,17 @@
-"""Picking a config: the cheapest candidate that works once the caller's choices are put in."""
+"""Picking a config: the candidates that work once the caller's choices are put in."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from qmm.backends.base import Config
-from qmm.errors import UnsupportedError, one_of
+from qmm.backends.base import Config, Problem
+from qmm.errors import HALF_DTYPES, UnsupportedError, one_of
+from qmm.formats import round_up
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A `Config` with nothing left open, except that 0 stages stand for the backend's choice."""
+    """A `Config` with nothing left open, except that a backend may leave the stages to be settled."""
 
     kernel: str
     tile_m: int
@@ -19,7 +20,6 @@ class Tiling:
     warps: int
     stages: int = 0
     split_k: int = 1
-    multicast: int = 1
 
     @staticmethod
     def of(config: Config | None) -> "Tiling":
@@ -29,6 +29,19 @@ class Tiling:
     @property
     def config(self) -> Config:
         return Config(**dataclasses.asdict(self))
+
+
+def planning_tokens(m: int) -> int:
+    """M, rounded up to where a plan can change, so that plans can be cached."""
+    return 2 if m <= 2 else 8 if m <= 8 else round_up(m, 16 if m <= 128 else 64)
+
+
+def require_kernel_input(problem: Problem) -> None:
+    m, n, k = problem.m, problem.weight.n, problem.weight.k
+    if max(m, n) > 2**30 or k > 2**24:  # offsets along one dimension are 32-bit
+        raise UnsupportedError(f"M and N must be at most 2^30 and K at most 2^24, got {m}, {n} and {k}")
+    if problem.act is None and problem.dtype not in HALF_DTYPES:
+        raise UnsupportedError(f"a must have dtype torch.bfloat16 or torch.float16, got {problem.dtype}")
 
 
 def require(tiling: Tiling, name: str, choices: Iterable[int | str], condition: str = "") -> None:
@@ -47,10 +60,10 @@ def require_shared_memory(tiling: Tiling, needed: int, available: int) -> None:
         )
 
 
-def cheapest(
+def ranked(
     candidates: Iterable[Tiling], config: Config, settle: Callable[[Tiling], Tiling], cost: Callable[[Tiling], float]
-) -> Tiling:
-    """`settle` fills in the stages, or refuses a tiling with `UnsupportedError`."""
+) -> list[Tiling]:
+    """Cheapest first. `settle` fills in the stages, or refuses a tiling with `UnsupportedError`."""
     given = config._given()
 
     def changes(tiling: Tiling) -> int:
@@ -65,4 +78,4 @@ def cheapest(
             refusals.append(refusal)
     if not working:
         raise refusals[0]
-    return min(working, key=cost)
+    return sorted(dict.fromkeys(working), key=cost)

@@ -60,7 +60,7 @@ def _microseconds(call: Callable[[Any], torch.Tensor], weight: Any, device: torc
 
 
 def _row_error(y: torch.Tensor, exact: torch.Tensor) -> float:
-    return ((y - exact).norm(dim=-1) / exact.norm(dim=-1).clamp_min(1e-300)).max().item()
+    return float(((y - exact).norm(dim=-1) / exact.norm(dim=-1).clamp_min(1e-300)).max())
 
 
 def _try_layer(w: torch.Tensor, arguments: argparse.Namespace) -> tuple[list[str], qmm.Plan, bool]:
@@ -90,7 +90,8 @@ def _try_layer(w: torch.Tensor, arguments: argparse.Namespace) -> tuple[list[str
 def run(arguments: argparse.Namespace) -> int:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     rows = [["layer", "NxK", "backend", "kernel", "size", "total error", "kernel error", "time", arguments.dtype]]
-    notes, outside = {}, []
+    notes: dict[str, str] = {}
+    outside: list[str] = []
     for name, w in _layers(arguments.weights):
         try:
             cells, plan, within = _try_layer(w.to(device), arguments)

@@ -5,27 +5,28 @@ import dataclasses
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from qmm import backends
 from qmm.backends.base import Config, Plan, Problem, Target
+from qmm.backends.candidates import planning_tokens
 from qmm.cli import options
 from qmm.dispatch import resolve_act
 from qmm.formats import FORMATS
 from qmm.tensors.packed import Spec, dtype_name
 
-# Tiles come in multiples of 8 tokens, so these reach every kernel that the planners pick.
-_EVERY_M = (1, 2, 4, *range(8, 4097, 8), *range(4224, 32769, 128))
+_MOST_TOKENS = 32768
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", required=True, help="such as sm_90a, sm_80 or gfx942")
     options.add_weight_arguments(parser, None)
-    many = {"nargs": "+", "action": "extend"}
-    parser.add_argument("--shape", type=options.shape, required=True, metavar="NxK", help="of each weight", **many)  # type: ignore[arg-type]
-    parser.add_argument("--m", type=options.positive, help="token counts (default: all up to 32768)", **many)  # type: ignore[arg-type]
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    parser.add_argument("--shape", type=options.shape, required=True, metavar="NxK", help="of each weight", **many)
+    parser.add_argument("--m", type=options.positive, help="token counts (default: all up to 32768)", **many)
     parser.add_argument("--scale-dtype", choices=options.DTYPES, help="of float scales (default: as quantize chooses)")
     parser.add_argument("--out-dtype", choices=options.DTYPES, help="of the result (default: --dtype)")
     parser.add_argument(
@@ -57,11 +58,12 @@ def _problems(arguments: argparse.Namespace) -> list[Problem]:
         options.DTYPES.get(arguments.scale_dtype, usual),
         options.DTYPES.get(arguments.out_dtype, dtype),
     )
+    tokens = sorted(set(map(planning_tokens, range(1, _MOST_TOKENS + 1))))
     specs = [Spec(kind.name, n, k, group, dtype_name(scale_dtype), arguments.zeros) for n, k in arguments.shape]
     return [
         Problem(spec, m, dtype, out_dtype, target, *resolve_act(spec, arguments.act, None))
         for spec in specs
-        for m in arguments.m or _EVERY_M
+        for m in arguments.m or tokens
     ]
 
 

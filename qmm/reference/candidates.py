@@ -49,6 +49,7 @@ def zero_point_scales(kind: Format, low: torch.Tensor, high: torch.Tensor, dtype
 
 def e4m3_scales(kind: Format, amax: torch.Tensor, global_scale: torch.Tensor) -> Iterator[Candidate]:
     plain = e4m3_scale(amax, plain_range(kind), global_scale).int()
+    steps: tuple[int, ...]
     if kind.rounded_to is None:
         steps, top = (0, 1, -1, 2, -2, 3, 4, 5, 6), E4M3.top_code
     else:

@@ -24,7 +24,7 @@ def unavailable(target: Target) -> str | None:
 
 
 def plan(problem: Problem, config: Config) -> Plan:
-    tiling = planner.choose(problem, config)
+    tiling = planner.rank(problem, config)[0]
     if (reason := cache.missing_compiler()) and not cache.holds(planner.variant(problem, tiling), ARCH):
         raise UnsupportedError(f"this kernel is not in {cache.directory()} (see qmm precompile), and {reason}")
     return Plan("cute", tiling.kernel, tiling.config)

@@ -1,8 +1,127 @@
+"""An estimate of a kernel's time on Hopper, good enough to rank tilings.
+
+`workload` counts what a launch does, and `microseconds` prices it. The prices are H100 measurements:
+`python -m bench tune` collects timings, and `python -m bench fit` prints the prices that explain them.
+"""
+
+from typing import Any, NamedTuple
+
+from qmm.backends.base import Problem
+from qmm.backends.cute.kernels.variants import Variant, Wgmma
 from qmm.formats import ceil_div
+from qmm.layouts.groups import TILE_K, Encoding
+
+# A cluster cannot span two of a card's groups of SMs. These sizes give the counts of clusters that an H100 holds.
+_SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
 
 
-def microseconds(problem, kernel, split_k):
-    if kernel.name == "mma":
-        return 0 if problem.m <= 8 else 1e9
-    tiles = ceil_div(problem.m, kernel.tile_m) * ceil_div(problem.weight.n, kernel.tile_n) * split_k
-    return ceil_div(tiles, 132) * (problem.weight.k / split_k + 200) * kernel.tile_n * (kernel.tile_m + 32)
+class Workload(NamedTuple):
+    """Thousands of cycles or instructions of the busiest SM, megabytes, or counts."""
+
+    tensor: float
+    decode: float
+    promote: float
+    steps: float
+    steps_alone: float  # with no second warp on the scheduler to hide its latencies
+    tile_megabytes: float  # from L2, into the busiest SM
+    weight_megabytes: float
+    weight_share: float  # the busiest SM's megabytes, over those that it has in flight
+    waves: float
+    outputs: float
+    exchanged: float
+    is_narrow: float
+    is_mma: float
+
+
+class Prices(NamedTuple):
+    tensor: float = 0.398
+    decode: float = 0.709
+    promote: float = 0.544
+    steps: float = 70.6
+    steps_alone: float = 30.5
+    is_narrow: float = 0.372
+    is_mma: float = 0.891
+    tile_megabytes: float = 4.63
+    weight_megabytes: float = 0.274
+    weight_share: float = 0.456
+    overlap: float = 1.46
+    sharpness: float = 2.04
+    launch: float = 0.802
+    waves: float = 1.17
+    outputs: float = 0.0635
+    exchanged: float = 0.145
+
+
+def _decode_instructions(encoding: Encoding, narrow: bool) -> float:
+    """For one strip of one K tile."""
+    kind = encoding.kind
+    if narrow:
+        return 110 if kind.element.bits == 4 else 10
+    if kind.element.is_integer:
+        fragment = 14 if kind.element.bits == 8 or encoding.zeros else 9
+        fragment += 25 * (kind.rounded_to is not None) + 10 * (encoding.offset_dtype is not None)
+    else:
+        fragment = 13 if kind.element.bits == 4 else 16
+    return 8 * fragment + 4 * encoding.groups_per_tile
+
+
+def _clusters(processors: int, size: int, resident: int) -> int:
+    """How many run at once."""
+    if size <= 2:
+        return processors * resident // size
+    return max(1, sum(group * resident // size for group in _SM_GROUPS) * processors // 132)
+
+
+def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
+    processors, wgmma = problem.target.processors, isinstance(kernel, Wgmma)
+    tiles = ceil_div(problem.m, kernel.tile_m) * ceil_div(problem.weight.n, kernel.tile_n)
+    resident = min(kernel.fitting, 3) if kernel.warps == 4 and kernel.tile_m <= 64 else min(kernel.resident, 2)
+    if split_k == 1:
+        load = ceil_div(tiles, processors)
+    else:
+        waves, rest = divmod(tiles, _clusters(processors, split_k, resident))
+        load = waves * resident + next(
+            i for i in range(resident + 1) if not rest or (i and rest <= _clusters(processors, split_k, i))
+        )
+    together, k_tiles = min(load, resident), ceil_div(ceil_div(problem.weight.k, TILE_K), split_k)
+    if not wgmma:
+        k_tiles = ceil_div(k_tiles, kernel.warps) * kernel.warps
+    units = load * k_tiles * kernel.strips / 4 / 1000  # strips of K tiles, for each of the SM's four schedulers
+    weight_stage = kernel.code_bytes + kernel.record_bytes
+    in_flight = together * weight_stage * (kernel.stages - 1) * (1 if wgmma else kernel.warps)
+    tile = kernel.tile_m * kernel.tile_n / 1000
+    promoted = isinstance(kernel, Wgmma) and kernel.promotes
+    return Workload(
+        tensor=units * max(kernel.tile_m, 8) * (2 if kernel.narrow else 4 if wgmma else 6),
+        decode=units * _decode_instructions(kernel.encoding, kernel.narrow),
+        promote=units * kernel.tile_m * promoted * (1 if problem.act_group is None else 2),
+        steps=load * k_tiles * (kernel.warps if wgmma else 1) / 4 / 1000,
+        steps_alone=load * k_tiles / 1000 * (together * kernel.warps == 4) * (1 if wgmma else kernel.strips / 4),
+        tile_megabytes=load * k_tiles * kernel.stage_bytes / 1e6,
+        weight_megabytes=problem.weight.n / kernel.tile_n * problem.weight.k / TILE_K * weight_stage / 1e6,
+        weight_share=load * k_tiles * weight_stage / in_flight,
+        waves=ceil_div(load, resident),
+        outputs=load * tile / split_k,
+        exchanged=load * tile * (split_k > 1),
+        is_narrow=kernel.narrow,
+        is_mma=not wgmma,
+    )
+
+
+def microseconds(work: Workload, prices: Prices = Prices()) -> Any:  # noqa: B008
+    """Plain arithmetic, so that fitting can pass tensors. Units that work at once add up like a norm."""
+    issue = prices.decode * work.decode + prices.promote * work.promote + prices.steps * work.steps
+    compute = ((prices.tensor * work.tensor) ** prices.overlap + issue**prices.overlap) ** (1 / prices.overlap)
+    exposed = prices.steps_alone * work.steps_alone * (1 + prices.is_narrow * work.is_narrow)
+    limits = (
+        (compute + exposed) * prices.is_mma**work.is_mma,
+        prices.tile_megabytes * work.tile_megabytes,
+        prices.weight_megabytes * work.weight_megabytes,
+        prices.weight_share * work.weight_share,
+    )
+    ends = prices.waves * work.waves + prices.outputs * work.outputs + prices.exchanged * work.exchanged
+    return (
+        sum(limit**prices.sharpness for limit in limits) ** (1 / prices.sharpness)
+        + ends
+        + prices.launch * (1 - work.is_mma)
+    )

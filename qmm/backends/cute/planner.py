@@ -2,10 +2,18 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 
 from qmm.backends.base import Config, Problem
-from qmm.backends.candidates import Tiling, cheapest, require, require_shared_memory
+from qmm.backends.candidates import (
+    Tiling,
+    planning_tokens,
+    ranked,
+    require,
+    require_kernel_input,
+    require_shared_memory,
+)
 from qmm.backends.cute import costs
 from qmm.backends.cute.kernels.variants import (
     LARGEST_CLUSTER,
@@ -16,26 +24,24 @@ from qmm.backends.cute.kernels.variants import (
     Wgmma,
 )
 from qmm.elements import E4M3, INT4, INT8
-from qmm.errors import HALF_DTYPES, UnsupportedError
-from qmm.formats import ceil_div
+from qmm.errors import UnsupportedError
+from qmm.formats import BLOCK, ceil_div
 from qmm.layouts.groups import TILE_K
 from qmm.tensors.packed import dtype_name
 
 _HALF_AN_SM = SM_SHARED_BYTES // 2 - RESERVED_SHARED_BYTES
+_BESIDE_ANOTHER = -1  # as stages: what fits half an SM, so that the next launch can start beside this one
 _LONGEST_INT8_SUM = 2**31 // (128 * 128) - 1
-_LARGEST_EXTENT = 2**31 - 2**12  # indices are 32-bit, and tiles overhang
+_PREFETCH_BYTES = 4 << 20  # what memory delivers in the gap between two kernels; more slows the one before
+_MMA_TILES = ((16, 8), (32, 8), (32, 4), (48, 8), (64, 8))  # features, warps
+_WGMMA_TILES = ((64, 4), (128, 8), (192, 12), (256, 8))
 
 
-def check_problem(problem: Problem) -> None:
-    encoding, weight = problem.encoding, problem.weight
-    if max(problem.m, weight.n, 2 * weight.k) > _LARGEST_EXTENT:
-        raise UnsupportedError(
-            f"M, N and 2K must be at most {_LARGEST_EXTENT:,}, got {problem.m}, {weight.n} and {weight.k}"
-        )
+def _check_problem(problem: Problem) -> None:
+    require_kernel_input(problem)
     if problem.act is None:
-        if problem.dtype not in HALF_DTYPES:
-            raise UnsupportedError(f"a must have dtype torch.bfloat16 or torch.float16, got {problem.dtype}")
         return
+    encoding, weight = problem.encoding, problem.weight
     element, whole_tiles = encoding.kind.element, encoding.group == TILE_K and encoding.offset_dtype is None
     if problem.act == "fp8" and element in (INT4, E4M3) and encoding.kind.scale != "e8m0" and whole_tiles:
         return
@@ -57,7 +63,11 @@ def variant(problem: Problem, tiling: Tiling) -> Variant:
     shape = (tiling.tile_m, tiling.tile_n, tiling.warps, tiling.stages)
     if tiling.kernel == "mma":
         return Mma(*types, *shape)
-    return Wgmma(*types, *shape, tiling.split_k > 1, tiling.multicast > 1, problem.act_group is not None)
+    grouped = problem.act_group is not None
+    return Wgmma(*types, *shape, tiling.split_k > 1, grouped, grouped and problem.spec.group_size == BLOCK, HANDOFF)
+
+
+HANDOFF = 0
 
 
 def _check_mma(problem: Problem, tiling: Tiling) -> None:
@@ -67,21 +77,16 @@ def _check_mma(problem: Problem, tiling: Tiling) -> None:
     require(tiling, "tile_n", (16, 32, 48, 64))
     require(tiling, "warps", (1, 2, 4, 8, 16))
     require(tiling, "split_k", (1,))
-    require(tiling, "multicast", (1,))
 
 
 def _check_wgmma(problem: Problem, tiling: Tiling) -> None:
     require(tiling, "warps", (4, 8, 12))
     require(tiling, "tile_n", {4: (64, 128), 8: (128, 256), 12: (192,)}[tiling.warps], f" with {tiling.warps} warps")
     most_tokens = 192 if tiling.warps == 12 else 256  # ptxas holds one MMA to the registers at launch
-    if tiling.tile_m != 8 or tiling.multicast > 1:
-        if tiling.tile_m % 16 or tiling.tile_m > most_tokens:
-            raise UnsupportedError(
-                f"tile_m must be a multiple of 16 up to {most_tokens}, or 8 without multicast, got {tiling.tile_m}"
-            )
-    require(tiling, "multicast", (1, 2))
-    most_parts = 1 if tiling.multicast > 1 else min(LARGEST_CLUSTER, ceil_div(problem.weight.k, TILE_K))
-    require(tiling, "split_k", range(1, most_parts + 1), f" with K={problem.weight.k} and multicast={tiling.multicast}")
+    if (tiling.tile_m != 8 and tiling.tile_m % 16) or tiling.tile_m > most_tokens:
+        raise UnsupportedError(f"tile_m must be 8 or a multiple of 16 up to {most_tokens}, got {tiling.tile_m}")
+    most_parts = min(LARGEST_CLUSTER, ceil_div(problem.weight.k, TILE_K))
+    require(tiling, "split_k", range(1, most_parts + 1), f" with K={problem.weight.k}")
 
 
 def _settle(problem: Problem, tiling: Tiling) -> Tiling:
@@ -89,8 +94,14 @@ def _settle(problem: Problem, tiling: Tiling) -> Tiling:
         raise UnsupportedError(f"kernel must be 'mma' or 'wgmma' on the cute backend, got {tiling.kernel!r}")
     require(tiling, "tile_k", (TILE_K,))
     (_check_mma if tiling.kernel == "mma" else _check_wgmma)(problem, tiling)
-    if tiling.stages == 0:
-        tiling = dataclasses.replace(tiling, stages=_stages(problem, tiling))
+    if tiling.stages <= 0:
+        two, three = (variant(problem, dataclasses.replace(tiling, stages=count)).shared_bytes for count in (2, 3))
+        half, whole = (
+            2 + (budget - two) // max(1, three - two) for budget in (_HALF_AN_SM, problem.target.shared_bytes)
+        )
+        fitting = half if tiling.stages == _BESIDE_ANOTHER or half >= 5 else whole
+        most = 8 if tiling.kernel == "wgmma" else 3 if tiling.warps > 4 else 4
+        tiling = dataclasses.replace(tiling, stages=max(2, min(fitting, most)))
     require(tiling, "stages", range(2, 17))
     kernel = variant(problem, tiling)
     require_shared_memory(tiling, kernel.shared_bytes, problem.target.shared_bytes)
@@ -102,49 +113,49 @@ def _settle(problem: Problem, tiling: Tiling) -> Tiling:
     return tiling
 
 
-def _stages(problem: Problem, tiling: Tiling) -> int:
-    """As many as fit: in half an SM where that is enough, so that the next launch can start beside this one."""
-    two, three = (variant(problem, dataclasses.replace(tiling, stages=count)).shared_bytes for count in (2, 3))
+def _candidates(problem: Problem, everything: bool) -> Iterator[Tiling]:
+    """Leaves out what is never the fastest, unless `everything` is wanted to complete a caller's config."""
+    m, n, processors = problem.m, problem.weight.n, problem.target.processors
+    if m <= 16 or everything:
+        for tile_n, warps in _MMA_TILES:
+            yield Tiling(
+                "mma", min(m, 16), tile_n, TILE_K, warps, 3 if tile_n <= 32 and warps == 8 else _BESIDE_ANOTHER
+            )
+        yield Tiling("mma", min(m, 16), 32, TILE_K, 8, 2)
+    covering = [size for size in (16, 32, 64, 128, 256) if size // 2 < m or size == 16]
+    for tile_m, (tile_n, warps) in itertools.product(
+        covering if everything else covering[-3 if m > 64 else -2 if m > 32 else -1 :], _WGMMA_TILES
+    ):
+        if (tile_m, warps) == (256, 4) and not everything:
+            continue
+        tiles = ceil_div(m, tile_m) * ceil_div(n, tile_n)
+        for split_k, stages in itertools.product((1, 2, 3, 4, 5, 6, 8), (_BESIDE_ANOTHER, 0)):
+            if split_k == 1 or tiles * split_k <= 3 * processors:
+                yield Tiling("wgmma", tile_m, tile_n, TILE_K, warps, stages, split_k)
 
-    def fitting(budget: int) -> int:
-        return 2 + (budget - two) // max(1, three - two)
 
-    if tiling.kernel == "mma":
-        return max(2, min(4, fitting(_HALF_AN_SM)))
-    return max(2, min(8, fitting(_HALF_AN_SM) if fitting(_HALF_AN_SM) >= 4 else fitting(problem.target.shared_bytes)))
+def rank(problem: Problem, config: Config) -> list[Tiling]:
+    _check_problem(problem)
+    return _rank(dataclasses.replace(problem, m=planning_tokens(problem.m)), config)
 
 
-def _candidates(problem: Problem) -> Iterator[Tiling]:
-    m = problem.m
-    yield Tiling("mma", 2 if m <= 2 else 8 if m <= 8 else 16, 32, TILE_K, 8)
-    for tile_m in (16, 32, 64, 128, 256):
-        for tile_n, warps in ((64, 4), (128, 8), (256, 8)):
-            for split_k in (1, 2, 4):
-                yield Tiling("wgmma", tile_m, tile_n, TILE_K, warps, split_k=split_k)
-
-
-def choose(problem: Problem, config: Config) -> Tiling:
-    check_problem(problem)
-
+@functools.lru_cache(maxsize=1024)
+def _rank(problem: Problem, config: Config) -> list[Tiling]:
     def cost(tiling: Tiling) -> float:
-        return costs.microseconds(problem, variant(problem, tiling), tiling.split_k)
+        kernel = variant(problem, tiling)
+        starved = tiling.kernel == "wgmma" and tiling.stages == 2  # it frees a stage only during the next
+        return float(costs.microseconds(costs.workload(problem, kernel, tiling.split_k))) * (1.3 if starved else 1)
 
-    return cheapest(_candidates(problem), config, functools.partial(_settle, problem), cost)
+    return ranked(_candidates(problem, config != Config()), config, functools.partial(_settle, problem), cost)
 
 
 def grid(problem: Problem, kernel: Variant, split_k: int) -> int:
-    token_tiles = ceil_div(problem.m, kernel.tile_m)
-    if not isinstance(kernel, Wgmma) or kernel.split:
-        return token_tiles * ceil_div(problem.weight.n, kernel.tile_n) * split_k
-    sharers = 2 if kernel.multicast else 1
-    tiles = token_tiles * ceil_div(problem.weight.n, sharers * kernel.tile_n)
-    return sharers * min(tiles, problem.target.processors * kernel.resident // sharers)
-
-
-PREFETCH_BYTES = 4 << 20
+    tiles = ceil_div(problem.m, kernel.tile_m) * ceil_div(problem.weight.n, kernel.tile_n)
+    persistent = isinstance(kernel, Wgmma) and not kernel.split
+    return min(tiles, problem.target.processors * kernel.resident) if persistent else tiles * split_k
 
 
 def prefetch_tiles(problem: Problem, kernel: Variant, split_k: int) -> int:
     """The K tiles that a block asks L2 for before the previous kernel has finished."""
     blocks = min(ceil_div(problem.weight.n, kernel.tile_n) * split_k, 2 * problem.target.processors)
-    return max(1, PREFETCH_BYTES // (blocks * kernel.code_bytes))
+    return max(1, _PREFETCH_BYTES // (blocks * kernel.code_bytes))

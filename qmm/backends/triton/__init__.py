@@ -28,7 +28,7 @@ def unavailable(target: Target) -> str | None:
 
 
 def plan(problem: Problem, config: Config) -> Plan:
-    tiling, mma = planner.choose(problem, config), planner.mma(problem)
+    tiling, mma = planner.rank(problem, config)[0], planner.mma(problem)
     kernel = "dot_scaled" if mma == "scaled" else tiling.kernel
     return Plan("triton", kernel, tiling.config, emulated=problem.act is not None and mma == "bfloat16")
 
@@ -40,7 +40,9 @@ def _weight(encoding: Encoding) -> Weight:
     return Weight(kind.element, scale, encoding.group, kind.rounded_to, *places)
 
 
-def programs(problem: Problem, tiling: Tiling, bias_dtype: torch.dtype | None, aligned_out: bool) -> list[Program]:
+def product_programs(
+    problem: Problem, tiling: Tiling, bias_dtype: torch.dtype | None, aligned_out: bool
+) -> list[Program]:
     """The product and, if it is split along K, the kernel that adds the parts."""
     tokens = None if problem.act is None else activations.operand(problem.act, problem.act_group)
     shape, split, target = (tiling.tile_m, tiling.tile_n, tiling.tile_k), tiling.split_k > 1, problem.target
@@ -77,14 +79,17 @@ def programs(problem: Problem, tiling: Tiling, bias_dtype: torch.dtype | None, a
 
 def precompile(problem: Problem, plan: Plan) -> None:
     for bias_dtype in (None, problem.dtype):
-        for program in programs(problem, Tiling.of(plan.config), bias_dtype, problem.weight.n % 8 == 0):
+        for program in product_programs(problem, Tiling.of(plan.config), bias_dtype, problem.weight.n % 8 == 0):
             program.compile()
 
 
 def launcher(problem: Problem, plan: Plan) -> Launcher:
     tiling, (m, n, k) = Tiling.of(plan.config), (problem.m, problem.weight.n, problem.weight.k)
     grid = (ceil_div(m, tiling.tile_m) * ceil_div(n, tiling.tile_n), tiling.split_k, 1)
-    for_call, tiles = functools.cache(functools.partial(programs, problem, tiling)), record_tiles(problem.weight)
+    for_call, tiles = (
+        functools.cache(functools.partial(product_programs, problem, tiling)),
+        record_tiles(problem.weight),
+    )
 
     def launch(
         a: torch.Tensor | Activations, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, out: torch.Tensor

@@ -1,18 +1,25 @@
 """Which MMA and which tiles the Triton kernel uses: pure functions of shape, format and target."""
 
-import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import Literal
 
 from qmm.backends.base import Config, Problem
-from qmm.backends.candidates import Tiling, cheapest, require, require_shared_memory
+from qmm.backends.candidates import (
+    Tiling,
+    planning_tokens,
+    ranked,
+    require,
+    require_kernel_input,
+    require_shared_memory,
+)
 from qmm.elements import E2M1, E4M3, E5M2, INT4
-from qmm.errors import HALF_DTYPES, UnsupportedError
-from qmm.formats import FORMATS, ceil_div
+from qmm.errors import UnsupportedError
+from qmm.formats import FORMATS, ceil_div, round_up
 from qmm.layouts.groups import TILE_K
 from qmm.tensors.packed import dtype_name
 
 Mma = Literal["bfloat16", "float16", "int8", "fp8", "scaled"]
-_LARGEST_EXTENT = 2**31 - 2**12  # indices are 32-bit, and tiles overhang
 
 
 def _has_block_scaled_mma(problem: Problem) -> bool:
@@ -71,20 +78,12 @@ def _settle(problem: Problem, tiling: Tiling) -> Tiling:
     require(tiling, "tile_n", (128,) if mma(problem) == "scaled" else (64, 128, 256))
     require(tiling, "tile_k", _tile_ks(problem))
     require(tiling, "warps", (4, 8))
-    require(tiling, "multicast", (1,))
     if tiling.split_k > (most := min(64, ceil_div(problem.weight.k, tiling.tile_k))):
         raise UnsupportedError(f"split_k must be at most {most} with K={problem.weight.k}, got {tiling.split_k}")
-    if tiling.tile_m * tiling.tile_n > 128 * 32 * tiling.warps:
-        raise UnsupportedError(
-            f"tile_m * tile_n must be at most {128 * 32 * tiling.warps:,} on {tiling.warps} warps, got {tiling.tile_m * tiling.tile_n:,}"
-        )
-    available = problem.target.shared_bytes or 2**31
-    if tiling.stages == 0:
-        options = [dataclasses.replace(tiling, stages=count) for count in (4, 3, 2)]
-        options = options if problem.target.capability else options[-1:]  # AMD's pipeliner works best with two
-        tiling = next((option for option in options if _shared_bytes(problem, option) <= available), options[-1])
+    if (sums := tiling.tile_m * tiling.tile_n) > (most := 128 * 32 * tiling.warps):
+        raise UnsupportedError(f"tile_m * tile_n must be at most {most:,} on {tiling.warps} warps, got {sums:,}")
     require(tiling, "stages", range(1, 9))
-    require_shared_memory(tiling, _shared_bytes(problem, tiling), available)
+    require_shared_memory(tiling, _shared_bytes(problem, tiling), problem.target.shared_bytes or 2**31)
     return tiling
 
 
@@ -95,27 +94,27 @@ def _tile_ks(problem: Problem) -> tuple[int, ...]:
     return (TILE_K,) if kind == "scaled" else (64, TILE_K)
 
 
-def _candidates(problem: Problem) -> list[Tiling]:
-    (m, n, k), processors = (problem.m, problem.weight.n, problem.weight.k), problem.target.processors
-    tile_m = next((size for size in (16, 32, 64) if m <= size), 128 if problem.act is None else 64)
-    tilings = []
-    for tile_m, tile_n, warps in (
-        (tile_m, 128 if m > 64 else 64, 4),
-        (min(tile_m, 64), 64, 4),
-        (min(tile_m, 64), 128, 4),
-    ):
-        tile_k = _tile_ks(problem)[0 if tile_m > 64 else -1]
+def _candidates(problem: Problem) -> Iterator[Tiling]:
+    """Best first. Warps wait for each MMA, so several small blocks on an SM beat one large one."""
+    (m, n, k), processors = (planning_tokens(problem.m), problem.weight.n, problem.weight.k), problem.target.processors
+    wide, crowded = problem.act is None, ceil_div(m, 128) * ceil_div(n, 128) >= 1.5 * processors
+    if m <= 32:
+        shapes = [(round_up(m, 16), 128 if n * k > 2**25 else 64, 64 if crowded else 128, 4)]
+    elif m <= 64 or not wide:
+        shapes = [(64, 64, 128, 5 if wide else 3)]
+    else:
+        shapes = [(128, 128, 64, 3) if crowded else (128, 64, 128, 3)]
+    for tile_m, tile_n, tile_k, stages in [*shapes, (min(shapes[0][0], 64), 64, 64, 2)]:
+        tile_k = tile_k if tile_k in _tile_ks(problem) else _tile_ks(problem)[0]
+        tile_n = 128 if mma(problem) == "scaled" else tile_n
         tiles = ceil_div(m, tile_m) * ceil_div(n, tile_n)
-        split_k = max(1, min((4 if m <= 32 else 2) * processors // tiles, k // 512, 16))
-        tilings.append(Tiling("dot", tile_m, tile_n, tile_k, warps, split_k=split_k))
-    return tilings
+        blocks = processors * (8 if m <= 32 and crowded else 2)
+        split_k = max(1, min(blocks // tiles, k // 512, 8))
+        for count in range(stages if problem.target.capability else 2, 1, -1):  # AMD's pipeliner works best with two
+            for warps in (tile_n // 16, 4, 8):
+                yield Tiling("dot", tile_m, tile_n, tile_k, warps, count, split_k)
 
 
-def choose(problem: Problem, config: Config) -> Tiling:
-    if problem.act is None and problem.dtype not in HALF_DTYPES:
-        raise UnsupportedError(f"a must have dtype torch.bfloat16 or torch.float16, got {problem.dtype}")
-    if max(problem.m, problem.weight.n, 4 * problem.weight.k) > _LARGEST_EXTENT:
-        raise UnsupportedError(
-            f"M, N and 4K must be at most {_LARGEST_EXTENT:,}, got {problem.m}, {problem.weight.n} and {problem.weight.k}"
-        )
-    return cheapest(_candidates(problem), config, lambda tiling: _settle(problem, tiling), lambda tiling: 0)
+def rank(problem: Problem, config: Config) -> list[Tiling]:
+    require_kernel_input(problem)
+    return ranked(_candidates(problem), config, functools.partial(_settle, problem), lambda tiling: 0)

@@ -49,11 +49,11 @@ def fragment(encoding, words, record, step):
     return [register for x in words[2 * (step % 2) : 2 * (step % 2) + 2] for register in widen(x, record)]
 
 
-def tile_scales(encoding, record, pre):
+def tile_scales(encoding, record):
     """What the two rows' sums over one K tile are still to be multiplied by, if anything."""
     if encoding.kind.rounded_to is not None or encoding.scale_dtype is None:
         return None
-    return [x * factor for x, factor in zip(group_floats(encoding, record, "scales", 0), pre, strict=True)]
+    return group_floats(encoding, record, "scales", 0)
 
 
 def fragment_unit(encoding):

@@ -211,6 +211,6 @@ def launch(p, v: Constexpr, stream):
         smem=v.shared_bytes,
         stream=stream,
         use_pdl=True,
-        min_blocks_per_mp=2 if const_expr(v.warps <= 8) else 1,
+        min_blocks_per_mp=v.resident,
         preferred_smem_carveout=100,
     )

@@ -18,7 +18,7 @@ def asm(text, *inputs, returns=(), pure=False, when=None):
     """`$n` counts the results, then the inputs. Unless `pure`, instructions keep their order."""
     inputs = [word(x) if isinstance(x, int) else Float32(x) if isinstance(x, float) else x for x in inputs]
     if when is not None:
-        guarded = re.sub(r"(^|; )(?=(ld|st|cp|mbarrier|prefetch)\.)", r"\1@on ", text)
+        guarded = re.sub(r"(^|; )(?=(st|cp|bar|mbarrier)\.)", r"\1@on ", text)
         text = f"{{ .reg .pred on; setp.ne.b32 on, ${len(returns) + len(inputs)}, 0; {guarded} }}"
         inputs.append(Int32(Boolean(when)))
     # A result that is written before all inputs are read must not share a register with one.
@@ -190,7 +190,3 @@ def send(target, values, barrier):
 
 def arrive(barrier, when):
     asm("mbarrier.arrive.shared.b64 _, [$0];", barrier, when=when)
-
-
-def arrive_in_block(barrier, rank, when):
-    asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", in_block(barrier, rank), when=when)

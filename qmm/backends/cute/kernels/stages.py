@@ -46,12 +46,9 @@ def advance(v, at):
     return Position(cutlass.select_(wraps, Int32(0), at.stage + 1), at.phase ^ Int32(wraps))
 
 
-def release(v, shared, stage, lane, when=True):
-    """Tell every producer that writes this stage that a warp is done with it."""
-    if v.multicast:
-        ptx.arrive_in_block(address(shared.empty + stage), lane & 1, (lane < 2) & when)
-    else:
-        ptx.arrive(address(shared.empty + stage), (lane == 0) & when)
+def release(shared, stage, lane, when=True):
+    """Tell the producer that a warp is done with this stage."""
+    ptx.arrive(address(shared.empty + stage), (lane == 0) & when)
 
 
 def _weight_sources(p, v, tile):
@@ -63,7 +60,7 @@ def _weight_sources(p, v, tile):
 @cute.jit
 def prefetch(p, v: Constexpr, work, lane):
     """Pull the start of the weight into L2, which is safe even while an earlier kernel still writes it."""
-    tile = tiles.locate(p, v, work, work.first)
+    tile = tiles.locate(p, v, work.first)
     sources, tile_bytes = _weight_sources(p, v, tile), v.code_bytes // v.blocks
     count = cutlass.min(p.prefetch_tiles, work.k_stop - work.k_start)
     if tile.token_tile == 0:
@@ -96,16 +93,12 @@ def _copy_weights(p, v, shared, sources, k_tile, stage, policy):
 @cute.jit
 def produce(p, v: Constexpr, shared, work, tma, mA):
     gA = cute.local_tile(mA, (v.tile_m, TILE_K), (None, None))  # (token, k, token tile, k tile)
-    sharers = cute.make_layout(2 if const_expr(v.multicast) else 1)
-    rank = work.rank if const_expr(v.multicast) else 0
-    tAsA, tAgA = cpasync.tma_partition(
-        tma, rank, sharers, cute.group_modes(shared.sA, 0, 2), cute.group_modes(gA, 0, 2)
-    )
-    mask = cutlass.Int16(3) if const_expr(v.multicast) else None
+    whole_tiles = cute.group_modes(shared.sA, 0, 2), cute.group_modes(gA, 0, 2)
+    tAsA, tAgA = cpasync.tma_partition(tma, 0, cute.make_layout(1), *whole_tiles)
     policy, padded_m = ptx.cache_policy(p.m <= v.tile_m), (p.m + 3) & -4
     at = Position(Int32(0), Int32(1))
     for index in cutlass.range(work.first, work.count, work.stride, unroll=1):
-        tile = tiles.locate(p, v, work, index)
+        tile = tiles.locate(p, v, index)
         sources, token = _weight_sources(p, v, tile), tile.token_tile * v.tile_m
         scale_bytes = cutlass.min(4 * (padded_m - token), v.token_scale_bytes)
         for k_tile in cutlass.range(work.k_start, work.k_stop, unroll=1):
@@ -118,9 +111,5 @@ def produce(p, v: Constexpr, shared, work, tma, mA):
                     source = p.tile_scales + 4 * (Int64(k_tile) * Int64(padded_m) + Int64(token))
                     target = shared.token_scales + at.stage * v.token_scale_bytes
                     ptx.copy_bulk(target, source, scale_bytes, address(full), ptx.cache_policy(False))
-            cute.copy(tma, tAgA[None, tile.token_tile, k_tile], tAsA[None, at.stage], tma_bar_ptr=full, mcast_mask=mask)
-            at = advance(v, at)
-    if const_expr(v.multicast):  # the other block still has to arrive on these barriers
-        for _ in cutlass.range(v.stages, unroll=1):
-            cute.arch.mbarrier_wait(shared.empty + at.stage, at.phase)
+            cute.copy(tma, tAgA[None, tile.token_tile, k_tile], tAsA[None, at.stage], tma_bar_ptr=full)
             at = advance(v, at)

@@ -26,26 +26,21 @@ class Tile(NamedTuple):
 
 
 def _extent(p, v):
-    """Token tiles, and feature tiles or pairs of them."""
-    width = v.tile_n * (2 if v.multicast else 1)
-    return (p.m + (v.tile_m - 1)) // v.tile_m, (p.n + (width - 1)) // width
+    return (p.m + (v.tile_m - 1)) // v.tile_m, (p.n + (v.tile_n - 1)) // v.tile_n
 
 
 def schedule(p, v):
     token_tiles, feature_tiles = _extent(p, v)
     count, k_tiles = token_tiles * feature_tiles, operands.k_tiles(p)
-    if not (v.split or v.multicast):
+    if not v.split:
         return Schedule(cute.arch.block_idx()[0], count, p.grid, Int32(0), Int32(0), k_tiles)
     first, stride, rank = cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0], cute.arch.block_idx_in_cluster()
-    if v.multicast:
-        return Schedule(first, count, stride, rank, Int32(0), k_tiles)
     return Schedule(first, count, stride, rank, rank * k_tiles // p.split_k, (rank + 1) * k_tiles // p.split_k)
 
 
-def locate(p, v, work, index):
+def locate(p, v, index):
     token_tiles, feature_tiles = _extent(p, v)
     height = _BAND_TOKENS // v.tile_m
     band, within = index // (height * feature_tiles), index % (height * feature_tiles)
     rows = cutlass.min(token_tiles - band * height, height)
-    feature_tile = 2 * (within // rows) + work.rank if v.multicast else within // rows
-    return Tile(band * height + within % rows, feature_tile * v.blocks)
+    return Tile(band * height + within % rows, within // rows * v.blocks)

@@ -54,6 +54,16 @@ class Variant:
     def shared_bytes(self) -> int:
         raise NotImplementedError
 
+    @property
+    def fitting(self) -> int:
+        """Blocks that an SM has shared memory for."""
+        return SM_SHARED_BYTES // (self.shared_bytes + RESERVED_SHARED_BYTES)
+
+    @property
+    def resident(self) -> int:
+        """Blocks that an SM is sure to hold. With two, the next launch starts while this one finishes."""
+        return min(self.fitting, 2 if self.warps <= 8 else 1)
+
 
 @dataclass(frozen=True)
 class Mma(Variant):
@@ -81,8 +91,9 @@ class Wgmma(Variant):
 
     name = "wgmma"
     split: bool = False  # a cluster shares each tile's K
-    multicast: bool = False  # two blocks share each load of activations
     grouped_tokens: bool = False  # activations have a scale for each K tile
+    block_scales: bool = False  # neighbouring features have the same scales
+    handoff: int = 0
 
     @property
     def warpgroups(self) -> int:
@@ -140,9 +151,7 @@ class Wgmma(Variant):
 
     @property
     def resident(self) -> int:
-        """Blocks an SM holds. With two, the next launch starts while this one finishes."""
-        fits = 2 * (self.shared_bytes + RESERVED_SHARED_BYTES) <= SM_SHARED_BYTES
-        return 2 if fits and self.registers(2) <= self._register_share(2, self.warps + 1) else 1
+        return 2 if self.fitting > 1 and self.registers(2) <= self._register_share(2, self.warps + 1) else 1
 
     @property
     def donates_registers(self) -> bool:

@@ -20,6 +20,7 @@ from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
 from qmm.layouts.groups import TILE_K
 from qmm.layouts.rows import always_foldable
 
+_FIRST_TURN_BARRIER = 1  # and one for each further warpgroup; 0 is the whole block's
 _OPERAND_TYPES = {
     "bfloat16": cutlass.BFloat16,
     "float16": cutlass.Float16,
@@ -93,46 +94,62 @@ def _multiply_stage(v, decoder, shared, warp, tCrA, sums, pre, stage, previous):
         warpgroup.commit_group()
         warpgroup.wait_group(1)
         if start == 0:
-            stages.release(v, shared, previous, warp.lane, previous >= 0)
+            stages.release(shared, previous, warp.lane, previous >= 0)
+
+
+def _wait_for_turn(warp):
+    ptx.asm("bar.sync $0, 256;", _FIRST_TURN_BARRIER + (warp.index >> 2))
+
+
+def _pass_turn(v, warp, when=None):
+    following = cutlass.select_(warp.index >= v.warps - 4, Int32(0), (warp.index >> 2) + 1)
+    ptx.asm("bar.arrive $0, 256;", _FIRST_TURN_BARRIER + following, when=when)
 
 
 def _promote(v, shared, warp, stage, total, part, piece, row_scales):
     place = shared.token_scales + stage * v.token_scale_bytes + 4 * v.piece * piece + 8 * (warp.lane & 3)
     for octet in range(v.piece // 8):
-        token_scales = ptx.load("shared", place + 32 * octet, 8, Float32) if v.grouped_tokens else None
-        for j in range(4):
-            value = part[4 * octet + j] if token_scales is None else part[4 * octet + j] * token_scales[j % 2]
-            at = v.piece // 2 * piece + 4 * octet + j
-            total[at] += value if row_scales is None else value * row_scales[j // 2]
+        factors = [None] * 4 if row_scales is None else [row_scales[j // 2] for j in range(4)]
+        if v.grouped_tokens:
+            tokens = ptx.load("shared", place + 32 * octet, 8, Float32)
+            rows = None if row_scales is None else row_scales[:1] * 2 if v.block_scales else row_scales
+            factors = [tokens[j % 2] if rows is None else tokens[j % 2] * rows[j // 2] for j in range(4)]
+        for j, factor in enumerate(factors):
+            value = part[4 * octet + j]
+            total[v.piece // 2 * piece + 4 * octet + j] += value if factor is None else value * factor
 
 
-def _multiply_and_promote(v, shared, warp, tCrA, sums, pre, stage):
+def _multiply_and_promote(v, shared, warp, tCrA, sums, stage):
     """Each piece of the tile is added to the fp32 sums while the next one multiplies."""
     loaded, pending, pieces = _load_stage(v, shared, warp, stage), None, v.tile_m // v.piece
     parts = [_new_sums(v.piece, Float32) for _ in range(2)]
     for i, total in enumerate(sums):
         weights = [_weights(v, None, loaded[i], step, None) for step in range(4)]
-        row_scales = decode_narrow.tile_scales(v.encoding, loaded[i][1], pre[i])
+        row_scales = decode_narrow.tile_scales(v.encoding, loaded[i][1])
         for piece in range(pieces):
             turn = i * pieces + piece
             # Always false, but ptxas cannot tell. So it reuses the registers of this part, instead of spilling.
             keep = stage < 0 if turn >= 2 else False
+            if v.handoff and turn == 0:
+                _wait_for_turn(warp)
             warpgroup.fence()
             for step, tCrW in enumerate(weights):
                 tokens = cute.append_ones(tCrA[None, piece, step, stage], 2)
                 cute.gemm(_tiled_mma(v, accumulate=step > 0 or keep), parts[turn % 2], tCrW, tokens, parts[turn % 2])
             warpgroup.commit_group()
+            if turn + 1 == v.handoff:
+                _pass_turn(v, warp)
             if pending is not None:
                 warpgroup.wait_group(1)
                 _promote(v, shared, warp, stage, *pending)
             pending = (total, parts[turn % 2], piece, row_scales)
     warpgroup.wait_group(0)
     if not v.grouped_tokens:
-        stages.release(v, shared, stage, warp.lane)
+        stages.release(shared, stage, warp.lane)
     _promote(v, shared, warp, stage, *pending)
     if v.grouped_tokens:
         cute.arch.sync_warp()
-        stages.release(v, shared, stage, warp.lane)
+        stages.release(shared, stage, warp.lane)
 
 
 def _load_token_scales(p, v, warp, tile):
@@ -148,7 +165,6 @@ def _finish(p, v, shared, work, warp, tile, sums, posts, biases, lane_scales):
         lane_scales = lane_scales or _load_token_scales(p, v, warp, tile)
         lanes = [[8 * i + 2 * (warp.lane & 3) + odd for odd in range(2)] for i in range(4)]
         token_scales = [[cute.arch.shuffle_sync(lane_scales[i // 4], lane) for lane in lanes[i % 4]] for i in octets]
-        posts = [[x * (1 / decode_narrow.fragment_unit(v.encoding)) for x in post] for post in posts]
     for i, total in enumerate(sums):
         bias = [cutlass.select_(work.rank == 0, x, Float32(0.0)) for x in biases[i]] if v.split else biases[i]
         quads = [[Float32(total[4 * octet + j]) for j in range(4)] for octet in octets]
@@ -170,11 +186,16 @@ def _consume(p, v: Constexpr, decoder: Constexpr, shared, work, warp):
     mma = _tiled_mma(v)
     tCrA = mma.make_fragment_B(mma.get_slice(0).partition_B(shared.sA))  # (mma, piece, k-step, stage)
     at = Position(Int32(0), Int32(0))
+    if const_expr(v.handoff):
+        _pass_turn(v, warp, warp.index >= v.warps - 4)
     for index in cutlass.range(work.first, work.count, work.stride, unroll=1):
-        tile = tiles.locate(p, v, work, index)
+        tile = tiles.locate(p, v, index)
         features = [_feature(tile, warp, i) for i in range(v.blocks_per_warpgroup)]
         factors = [operands.load_factors(p, v, feature) for feature in features]
         pre, posts = [both[0] for both in factors], [both[1] for both in factors]
+        if const_expr(v.narrow):  # scales are applied in fp32, so `pre` is only there to be undone
+            unit = decode_narrow.fragment_unit(v.encoding)
+            posts = [[both[0][j] * both[1][j] * (1 / unit) for j in range(2)] for both in factors]
         biases = [operands.load_bias(p, feature) for feature in features]
         # A short tile cannot hide this load's latency later; a long one has no registers for it now.
         lane_scales = _load_token_scales(p, v, warp, tile) if const_expr(v.narrow and v.tile_m <= 128) else None
@@ -185,14 +206,14 @@ def _consume(p, v: Constexpr, decoder: Constexpr, shared, work, warp):
         for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
             cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
             if const_expr(v.promotes):
-                _multiply_and_promote(v, shared, warp, tCrA, sums, pre, at.stage)
+                _multiply_and_promote(v, shared, warp, tCrA, sums, at.stage)
             else:
                 _multiply_stage(v, decoder, shared, warp, tCrA, sums, pre, at.stage, previous)
             previous = at.stage
             at = stages.advance(v, at)
         if const_expr(not v.promotes):
             warpgroup.wait_group(0)
-            stages.release(v, shared, previous, warp.lane)
+            stages.release(shared, previous, warp.lane)
         _finish(p, v, shared, work, warp, tile, sums, posts, biases, lane_scales)
 
 
@@ -215,7 +236,7 @@ def _initialize_barriers(p, v: Constexpr, shared, work):
     with cute.arch.elect_one():
         for stage in cutlass.range_constexpr(v.stages):
             cute.arch.mbarrier_init(shared.full + stage, 1)
-            cute.arch.mbarrier_init(shared.empty + stage, v.warps * (1 + v.multicast))
+            cute.arch.mbarrier_init(shared.empty + stage, v.warps)
         if const_expr(v.split):
             cute.arch.mbarrier_init(shared.delivered, 1)
             nbytes = cluster_sum.owned_quads(p, v, work.rank) * p.split_k * QUAD_BYTES
@@ -231,11 +252,11 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
     if index == v.warps:
         cpasync.prefetch_descriptor(tma)
         _initialize_barriers(p, v, shared, work)
-    if const_expr(v.split or v.multicast):
+    if const_expr(v.split):
         cute.arch.cluster_arrive_relaxed()
     if index == 0:
         stages.prefetch(p, v, work, lane)
-    if const_expr(v.split or v.multicast):
+    if const_expr(v.split):
         cute.arch.cluster_wait()
     else:
         cute.arch.barrier()
@@ -263,11 +284,9 @@ def launch(p, v: Constexpr, stream):
     a = cute.make_tensor(pointer, cute.make_layout((p.m, columns), stride=(stride, 1)))
     atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
     layout = cute.tile_to_shape(atom, (v.tile_m, TILE_K, v.stages), (0, 1, 2))
-    op = cpasync.CopyBulkTensorTileG2SMulticastOp() if const_expr(v.multicast) else cpasync.CopyBulkTensorTileG2SOp()
-    tma, mA = cpasync.make_tiled_tma_atom(
-        op, a, cute.slice_(layout, (None, None, 0)), (v.tile_m, TILE_K), 1 + v.multicast
-    )
-    cluster = (p.split_k, 1, 1) if const_expr(v.split) else (2, 1, 1) if const_expr(v.multicast) else None
+    stage = cute.slice_(layout, (None, None, 0))
+    tma, mA = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), a, stage, (v.tile_m, TILE_K))
+    cluster = (p.split_k, 1, 1) if const_expr(v.split) else None
     kernel(p, v, tma, mA, layout).launch(
         grid=(p.grid, 1, 1),
         block=(v.threads, 1, 1),

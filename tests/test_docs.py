@@ -1,0 +1,39 @@
+"""The manual's examples run, and its table of formats is true."""
+
+import re
+
+import pytest
+import torch
+
+import qmm
+from qmm.backends.cute import cache
+from qmm.formats import FORMATS
+from tests.support import BF16, PAIRS, ROOT
+
+ARCHES = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "sm_121", "gfx942")
+
+
+def support_table():
+    rows = [["Weights", "`act`", *ARCHES], ["---"] * (2 + len(ARCHES))]
+    for format, act in [*((format, "none") for format in FORMATS), *PAIRS]:
+        a = torch.empty(64, 512, dtype=BF16, device="meta")
+        packed = qmm.pack(qmm.quantize(a, format, method="absmax"))
+        plans = [qmm.explain(a, *packed, act=act, arch=arch) for arch in ARCHES]
+        rows.append([f"`{format}`", f"`{act}`", *("emulated" if plan.emulated else plan.backend for plan in plans)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def test_the_table_of_formats_by_architecture(monkeypatch):
+    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
+    written = re.search(r"<!-- support -->\n(.*)<!-- /support -->", (ROOT / "docs/formats.md").read_text(), re.DOTALL)
+    assert written[1] == support_table()
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("auto", marks=pytest.mark.cute)])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_examples_run(page, backend, monkeypatch):
+    monkeypatch.setenv("QMM_BACKEND", backend)
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
+    exact = names["a"].float() @ names["w"].float().T
+    assert (names["y"] - exact).norm() < 0.15 * exact.norm()
