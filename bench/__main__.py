@@ -42,7 +42,7 @@ def main() -> int:
     path.write_text(f'{json.dumps(header)[:-1]}, "rows": [\n{lines}\n]}}\n')
     if arguments.command == "matmul":
         report.write(path, arguments.recorded)
-    return int(any("failed" in row and row["contender"] in ("cute", "triton") for row in rows))
+    return int(any("failed" in row and row["contender"] in report.OURS for row in rows))
 
 
 if __name__ == "__main__":

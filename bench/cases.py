@@ -111,6 +111,8 @@ def activations(cell: Cell) -> torch.Tensor | qmm.Activations:
     return qmm.quantize_activations(a, case.act, group_size=activation_group(case.act, case.group_size or 0))
 
 
-def expected(cell: Cell, a: torch.Tensor | qmm.Activations) -> torch.Tensor:
+@functools.lru_cache(maxsize=len(TOKENS))
+def expected(cell: Cell) -> torch.Tensor:
+    a = activations(cell)
     x = qmm.dequantize(a) if isinstance(a, qmm.Activations) else a.float()
     return x @ dense_weight(cell.case, cell.n, cell.k).T

@@ -48,8 +48,7 @@ def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
             x = cases.gaussian(m, _HIDDEN, case.dtype)
             calls = [contender.bind(case, m, weight) for weight in first]
             forward: Callable[[], torch.Tensor] = functools.partial(_forward, x, calls, layers)
-            forward()
-            graph, y = capture(forward)
+            graph, y = capture(forward, warm_up=forward)
             y.fill_(torch.nan)
             us = replay_us(graph, burst_ms=20) / _LAYERS
             error = timing.relative_error([y], _forward(x.float(), [F.linear] * 4, dense))

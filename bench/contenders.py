@@ -79,9 +79,8 @@ def _qmm(backend: str) -> Contender:
 
 def _load_tinygemm(case: Case, q: qmm.Quantized) -> Any:
     assert q.scales is not None
-    offsets = torch.zeros_like(q.scales) if q.zeros is None else (8 - q.zeros.to(q.scales.dtype)) * q.scales
     packed = torch._convert_weight_to_int4pack(q.codes[:, ::2] << 4 | q.codes[:, 1::2], 8)
-    return packed, torch.stack((q.scales.T, offsets.T), dim=-1).contiguous()
+    return packed, torch.stack((q.scales.T, torch.zeros_like(q.scales.T)), dim=-1).contiguous()
 
 
 def _load_scaled_mm(case: Case, q: qmm.Quantized) -> Any:
@@ -104,9 +103,13 @@ _HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {
 }
 
 
+def _is_plain(case: Case) -> bool:
+    return case.symmetric and case.group_size is None and case.dtype == torch.bfloat16
+
+
 def _humming_serves(case: Case) -> bool:
     pair = case.act is None or (case.format, case.act) == ("int4", "fp8")
-    return pair and case.format in _HUMMING_WEIGHTS and case.symmetric and case.group_size is None
+    return pair and case.format in _HUMMING_WEIGHTS and _is_plain(case)
 
 
 def _load_humming(case: Case, q: qmm.Quantized) -> Any:
@@ -152,7 +155,7 @@ def _load_gemlite(case: Case, q: qmm.Quantized) -> Any:
     from gemlite import helper
 
     assert q.scales is not None
-    zeros = torch.full_like(q.scales, 8) if q.zeros is None else q.zeros.to(q.scales.dtype)
+    zeros = torch.full_like(q.scales, 8)
     layer = helper.A16W4_HQQ_INT(dtype=case.dtype).from_weights(q.codes, q.scales.reshape(-1, 1), zeros.reshape(-1, 1))
     return layer.get_tensor_args(), torch.tensor(layer.get_meta_args())
 
@@ -165,7 +168,7 @@ def _bind_gemlite(case: Case, m: int, weight: Any) -> Call:
 
 
 def _is_w4a16(case: Case) -> bool:
-    return case.format == "int4" and case.act is None
+    return case.format == "int4" and case.act is None and _is_plain(case)
 
 
 CONTENDERS = {
@@ -179,13 +182,13 @@ CONTENDERS = {
         is_peer=False,
     ),
     "tinygemm": Contender(
-        lambda case: _is_w4a16(case) and case.dtype == torch.bfloat16,
+        _is_w4a16,
         _load_tinygemm,
         lambda case, m, _: lambda a, weight: torch._weight_int4pack_mm(a, weight[0], 128, weight[1]),
         most_tokens=64,
     ),
     "scaled_mm": Contender(lambda case: case.format == case.act == "fp8", _load_scaled_mm, _bind_scaled_mm, _as_torch),
-    "scaled_mm_fast": Contender(
+    "scaled_mm_fastacc": Contender(
         lambda case: case.format == case.act == "fp8" and case.group_size is None,
         _load_scaled_mm,
         functools.partial(_bind_scaled_mm, fast=True),

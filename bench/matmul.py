@@ -1,11 +1,13 @@
 """Time qmm's backends beside the installed peers, cell by cell."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import multiprocessing
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -21,7 +23,7 @@ from qmm.cli import options
 from qmm.cli.timing import copies_needed
 
 _PEER_ERROR = 2.0**-4  # wrong rather than loose; each row records its own
-_PEER_FAILURES = (RuntimeError, AssertionError, ValueError, KeyError)
+_FAILURES = (RuntimeError, AssertionError, ValueError, KeyError)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,16 +46,13 @@ def cells(arguments: argparse.Namespace) -> list[Cell]:
 
 
 def _compile(name: str, group: list[Cell]) -> None:
-    """Call once, to leave the kernels in their disk cache. A peer's failure shows again when it is timed."""
+    """Call once, to leave the kernels in their disk cache. A failure shows again when it is timed."""
     contender, case = CONTENDERS[name], CASES[group[0].case]
-    try:
+    with contextlib.suppress(*_FAILURES):
         weight = contender.load(case, cases.weight(group[0].case, group[0].n, group[0].k))
         for cell in group:
             contender.call(case, cases.activations(cell), weight)(weight)
         torch.cuda.synchronize()
-    except _PEER_FAILURES:
-        if not contender.is_peer:
-            raise
     torch.cuda.empty_cache()
 
 
@@ -64,7 +63,7 @@ def _time(name: str, group: list[Cell]) -> Iterator[dict[str, Any]]:
     for cell in (cell for cell in group if cell.m <= contender.most_tokens):
         a = cases.activations(cell)
         least = timing.floor_us(contenders.nbytes(weight), 2 * cell.m * cell.n * cell.k, case.act is not None)
-        us, error = timing.measure(contender.call(case, a, weight), copies, cases.expected(cell, a), least)
+        us, error = timing.measure(contender.call(case, a, weight), copies, cases.expected(cell), least)
         row = dataclasses.asdict(cell) | {"contender": name, "us": round(us, 2), "error": error}
         if not error <= (_PEER_ERROR if contender.is_peer else timing.CONTRACT_ERROR):
             row["failed"] = f"wrong result, with relative error {error:.3g}"
@@ -95,9 +94,8 @@ def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     for name, group in tqdm(work, "timing", disable=None):
         try:
             rows += _time(name, group)
-        except _PEER_FAILURES as error:
-            if not CONTENDERS[name].is_peer:
-                raise
+        except _FAILURES as error:
+            traceback.print_exc()
             rows.append(
                 dataclasses.asdict(group[0]) | {"contender": name, "failed": f"{type(error).__name__}: {error}"[:300]}
             )

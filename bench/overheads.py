@@ -76,8 +76,7 @@ def _host() -> Iterator[Figure]:
 
 
 def _terabytes_per_second(work: Callable[[torch.Tensor], Any], inputs: list[torch.Tensor]) -> tuple[float, Any]:
-    work(inputs[0])
-    graph, outputs = capture(lambda: [work(x) for x in inputs * 4])
+    graph, outputs = capture(lambda: [work(x) for x in inputs * 4], lambda: work(inputs[0]))
     return (inputs[0].nbytes + outputs[0].nbytes) * len(outputs) / replay_us(graph, burst_ms=20) / 1e6, outputs
 
 

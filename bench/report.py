@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import itertools
 import json
 import statistics
 from collections import defaultdict
@@ -14,7 +15,6 @@ from bench.timing import floor_us
 Times = dict[Cell, dict[str, float]]
 OURS = ("cute", "triton")
 _YARDSTICKS = ("cublas", "read-only")
-_NEVER_INSTALLED = ("marlin", "machete", "vllm_cutlass", "deepgemm")  # they come inside vLLM's wheel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,19 +26,25 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def share_peers(times: Times) -> None:
+    """Cases that do one job, such as int4 and int4_fp8 with FP8 activations, face the same peers."""
+    for (cell, measured), (other, theirs) in itertools.product(times.items(), repeat=2):
+        job = CASES[cell.case].recorded_as
+        if job and job == CASES[other.case].recorded_as and (cell.n, cell.k, cell.m) == (other.n, other.k, other.m):
+            measured |= {name: us for name, us in theirs.items() if name not in (*measured, *OURS, *_YARDSTICKS)}
+
+
 def add_recorded(times: Times, path: Path) -> None:
-    """Recorded peers, rescaled by cuBLAS's time in that cell here and there, and marked with a star."""
+    """Peers that were recorded and not run, rescaled by cuBLAS's time in that cell here and there, and starred."""
+    recorded: dict[tuple[object, ...], dict[str, float]] = defaultdict(dict)
     with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = {(r["peer"], r["format"], int(r["N"]), int(r["K"]), int(r["M"])): r["us"] for r in csv.DictReader(file)}
+        for row in csv.DictReader(file):
+            recorded[row["format"], int(row["N"]), int(row["K"]), int(row["M"])][row["peer"]] = float(row["us"])
     for cell, measured in times.items():
-        place = (cell.n, cell.k, cell.m)
-        for peer in _NEVER_INSTALLED:
-            us, cublas = (
-                rows.get((peer, CASES[cell.case].recorded_as or "", *place)),
-                rows.get(("cublas", "bf16", *place)),
-            )
-            if us and cublas and "cublas" in measured:
-                measured[f"{peer}*"] = float(us) * measured["cublas"] / float(cublas)
+        then = recorded["bf16", cell.n, cell.k, cell.m].get("cublas")
+        if then and (now := measured.get("cublas")):
+            peers = recorded[CASES[cell.case].recorded_as, cell.n, cell.k, cell.m]
+            measured |= {f"{name}*": us * now / then for name, us in peers.items() if name not in measured}
 
 
 def best_peer(measured: dict[str, float]) -> tuple[str, float] | None:
@@ -135,6 +141,7 @@ def write(path: Path, recorded: Path | None) -> None:
             failures.append(f"- {row['contender']}, `{cell.case}` {cell.n}x{cell.k}: {row['failed'].splitlines()[0]}")
         else:
             times[cell][row["contender"]] = row["us"]
+    share_peers(times)
     if recorded is not None:
         add_recorded(times, recorded)
     setting = ", ".join([results["card"], *(f"{name} {version}" for name, version in results["versions"].items())])

@@ -1,6 +1,7 @@
 """The method: one CUDA graph of back-to-back calls over rotating copies of the weight, with every output checked."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from qmm.cli.timing import capture, replay_us
 
 CONTRACT_ERROR = 2.0**-7
 _GRAPH_US = 600  # long enough that launching the graph does not show
+_HEAVY_US = 100
 _MOST_CALLS = 512
 
 
@@ -34,12 +36,15 @@ def measure(
     burst_ms: float = 20,
 ) -> Timing:
     """`least_us` is a low estimate of one call."""
-    call(weights[0])
     rounds = max(1, min(math.ceil(_GRAPH_US / (least_us * len(weights))), _MOST_CALLS // len(weights)))
-    graph, outputs = capture(lambda: [call(weight) for _ in range(rounds) for weight in weights])
+    calls = [weight for _ in range(rounds) for weight in weights]
+    graph, outputs = capture(lambda: [call(weight) for weight in calls], lambda: call(weights[0]))
     poison = math.nan if outputs[0].is_floating_point() else -1
     torch._foreach_mul_(outputs, 0)
     torch._foreach_add_(outputs, poison)
+    if least_us > _HEAVY_US:
+        torch.cuda.synchronize()
+        time.sleep(2 * burst_ms / 1000)  # or the power drawn by the work before would slow this
     us = replay_us(graph, burst_ms) / len(outputs)
     return Timing(us, relative_error(outputs, expected))
 

@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     for cell in matmul.cells(arguments):
         weights, a, times = _weights(cell.case, cell.n, cell.k), cases.activations(cell), []
         expected, least = (
-            cases.expected(cell, a),
+            cases.expected(cell),
             timing.floor_us(cases.ideal_bytes(cell), 2 * cell.m * cell.n * cell.k, False),
         )
         for tiling in _tilings(cell, arguments):

@@ -3,13 +3,13 @@
 import torch
 
 from qmm import backends, dispatch, ops
-from qmm.backends.base import Config, Plan, Target, config_key
-from qmm.errors import FLOAT_DTYPES, check_type
+from qmm.backends.base import Config, Input, Plan, Target, config_key
+from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
 from qmm.formats import check_act
 from qmm.layouts.packing import check_pair
 from qmm.reference.activations import check_arguments
 from qmm.tensors.activations import Activations
-from qmm.tensors.packed import Packed, Scales, Spec
+from qmm.tensors.packed import Packed, Scales
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -37,13 +37,15 @@ def _check(
     backend: str | None,
     config: Config | None,
 ) -> torch.dtype:
-    """Check a product's arguments, and return its dtype. Under torch.compile the op itself checks the shapes."""
-    check_pair(b_packed, scales)
-    if not torch.compiler.is_dynamo_compiling():
-        spec = Spec.parse(b_packed._key)
-        dispatch.check_operands(a, spec, b_packed.device, bias)
-        if out is not None:
-            dispatch.check_out(out, a, spec.n)
+    """Check the types and options of a product, and return its dtype. Shapes and devices are checked where it runs."""
+    if type(b_packed) is not Packed or type(scales) is not Scales:
+        check_pair(b_packed, scales)
+    if not isinstance(a, Input):
+        check_tensor("a", a, FLOAT_DTYPES)
+    if bias is not None:
+        check_type("bias", bias, torch.Tensor, "a torch.Tensor or None")
+    if out is not None:
+        check_tensor("out", out, FLOAT_DTYPES)
     if act is not None:
         check_act(act)
     if backend is not None:
@@ -80,10 +82,10 @@ def matmul(
     if not (wants_gradient or _is_observed(x) or type(b_packed._words) is not torch.Tensor):
         return dispatch.run(a, b_packed, scales, bias, act, out, dtype, backend, config_key(config))
 
+    check_pair(b_packed, scales)
     weight, options = ops.weight_arguments(b_packed, scales), (dtype, backend, config_key(config))
-    y: torch.Tensor
     if isinstance(a, torch.Tensor):
-        y = torch.ops.qmm.matmul(a, bias, *weight, act, *options)
+        y: torch.Tensor = torch.ops.qmm.matmul(a, bias, *weight, act, *options)
     else:
         dispatch.check_given_act(act, a.format)
         parts = (a._codes, a._token_scales, a._group_scales, a.format, a.group_size or 0, a._k)
@@ -110,8 +112,12 @@ def explain(
 ) -> Plan:
     """What `matmul` would run, here or on `arch` (such as "sm_90"), and why faster backends were passed over."""
     dtype = _check(a, b_packed, scales, bias, act, out, out_dtype, backend, config)
+    check_pair(b_packed, scales)
+    dispatch.check_operands(a, b_packed._spec, b_packed.device, bias)
+    if out is not None:
+        dispatch.check_out(out, a, b_packed.shape[0])
     target = Target.of(b_packed.device) if arch is None else Target.named(arch)
-    problem = dispatch.describe_call(a, b_packed._key, act, dtype).problem(target)
+    problem = dispatch.describe(a, b_packed._spec, act, dtype, target)
     return backends.choose(problem, backends.requested(backend), config or Config())
 
 

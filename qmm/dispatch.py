@@ -1,6 +1,6 @@
 """One product on real tensors: check the arguments, find the launcher, and bring the operands into its form."""
 
-import functools
+import itertools
 import math
 import os
 from typing import NamedTuple
@@ -8,14 +8,13 @@ from typing import NamedTuple
 import torch
 
 from qmm import backends, reference
-from qmm.backends.base import Launcher, Problem, Target, parse_config
+from qmm.backends.base import Input, Launcher, Problem, Target, parse_config
 from qmm.errors import FLOAT_DTYPES, UnsupportedError, check_tensor
 from qmm.formats import FORMATS, activation_group, check_act, round_up
 from qmm.layouts.columns import gather_columns
+from qmm.layouts.packing import check_pair
 from qmm.tensors.activations import Activations, empty_activations
 from qmm.tensors.packed import Packed, Scales, Spec
-
-Input = torch.Tensor | Activations
 
 
 def check_operands(a: Input, spec: Spec, device: torch.device, bias: torch.Tensor | None) -> None:
@@ -68,31 +67,33 @@ def quantize_activations(
         result = empty_activations(a, format, group)
         if a.numel() > 0:
             with torch.cuda.device(a.get_device()):
-                quantize(aligned_rows(a, a.shape[-1]), scale, result, target)
+                quantize(*aligned_rows(a, a.numel() // a.shape[-1], a.shape[-1]), scale, result, target)
         return result
     if wanted and backend != "auto":
         raise UnsupportedError(f"the triton backend cannot quantize activations: {reason}")
     return reference.quantize_activations(a, format, group_size=group, global_scale=scale)
 
 
-def aligned_rows(a: torch.Tensor, k: int) -> torch.Tensor:
-    """`a` as the matrix that a `Launcher` takes, copied only if it is not that already."""
-    if a.is_contiguous() and k % 8 == 0 and a.data_ptr() % 16 == 0:
-        return a if a.ndim == 2 else a.view(-1, k)
-    if (
-        a.ndim == 2
-        and k % 8 == 0
-        and a.data_ptr() % 16 == 0
-        and a.stride(1) == 1
-        and a.stride(0) % 8 == 0
-        and a.stride(0) >= k
-    ):
-        return a
+def aligned_rows(a: torch.Tensor, m: int, k: int) -> tuple[torch.Tensor, int]:
+    """`a` as a `Launcher` takes it, copied only if it is not that already, and its row stride."""
+    if k % 8 == 0 and a.data_ptr() % 16 == 0:
+        if a.is_contiguous():
+            return a, k
+        if (rows := _as_rows(a, m, k)) is not None and rows.stride(0) % 8 == 0:
+            return rows, rows.stride(0)
     padded = a.new_empty((*a.shape[:-1], round_up(k, 8)))
     padded[..., :k] = a
     if k % 8:
         padded[..., k:] = 0
-    return padded.view(-1, padded.shape[-1])[:, :k]
+    return padded[..., :k], padded.shape[-1]
+
+
+def _as_rows(x: torch.Tensor, m: int, width: int) -> torch.Tensor | None:
+    """`x` as a matrix with contiguous rows that do not overlap, if its strides allow."""
+    axes = [(size, stride) for size, stride in zip(x.shape[:-1], x.stride()[:-1], strict=True) if size > 1]
+    stride = axes[-1][1] if axes else width
+    even = all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(axes))
+    return x.as_strided((m, width), (stride, 1)) if even and stride >= width and x.stride(-1) == 1 else None
 
 
 def _gather_activations(a: Activations, columns: torch.Tensor) -> Activations:
@@ -109,9 +110,7 @@ def _writable_rows(out: torch.Tensor, m: int, n: int, a: Input, bias: torch.Tens
     for other in (a, bias):
         if isinstance(other, torch.Tensor) and _span(other)[0] < stop and start < _span(other)[1]:
             return None
-    if out.is_contiguous():
-        return out.view(m, n)
-    return out if out.ndim == 2 and out.stride(1) == 1 and out.stride(0) >= n else None
+    return out.view(m, n) if out.is_contiguous() else _as_rows(out, m, n)
 
 
 def _span(x: torch.Tensor) -> tuple[int, int]:
@@ -123,36 +122,55 @@ def _span(x: torch.Tensor) -> tuple[int, int]:
     return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
 
 
-class Call(NamedTuple):
-    """Everything about a product that decides how it runs."""
-
-    key: str
-    m: int
-    dtype: torch.dtype
-    out_dtype: torch.dtype
-    act: str | None
-    given: tuple[str, int | None] | None
-
-    def problem(self, target: Target) -> Problem:
-        spec = Spec.parse(self.key)
-        return Problem(
-            spec, max(self.m, 1), self.dtype, self.out_dtype, target, *resolve_act(spec, self.act, self.given)
-        )
-
-
-def describe_call(a: Input, key: str, act: str | None, out_dtype: torch.dtype) -> Call:
+def describe(a: Input, spec: Spec, act: str | None, out_dtype: torch.dtype, target: Target) -> Problem:
     given = (a.format, a.group_size) if isinstance(a, Activations) else None
-    return Call(key, math.prod(a.shape[:-1]), a.dtype, out_dtype, act, given)
+    return Problem(spec, max(math.prod(a.shape[:-1]), 1), a.dtype, out_dtype, target, *resolve_act(spec, act, given))
 
 
-@functools.lru_cache(maxsize=4096)
+class _Prepared(NamedTuple):
+    problem: Problem
+    backend: str
+    launch: Launcher
+    m: int
+    shape: tuple[int, ...]  # of the result
+    gpu: int | None
+
+
+_prepared: dict[tuple[object, ...], _Prepared] = {}
+_MOST_PREPARED = 8192
+# `os.environ.get` takes a microsecond to find that a variable is not set.
+_environment, _BACKEND_VARIABLE = os.environ._data, os.environ.encodekey("QMM_BACKEND")  # type: ignore[attr-defined]
+
+
 def _prepare(
-    call: Call, device: torch.device, backend: str | None, variable: str | None, config: str
-) -> tuple[Problem, str, Launcher]:
-    """`variable` is QMM_BACKEND, here so that a change to it misses this cache."""
-    problem = call.problem(Target.of(device))
+    a: Input,
+    b_packed: Packed,
+    scales: Scales,
+    bias: torch.Tensor | None,
+    act: str | None,
+    out_dtype: torch.dtype,
+    backend: str | None,
+    config: str,
+) -> _Prepared:
+    spec, device = b_packed._spec, b_packed.device
+    check_pair(b_packed, scales)
+    check_operands(a, spec, device, bias)
+    problem = describe(a, spec, act, out_dtype, Target.of(device))
     plan = backends.choose(problem, backends.requested(backend), parse_config(config))
-    return problem, plan.backend, backends.get(plan.backend).launcher(problem, plan)
+    launch, gpu = backends.get(plan.backend).launcher(problem, plan), device.index if device.type == "cuda" else None
+    return _Prepared(problem, plan.backend, launch, math.prod(a.shape[:-1]), (*a.shape[:-1], spec.n), gpu)
+
+
+def _kernel_input(a: Input, scales: Scales, prepared: _Prepared) -> tuple[Input, int]:
+    problem, columns = prepared.problem, scales._columns
+    if problem.act is None and isinstance(a, torch.Tensor):
+        a = a if columns is None else gather_columns(a.reshape(problem.m, -1), columns)
+        return aligned_rows(a, problem.m, problem.weight.k)
+    if isinstance(a, torch.Tensor):
+        calibrated = scales._act_scale if problem.spec.act in (None, problem.act) else None
+        a = quantize_activations(a, str(problem.act), problem.act_group, calibrated, prepared.backend)
+    a = a if columns is None else _gather_activations(a, columns)
+    return a, a._codes.shape[1]
 
 
 def run(
@@ -166,34 +184,39 @@ def run(
     backend: str | None,
     config: str,
 ) -> torch.Tensor:
-    """The arguments have been checked."""
+    """Checking and planning depend on `signature` alone, so a call like an earlier one skips both."""
     words = b_packed._words
-    if words.is_cuda and words.get_device() != torch._C._cuda_getDevice():
-        with torch.cuda.device(words.device):
+    signature = (
+        (a.layout if isinstance(a, torch.Tensor) else (a.format, a.group_size), a.shape, a.dtype, a.device),
+        (b_packed._key, scales._key, words.device, scales._rows.device),
+        bias is None or (bias.layout, bias.shape, bias.dtype, bias.device),
+        (act, out_dtype, backend, _environment.get(_BACKEND_VARIABLE), config),
+    )
+    if (prepared := _prepared.get(signature)) is None:
+        if len(_prepared) >= _MOST_PREPARED:
+            _prepared.clear()
+        prepared = _prepared[signature] = _prepare(a, b_packed, scales, bias, act, out_dtype, backend, config)
+    _, _, launch, m, shape, gpu = prepared
+    if gpu is not None and gpu != torch._C._cuda_getDevice():
+        with torch.cuda.device(gpu):
             return run(a, b_packed, scales, bias, act, out, out_dtype, backend, config)
-    call = describe_call(a, b_packed._key, act, out_dtype)
-    problem, chosen, launch = _prepare(call, words.device, backend, os.environ.get("QMM_BACKEND"), config)
-    spec, m, shape = problem.spec, call.m, a.shape
-    rows = None if out is None or m == 0 else _writable_rows(out, m, spec.n, a, bias)
-    copy_back = rows is None
-    if rows is None:
-        rows = words.new_empty((m, spec.n), dtype=out_dtype)
 
+    if out is not None:
+        check_out(out, a, shape[-1])
+    rows = None if out is None or m == 0 else _writable_rows(out, m, shape[-1], a, bias)
+    y, stride = (words.new_empty(shape, dtype=out_dtype), shape[-1]) if rows is None else (rows, rows.stride(0))
     if m > 0:
-        if isinstance(a, torch.Tensor) and problem.act is not None:
-            calibrated = scales._act_scale if spec.act in (None, problem.act) else None
-            a = quantize_activations(a, problem.act, problem.act_group, calibrated, chosen)
-        if isinstance(a, Activations):
-            a = a if scales._columns is None else _gather_activations(a, scales._columns)
-        elif scales._columns is None:
-            a = aligned_rows(a, spec.k)
-        else:
-            a = aligned_rows(gather_columns(a.reshape(m, spec.k), scales._columns), problem.weight.k)
-        launch(a, b_packed, scales, bias if bias is None else bias.contiguous(), rows)
-
+        launch(
+            *_kernel_input(a, scales, prepared),
+            b_packed,
+            scales,
+            bias if bias is None else bias.contiguous(),
+            y,
+            stride,
+        )
     if out is None:
-        return rows if len(shape) == 2 else rows.view(*shape[:-1], spec.n)
-    if copy_back:
-        return out.copy_(rows.view(out.shape))
+        return y
+    if rows is None:
+        return out.copy_(y)
     torch.autograd.graph.increment_version(out)
     return out

@@ -35,7 +35,6 @@ def _weight(arguments: tuple[Any, ...]) -> tuple[Packed, Scales]:
 def _matmul(a: torch.Tensor, bias: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     act, out_dtype, backend, config = rest[_WEIGHT_ARGUMENTS:]
     b_packed, scales = _weight(rest[:_WEIGHT_ARGUMENTS])
-    dispatch.check_operands(a, b_packed._spec, b_packed.device, bias)
     return dispatch.run(a, b_packed, scales, bias, act, None, out_dtype, backend, config)
 
 

@@ -78,4 +78,4 @@ def _fill_cache(request, monkeypatch):
 
     monkeypatch.setattr(Target, "of", lambda device: Target.named("sm_90"))
     monkeypatch.setattr(cute, "launcher", launcher)
-    dispatch._prepare.cache_clear()
+    dispatch._prepared.clear()

@@ -36,7 +36,9 @@ def facts(index, kind, act, m, target):
     )
     problem = Problem(spec, m, dtype, dtype, target, *resolve_act(spec, act, None))
     plan = triton.plan(problem, Config())
-    product, *_ = [program.compile() for program in triton.product_programs(problem, Tiling.of(plan.config), dtype, True)]
+    product, *_ = [
+        program.compile() for program in triton.product_programs(problem, Tiling.of(plan.config), dtype, True)
+    ]
     if act is not None:
         triton.activations.program(act, problem.act_group, dtype, 1024, False, target).compile()
     assembly = product.asm["ptx" if target.capability else "amdgcn"]

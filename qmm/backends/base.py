@@ -142,9 +142,11 @@ class Plan:
         return "\n".join(lines + [f"not {backend}: {reason}" for backend, reason in self.passed_over.items()])
 
 
-# (a, b_packed, scales, bias, out). A tensor `a` is [M, K] with rows aligned to 16 bytes and zeros up to their next
-# multiple of 16 bytes; `bias` is contiguous; `out` is [M, N] with contiguous rows. The tensors' device is current.
-Launcher = Callable[[torch.Tensor | Activations, Packed, Scales, torch.Tensor | None, torch.Tensor], None]
+Input = torch.Tensor | Activations
+
+# (a, its row stride, b_packed, scales, bias, out, its row stride), with strides in elements. Rows are contiguous. Those
+# of a tensor `a` start on 16 bytes and have zeros up to a multiple of 8 elements. The tensors' device is current.
+Launcher = Callable[[Input, int, Packed, Scales, torch.Tensor | None, torch.Tensor, int], None]
 
 
 class Backend(Protocol):

@@ -3,11 +3,10 @@
 import torch
 
 from qmm import reference
-from qmm.backends.base import Config, Launcher, Plan, Problem, Target
+from qmm.backends.base import Config, Input, Launcher, Plan, Problem, Target
 from qmm.errors import UnsupportedError
 from qmm.layouts.columns import sorted_spec
 from qmm.layouts.packing import unpack
-from qmm.tensors.activations import Activations
 from qmm.tensors.packed import Packed, Scales
 
 
@@ -29,7 +28,13 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
     key = sorted_spec(problem.spec).key  # `a` arrives gathered
 
     def launch(
-        a: torch.Tensor | Activations, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, out: torch.Tensor
+        a: Input,
+        a_stride: int,
+        b_packed: Packed,
+        scales: Scales,
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+        out_stride: int,
     ) -> None:
         q = unpack(b_packed._replace(_key=key), scales._replace(_key=key, _columns=None))
         out.copy_(reference.matmul(a, q, bias=bias, act="none", out_dtype=out.dtype).view(out.shape))

@@ -50,12 +50,11 @@ def _layers(path: Path | None) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _microseconds(call: Callable[[Any], torch.Tensor], weight: Any, device: torch.device) -> float:
-    call(weight)
     if device.type != "cuda":
         return 1e6 * statistics.median(timeit.repeat(lambda: call(weight), number=1, repeat=3))
     count = min(timing.copies_needed(sum(tensor.nbytes for tensor in tree_leaves(weight))), _MOST_COPIES)
     copies = [tree_map_only(torch.Tensor, torch.clone, weight) for _ in range(count)]
-    graph, _ = timing.capture(lambda: [call(copy) for copy in copies])
+    graph, _ = timing.capture(lambda: [call(copy) for copy in copies], lambda: call(weight))
     return timing.replay_us(graph, burst_ms=20) / count
 
 

@@ -16,11 +16,13 @@ def copies_needed(nbytes: int) -> int:
     return max(2, math.ceil(COLD_BYTES / nbytes))
 
 
-def capture(work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+def capture(work: Callable[[], Any], warm_up: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties caches."""
     graph, stream = torch.cuda.CUDAGraph(), _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        graph.capture_begin()
+        warm_up()  # on this stream, since cuBLAS keeps state for each
+        graph.capture_begin(capture_error_mode="relaxed")  # collected objects and other threads may call CUDA meanwhile
         try:
             result = work()
         finally:

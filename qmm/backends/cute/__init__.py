@@ -2,13 +2,12 @@
 
 import torch
 
-from qmm.backends.base import Config, Launcher, Plan, Problem, Target
+from qmm.backends.base import Config, Input, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
 from qmm.backends.cute import cache, planner
 from qmm.backends.cute.kernels.variants import BIAS_KINDS
 from qmm.errors import UnsupportedError
 from qmm.layouts.groups import record_tiles
-from qmm.tensors.activations import Activations
 from qmm.tensors.packed import Packed, Scales
 
 ARCH = "sm_90a"
@@ -40,17 +39,22 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
     function, current_stream = cache.load(kernel, ARCH), torch._C._cuda_getCurrentRawStream
     work = (split_k, planner.grid(problem, kernel, split_k), planner.prefetch_tiles(problem, kernel, split_k))
     sizes = (problem.m, weight.n, weight.k, record_tiles(weight), *work)
-    # torch leaves the stride of a lone row undefined, and TMA wants a valid one.
-    lone_stride, out_size = (2 * weight.k + 31) // 32 * 32 + 32 if problem.m == 1 else 0, problem.out_dtype.itemsize
+    out_size, device = problem.out_dtype.itemsize, problem.target.index
 
     def launch(
-        a: torch.Tensor | Activations, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, out: torch.Tensor
+        a: Input,
+        a_stride: int,
+        b_packed: Packed,
+        scales: Scales,
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+        out_stride: int,
     ) -> None:
         if isinstance(a, torch.Tensor):
-            tokens = (a.data_ptr(), lone_stride or 2 * a.stride(0), 0, 0)
+            tokens = (a.data_ptr(), 2 * a_stride, 0, 0)
         else:
             tile_scales = 0 if a._group_scales is None else a._group_scales.data_ptr()
-            tokens = (a._codes.data_ptr(), a._codes.shape[1], a._token_scales.data_ptr(), tile_scales)
+            tokens = (a._codes.data_ptr(), a_stride, a._token_scales.data_ptr(), tile_scales)
         function(
             *tokens,
             b_packed._words.data_ptr(),
@@ -60,9 +64,9 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
             0 if bias is None else bias.data_ptr(),
             0 if bias is None else _BIAS_KINDS[bias.dtype],
             out.data_ptr(),
-            out_size * out.stride(0),
+            out_size * out_stride,
             *sizes,
-            current_stream(out.get_device()),
+            current_stream(device),
         )
 
     return launch

@@ -64,10 +64,7 @@ def variant(problem: Problem, tiling: Tiling) -> Variant:
     if tiling.kernel == "mma":
         return Mma(*types, *shape)
     grouped = problem.act_group is not None
-    return Wgmma(*types, *shape, tiling.split_k > 1, grouped, grouped and problem.spec.group_size == BLOCK, HANDOFF)
-
-
-HANDOFF = 0
+    return Wgmma(*types, *shape, tiling.split_k > 1, grouped, grouped and problem.spec.group_size == BLOCK)
 
 
 def _check_mma(problem: Problem, tiling: Tiling) -> None:
@@ -105,7 +102,7 @@ def _settle(problem: Problem, tiling: Tiling) -> Tiling:
     require(tiling, "stages", range(2, 17))
     kernel = variant(problem, tiling)
     require_shared_memory(tiling, kernel.shared_bytes, problem.target.shared_bytes)
-    if isinstance(kernel, Wgmma) and kernel.registers(1) > kernel.register_budget + 8:
+    if isinstance(kernel, Wgmma) and kernel.registers(1) > kernel.register_budget:
         raise UnsupportedError(
             f"a tile of {tiling.tile_m} tokens by {tiling.tile_n} features on {tiling.warps} warps needs about "
             f"{kernel.registers(1)} registers a thread, and {kernel.register_budget} are available"

@@ -6,14 +6,13 @@ import importlib.util
 
 import torch
 
-from qmm.backends.base import Config, Launcher, Plan, Problem, Target
+from qmm.backends.base import Config, Input, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
 from qmm.backends.triton import activations, planner
 from qmm.backends.triton.kernels.variants import Product, Summation, Weight
 from qmm.backends.triton.programs import Pointer, Program, interpreting, machine
 from qmm.formats import ceil_div, round_up
 from qmm.layouts.groups import Encoding, record_tiles
-from qmm.tensors.activations import Activations
 from qmm.tensors.packed import Packed, Scales
 
 
@@ -92,21 +91,27 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
     )
 
     def launch(
-        a: torch.Tensor | Activations, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, out: torch.Tensor
+        a: Input,
+        a_stride: int,
+        b_packed: Packed,
+        scales: Scales,
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+        out_stride: int,
     ) -> None:
-        aligned = n % 8 == 0 and out.stride(0) % 8 == 0 and out.data_ptr() % 16 == 0
+        aligned = n % 8 == 0 and out_stride % 8 == 0 and out.data_ptr() % 16 == 0
         product, *summation = for_call(None if bias is None else bias.dtype, aligned)
         tokens = (a, None, None) if isinstance(a, torch.Tensor) else (a._codes, a._token_scales, a._group_scales)
         inputs, stride = (
             (*tokens, b_packed._words, scales._groups, scales._rows),
-            tokens[0].stride(0) * tokens[0].itemsize // 16,
+            a_stride * tokens[0].itemsize // 16,
         )
         if not summation:
-            product(grid, *inputs, bias, out, stride, out.stride(0), m, n, k, tiles)
+            product(grid, *inputs, bias, out, stride, out_stride, m, n, k, tiles)
             return
         width = round_up(n, 8)  # the weight is padded that far
         parts = out.new_empty((tiling.split_k, m, width), dtype=torch.float32)
         product(grid, *inputs, None, parts, stride, width, m, width, k, tiles)
-        summation[0]((m * ceil_div(n, Summation.width), 1, 1), parts, bias, out, out.stride(0), m, n, tiling.split_k)
+        summation[0]((m * ceil_div(n, Summation.width), 1, 1), parts, bias, out, out_stride, m, n, tiling.split_k)
 
     return launch

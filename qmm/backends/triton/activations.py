@@ -37,8 +37,8 @@ def precompile(problem: Problem) -> None:
         program(problem.act, problem.act_group, problem.dtype, problem.spec.k, calibrated, problem.target).compile()
 
 
-def quantize(a: torch.Tensor, calibrated: torch.Tensor | None, out: Activations, target: Target) -> None:
+def quantize(a: torch.Tensor, stride: int, calibrated: torch.Tensor | None, out: Activations, target: Target) -> None:
     """`a` is as a `Launcher` takes it."""
-    m, k = a.shape
+    m, k = out._token_scales.numel(), a.shape[-1]
     launch = program(out.format, out.group_size, a.dtype, k, calibrated is not None, target)
-    launch((m, 1, 1), a, calibrated, out._codes, out._token_scales, out._group_scales, a.stride(0) // 8, m, k)
+    launch((m, 1, 1), a, calibrated, out._codes, out._token_scales, out._group_scales, stride // 8, m, k)

@@ -93,7 +93,6 @@ class Wgmma(Variant):
     split: bool = False  # a cluster shares each tile's K
     grouped_tokens: bool = False  # activations have a scale for each K tile
     block_scales: bool = False  # neighbouring features have the same scales
-    handoff: int = 0
 
     @property
     def warpgroups(self) -> int:
@@ -118,6 +117,11 @@ class Wgmma(Variant):
         if not self.promotes:
             return self.tile_m
         return max(size for size in range(8, 65, 8) if self.tile_m % size == 0)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether two warpgroups alternate on the tensor cores, a stage each."""
+        return self.promotes and self.warpgroups == 2 and self.blocks_per_warpgroup * self.tile_m >= 128
 
     @property
     def token_scale_bytes(self) -> int:
@@ -145,7 +149,7 @@ class Wgmma(Variant):
         blocks = self.blocks_per_warpgroup
         sums = blocks * self.tile_m // 2
         if self.promotes:
-            return sums + min(sums, self.piece) + 16 * blocks + 24
+            return sums + min(sums, 64) + 16 * blocks + 16
         words = blocks * (self.encoding.kind.element.bits + self.encoding.record_bytes // 32)
         return sums + 8 * batch * blocks + words + 32
 

@@ -1,0 +1,39 @@
+"""The benchmark's arithmetic and its check of outputs."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from bench import report, timing
+
+
+@pytest.mark.parametrize("fault", [math.nan, 100.0])
+def test_one_bad_output_among_many_shows(fault):
+    expected = torch.ones(4, 8)
+    outputs = [expected.clone() for _ in range(5)]
+    assert timing.relative_error(outputs, expected) == 0
+    outputs[3][2, 1] = fault
+    assert not timing.relative_error(outputs, expected) < timing.CONTRACT_ERROR
+
+
+def test_a_band_is_the_geometric_mean_against_each_cells_best_peer(tmp_path):
+    times = {
+        1: {"cute": 5, "humming": 40, "tinygemm": 20, "cublas": 1},
+        16: {"cute": 10, "humming": 10},
+        4096: {"cute": 100, "humming": 200, "cublas": 120},
+    }
+    place = {"case": "int4", "n": 4096, "k": 4096}
+    rows = [place | {"m": m, "contender": name, "us": us} for m in times for name, us in times[m].items()]
+    rows.append(place | {"m": 1, "contender": "gemlite", "us": 1, "failed": "wrong result"})
+    (tmp_path / "run.json").write_text(
+        json.dumps({"command": "matmul", "card": "A card", "versions": {}, "rows": rows})
+    )
+    recorded = ["peer,format,M,N,K,us", "cublas,bf16,4096,4096,4096,60", "machete,int4g128_a16,4096,4096,4096,45"]
+    (tmp_path / "recorded.csv").write_text("\n".join([*recorded, "humming,int4g128_a16,4096,4096,4096,1"]))
+    report.write(tmp_path / "run.json", tmp_path / "recorded.csv")
+    text = (tmp_path / "run.md").read_text()
+    assert "| `int4` | cute | best peer | 2.00 |  | 0.90 | 1.53 | 0.90 |" in text
+    assert "90.0 machete* | **0.90**" in text and "gemlite, `int4` 4096x4096: wrong result" in text
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
