@@ -96,7 +96,8 @@ def _settle(problem: Problem, tiling: Tiling) -> Tiling:
         half, whole = (
             2 + (budget - two) // max(1, three - two) for budget in (_HALF_AN_SM, problem.target.shared_bytes)
         )
-        fitting = half if tiling.stages == _BESIDE_ANOTHER or half >= 5 else whole
+        spills = tiling.tile_n == 256 and problem.act is None  # on half an SM's registers
+        fitting = half if (tiling.stages == _BESIDE_ANOTHER or half >= 5) and not spills else whole
         most = 8 if tiling.kernel == "wgmma" else 3 if tiling.warps > 4 else 4
         tiling = dataclasses.replace(tiling, stages=max(2, min(fitting, most)))
     require(tiling, "stages", range(2, 17))
