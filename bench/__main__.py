@@ -36,10 +36,14 @@ def main() -> int:
 
     path = arguments.out.with_suffix(".json")
     path.parent.mkdir(parents=True, exist_ok=True)
-    rows = _ON_GPU[arguments.command].run(arguments)
     header = {"command": " ".join(sys.argv[1:]), "card": torch.cuda.get_device_name(), "versions": versions(_PACKAGES)}
-    lines = ",\n".join(json.dumps(row) for row in rows)
-    path.write_text(f'{json.dumps(header)[:-1]}, "rows": [\n{lines}\n]}}\n')
+    rows = []
+    try:
+        for row in _ON_GPU[arguments.command].run(arguments):
+            rows.append(row)
+    finally:  # an interrupted run keeps what it has measured
+        lines = ",\n".join(json.dumps(row) for row in rows)
+        path.write_text(f'{json.dumps(header)[:-1]}, "rows": [\n{lines}\n]}}\n')
     if arguments.command == "matmul":
         report.write(path, arguments.recorded)
     return int(any("failed" in row and row["contender"] in report.OURS for row in rows))

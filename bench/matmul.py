@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import multiprocessing
 import os
-import sys
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -81,7 +80,7 @@ def _time_reader(cell: Cell) -> dict[str, Any]:
     return row if error == 0 else row | {"failed": "wrong result"}
 
 
-def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     groups = [list(group) for _, group in itertools.groupby(cells(arguments), lambda cell: (cell.case, cell.n, cell.k))]
     work = [
         (name, group) for group in groups for name in arguments.only if CONTENDERS[name].available(CASES[group[0].case])
@@ -90,17 +89,11 @@ def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
     if arguments.jobs > 1 and slow:
         with ProcessPoolExecutor(min(arguments.jobs, len(slow)), multiprocessing.get_context("spawn")) as pool:
             list(tqdm(pool.map(_compile, *zip(*slow, strict=True)), "compiling", len(slow), disable=None))
-    rows = [_time_reader(group[0]) for group in groups]
+    yield from (_time_reader(group[0]) for group in groups)
     for name, group in tqdm(work, "timing", disable=None):
         try:
-            rows += _time(name, group)
+            yield from _time(name, group)
         except _FAILURES as error:
             traceback.print_exc()
-            rows.append(
-                dataclasses.asdict(group[0]) | {"contender": name, "failed": f"{type(error).__name__}: {error}"[:300]}
-            )
+            yield dataclasses.asdict(group[0]) | {"contender": name, "failed": f"{type(error).__name__}: {error}"[:300]}
         torch.cuda.empty_cache()
-    for row in rows:
-        if "failed" in row:
-            print(f"{row['contender']} on {row['case']} {row['n']}x{row['k']}: {row['failed']}", file=sys.stderr)
-    return rows

@@ -107,10 +107,8 @@ def _quantizers() -> Iterator[Figure]:
         yield f"quantize and pack 8192x28672 to {format}", _seconds(work, calls=1, repeats=1, wait=True), "s"
 
 
-def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    rows = []
+def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     for source in (_host, _quantizers):
         for name, value, unit in source():
             print(f"{name}: {value:.3g} {unit}")
-            rows.append({"figure": name, "value": value, "unit": unit})
-    return rows
+            yield {"figure": name, "value": value, "unit": unit}

@@ -151,4 +151,4 @@ def write(path: Path, recorded: Path | None) -> None:
     sections += ["## Left out\n\n" + "\n".join(failures)] if failures else []
     path.with_suffix(".md").write_text("\n\n".join(sections) + "\n")
     plot(times, results["card"], path.with_suffix(".png"))
-    print(f"{setting}\n\n{summary(times)}\n\nEvery cell is in {path.with_suffix('.md')}")
+    print(setting, summary(times), *failures, f"Every cell is in {path.with_suffix('.md')}", sep="\n\n")
