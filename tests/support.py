@@ -61,6 +61,7 @@ class Kind:
     offsets: object = None
     global_scale: object = None  # "scalar" or "rows"
     group_index: object = None  # "even" or "uneven"
+    act: object = None
 
     def __str__(self):
         parts = [f"{name}={value}" for name, value in vars(self).items() if value != getattr(Kind, name, value)]
@@ -93,7 +94,7 @@ class Kind:
         if self.group_index is not None:
             even = (torch.arange(k) // group)[torch.randperm(k)]
             extras["group_index"] = even if self.group_index == "even" else torch.randint(shape[1], (k,))
-        return qmm.Quantized(self.format, codes.to(torch.uint8), scales, group_size=group, **extras).to(device)
+        return qmm.Quantized(self.format, codes.to(torch.uint8), scales, group_size=group, act=self.act, **extras).to(device)
 
 
 @st.composite
@@ -132,6 +133,13 @@ KINDS = [
     Kind("fp8", BLOCK, FP32),
     Kind("fp8_e5m2", 64, FP16),
     Kind("nvfp4", scales=None),
+]
+# Packed for a block-scaled MMA, which 16-bit activations must be able to use too.
+BLOCK_SCALED_KINDS = [
+    Kind("nvfp4", global_scale="rows", act="nvfp4"),
+    Kind("mxfp4", act="mxfp8"),
+    Kind("mxfp6_e3m2", act="mxfp8"),
+    Kind("mxfp8", act="mxfp8"),
 ]
 seeds = st.integers(0, 2**31)
 

@@ -40,6 +40,7 @@ def test_the_kernel_has_the_references_bits(format, group_size, m, k, dtype, exp
     ):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(got._codes, expected._codes)  # padding too, since an MMA reads it
+    assert FORMATS[format].scale == "float" or torch.equal(got._group_scales, expected._group_scales)
 
 
 @pytest.mark.parametrize(("format", "group_size"), SCHEMES)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,7 +8,7 @@ from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves
 
 import qmm
-from qmm.formats import FORMATS, ceil_div
+from qmm.formats import ACTIVATION_FORMATS, FORMATS, ceil_div
 from qmm.layouts import from_mma_view, swizzle_scales, to_mma_view, unswizzle_scales
 from tests.support import DEVICE, KINDS, Kind, assert_same_weight, kinds, seeds, shared
 
@@ -14,7 +16,8 @@ from tests.support import DEVICE, KINDS, Kind, assert_same_weight, kinds, seeds,
 @pytest.mark.parametrize("format", FORMATS)
 @given(data=st.data(), n=st.integers(1, 300), k=st.integers(1, 700), seed=seeds)
 def test_unpack_inverts_pack(format, data, n, k, seed):
-    q = data.draw(kinds(format)).random(n, k, seed)
+    act = data.draw(st.sampled_from([None, format, "mxfp8"])) if format in ACTIVATION_FORMATS else None
+    q = dataclasses.replace(data.draw(kinds(format)), act=act).random(n, k, seed)
     assert_same_weight(qmm.unpack(*qmm.pack(q)), q)
 
 

@@ -10,6 +10,7 @@ from qmm.formats import ACTIVATION_FORMATS, FORMATS
 from tests.support import (
     BACKENDS,
     BF16,
+    BLOCK_SCALED_KINDS,
     DEVICE,
     FP16,
     FP32,
@@ -50,10 +51,11 @@ def test_every_decoder(backend, config, dtype, kind, m, n, k, seed):
 
 @pytest.mark.parametrize(("backend", "config"), MAIN_LOOPS, ids=name)
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=name)
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", KINDS + BLOCK_SCALED_KINDS, ids=str)
 def test_identity_returns_the_weight(backend, config, dtype, kind):
     q = kind.random(70, 160)
-    y = qmm.matmul(torch.eye(160, dtype=dtype, device=DEVICE), *qmm.pack(q), backend=backend, config=config)
+    identity = torch.eye(160, dtype=dtype, device=DEVICE)
+    y = qmm.matmul(identity, *qmm.pack(q), act="none", backend=backend, config=config)
     w, info = qmm.dequantize(q, torch.float64).T, torch.finfo(dtype)
     flushed = 2.0**-24 * w.abs().amax(0) * (dtype == FP16)
     last_place = info.eps * w.abs().clamp_min(info.smallest_normal).log2().floor().exp2()

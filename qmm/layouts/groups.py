@@ -1,7 +1,8 @@
 """The scales, offsets and zero points that a main loop reads, as one record for each strip and K tile.
 
 Records are uint8 [N/64 blocks, K/128 tiles, 4 strips, record bytes]. A record has a section each for scales, offsets
-and zeros, ordered [8 row pairs, groups in the tile, 2 rows], so a lane gets all of a section with one load.
+and zeros, ordered [8 row pairs, groups in the tile, 2 rows], so a lane gets all of a section with one load. A block-scaled MMA
+takes one row's scales in a word, so for that the order is [8 row pairs, 2 rows, groups in the tile].
 Values keep their dtype. A group that is no divisor of 128 is repeated in groups that are, and values that hold for a
 whole row take one tile, which every step reads.
 """
@@ -18,6 +19,12 @@ from qmm.tensors.packed import Spec
 TILE_K = 2 * CHUNK_K
 
 
+def is_block_scaled_pair(weight: Format, act: Format) -> bool:
+    """FP4 activations are stored two to a byte, which only an FP4 weight's MMA reads."""
+    same_blocks = weight.scale == act.scale != "float" and weight.group_size == act.group_size
+    return same_blocks and (act.element.bits > 4 or weight.element.bits == 4)
+
+
 @dataclass(frozen=True)
 class Encoding:
     """What a kernel must know of a weight when it is compiled."""
@@ -27,6 +34,7 @@ class Encoding:
     scale_dtype: str | None  # None if the main loop has no scales to apply
     offset_dtype: str | None
     zeros: bool
+    block_scaled: bool = False  # packed for an MMA that applies the scales itself
 
     @staticmethod
     def of(spec: Spec) -> "Encoding":
@@ -37,7 +45,8 @@ class Encoding:
             scale_dtype = spec.scale_dtype or spec.offset_dtype
         grouped = not whole_rows and (scale_dtype is not None or spec.zeros)
         group = math.gcd(group_extent(spec.group_size, spec.n, spec.k)[1], TILE_K) if grouped else TILE_K
-        return Encoding(spec.format, group, scale_dtype, spec.offset_dtype, spec.zeros)
+        block_scaled = spec.act in FORMATS and is_block_scaled_pair(spec.kind, FORMATS[spec.act])
+        return Encoding(spec.format, group, scale_dtype, spec.offset_dtype, spec.zeros, block_scaled)
 
     @property
     def kind(self) -> Format:
@@ -86,7 +95,8 @@ def pack_groups(sections: dict[str, torch.Tensor], encoding: Encoding) -> torch.
     parts = []
     for name in encoding.sections:
         blocks, tiles = sections[name].shape[0] // BLOCK_ROWS, sections[name].shape[1] // encoding.groups_per_tile
-        ordered = sections[name].reshape(blocks, 4, 8, 2, tiles, -1).permute(0, 4, 1, 2, 5, 3)
+        ordered = sections[name].reshape(blocks, 4, 8, 2, tiles, -1).permute(0, 4, 1, 2, 3, 5)
+        ordered = ordered if encoding.block_scaled else ordered.transpose(4, 5)
         parts.append(ordered.reshape(blocks, tiles, 4, -1).contiguous().view(torch.uint8))
     return torch.cat(parts, dim=-1)
 
@@ -94,11 +104,12 @@ def pack_groups(sections: dict[str, torch.Tensor], encoding: Encoding) -> torch.
 def unpack_groups(records: torch.Tensor, spec: Spec) -> dict[str, torch.Tensor]:
     """The inverse of `spread` and `pack_groups`."""
     encoding, (group_rows, group_columns) = Encoding.of(spec), group_extent(spec.group_size, spec.n, spec.k)
-    blocks, tiles = records.shape[:2]
+    blocks = records.shape[0]
     firsts = torch.arange(0, spec.k, group_columns, device=records.device) // encoding.group
     sections = {}
     for name, (start, dtype) in encoding.sections.items():
         section = records[..., start : start + 16 * encoding.groups_per_tile * dtype.itemsize].contiguous().view(dtype)
-        matrix = section.view(blocks, tiles, 4, 8, -1, 2).permute(0, 2, 3, 5, 1, 4).reshape(blocks * BLOCK_ROWS, -1)
+        by_row = section.unflatten(3, (8, 2, -1)) if encoding.block_scaled else section.unflatten(3, (8, -1, 2)).mT
+        matrix = by_row.permute(0, 2, 3, 4, 1, 5).reshape(blocks * BLOCK_ROWS, -1)
         sections[name] = matrix[: spec.n : group_rows][:, firsts]
     return sections

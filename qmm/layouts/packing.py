@@ -107,7 +107,7 @@ def _pack_sorted(q: Quantized, spec: Spec) -> tuple[torch.Tensor, ...]:
         codes = F.pad(q.codes[rows], (0, padded_k - spec.k, 0, spare_rows), value=element.zero_code).contiguous()
         if "zeros" in sections:  # padding must decode to a finite value, whatever the last scale is
             codes[:, spec.k :] = sections["zeros"][:, -1:]
-        words[span] = pack_codes(codes, spec.kind)
+        words[span] = pack_codes(codes, spec.kind, encoding.block_scaled)
         if sections:
             groups[span] = pack_groups(sections, encoding)
         if "scales" in sections:
@@ -136,7 +136,7 @@ def unpack(b_packed: Packed, scales: Scales) -> Quantized:
         fields["global_scale"] = global_scale.contiguous() if spec.global_scale == "rows" else global_scale[0].clone()
     if scales._act_scale is not None:
         fields["act_scale"] = scales._act_scale.clone()
-    codes = unpack_codes(b_packed._words, spec.kind)[: spec.n, : spec.k].contiguous()
+    codes = unpack_codes(b_packed._words, spec.kind, Encoding.of(spec).block_scaled)[: spec.n, : spec.k].contiguous()
     static = {"format": spec.format, "group_size": spec.group_size, "act": spec.act, "_shape": (spec.n, spec.k)}
     q = Quantized._build(codes=codes, **fields, **static)
     if scales._columns is not None and scales._group_index is not None:

@@ -2,8 +2,9 @@
 
 Codes are [M, K rounded up to 32], with each run of 16 reordered so that the four columns which a lane holds of a
 16-bit weight fragment are adjacent. That makes the one packed weight layout an 8-bit MMA operand too.
-FP4 codes then go two to a byte. Float group scales are [groups, M rounded up to 4], so that a tile's are one
-aligned copy; E4M3 and E8M0 ones are [M, groups].
+FP4 codes then go two to a byte: four in the low nibbles of a word, the next four in the high ones. Float group scales
+are [groups, M rounded up to 4], so that a tile's are one aligned copy. E4M3 and E8M0 ones are in the 128x4 tiles of
+`swizzle`, with zeros up to a multiple of 128 tokens and of 128 columns.
 """
 
 import math
@@ -15,9 +16,11 @@ from qmm.errors import FLOAT_DTYPES, check_choice
 from qmm.formats import FORMATS, Format, activation_format, ceil_div, round_up
 from qmm.tensors.bundle import Bundle
 from qmm.tensors.checks import as_codes, as_multiplier, as_scales
+from qmm.tensors.swizzle import swizzle_scales, unswizzle_scales
 
 K_MULTIPLE = 32
 TOKEN_MULTIPLE = 4
+SCALE_TILE = 128  # tokens, and columns of K, that tiled scales are padded to
 
 
 class Activations(Bundle):
@@ -82,12 +85,16 @@ class Activations(Bundle):
         codes = F.pad(codes.reshape(m, k) ^ kind.element.zero_code, (0, width - k))  # int8 becomes two's complement
         codes = codes.reshape(m, width // 16, 2, 8).transpose(2, 3).reshape(m, width)
         if kind.element.bits == 4:
-            codes = codes[:, ::2] | codes[:, 1::2] << 4
+            low, high = codes.reshape(m, width // 8, 2, 4).unbind(2)
+            codes = (low | high << 4).reshape(m, width // 2)
         if group_scales is not None:
             group_scales = group_scales.reshape(m, group_scales.shape[-1])
             if kind.scale == "float":
                 group_scales = F.pad(group_scales.float().T, (0, -m % TOKEN_MULTIPLE))
-            group_scales = group_scales.clone(memory_format=torch.contiguous_format)
+                group_scales = group_scales.clone(memory_format=torch.contiguous_format)
+            else:
+                spare = _tiled_groups(k, kind) - group_scales.shape[1]
+                group_scales = swizzle_scales(F.pad(group_scales, (0, spare)))
         tensors = {"_codes": codes, "_token_scales": token_scales.contiguous(), "_group_scales": group_scales}
         return cls._build(format=kind.name, group_size=group_size, dtype=dtype, _k=k, **tensors)
 
@@ -96,10 +103,13 @@ class Activations(Bundle):
         kind, codes, scales = FORMATS[self.format], self._codes, self._group_scales
         m, width = self._token_scales.numel(), round_up(self._k, K_MULTIPLE)
         if kind.element.bits == 4:
-            codes = torch.stack((codes & 15, codes >> 4), dim=-1)
+            words = codes.reshape(m, width // 8, 4)
+            codes = torch.stack((words & 15, words >> 4), dim=2)
         codes = codes.reshape(m, width // 16, 8, 2).transpose(2, 3).reshape(m, width)
         if scales is not None and kind.scale == "float":
             scales = scales[:, :m].T
+        elif scales is not None and self.group_size is not None:
+            scales = unswizzle_scales(scales, m, _tiled_groups(self._k, kind))[:, : ceil_div(self._k, self.group_size)]
         return codes[:, : self._k] ^ kind.element.zero_code, scales
 
     @property
@@ -108,6 +118,11 @@ class Activations(Bundle):
 
     def _summary(self) -> dict[str, object]:
         return {"format": self.format, "shape": list(self.shape), "group_size": self.group_size, "dtype": self.dtype}
+
+
+def _tiled_groups(k: int, kind: Format) -> int:
+    assert isinstance(kind.group_size, int)
+    return round_up(k, SCALE_TILE) // kind.group_size
 
 
 def _spoil(token_scales: torch.Tensor, kind: Format, codes: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
@@ -130,7 +145,7 @@ def empty_activations(a: torch.Tensor, format: str, group_size: int | None) -> A
     if group_size is not None and kind.scale == "float":
         group_scales = a.new_empty((ceil_div(k, group_size), round_up(m, TOKEN_MULTIPLE)), dtype=torch.float32)
     elif group_size is not None:
-        group_scales = a.new_empty((m, ceil_div(k, group_size)), dtype=torch.uint8)
+        group_scales = a.new_empty(round_up(m, SCALE_TILE) * _tiled_groups(k, kind), dtype=torch.uint8)
     return Activations._build(
         format=format,
         group_size=group_size,

@@ -36,7 +36,7 @@ def _weight(encoding: Encoding) -> Weight:
     kind, starts = encoding.kind, {name: start for name, (start, _) in encoding.sections.items()}
     scale = kind.scale if encoding.scale_dtype == "uint8" else encoding.scale_dtype
     places = (encoding.offset_dtype, starts.get("offsets", 0), starts.get("zeros"), encoding.record_bytes)
-    return Weight(kind.element, scale, encoding.group, kind.rounded_to, *places)
+    return Weight(kind.element, scale, encoding.group, kind.rounded_to, *places, encoding.block_scaled)
 
 
 def product_programs(

@@ -7,8 +7,8 @@ import torch
 from qmm.backends.base import Problem, Target
 from qmm.backends.triton.kernels.variants import Operand, Quantizer
 from qmm.backends.triton.programs import Pointer, Program, machine
-from qmm.formats import FORMATS
-from qmm.tensors.activations import Activations
+from qmm.formats import FORMATS, round_up
+from qmm.tensors.activations import SCALE_TILE, Activations
 
 
 def operand(format: str, group: int | None) -> Operand:
@@ -41,4 +41,5 @@ def quantize(a: torch.Tensor, stride: int, calibrated: torch.Tensor | None, out:
     """`a` is as a `Launcher` takes it."""
     m, k = out._token_scales.numel(), a.shape[-1]
     launch = program(out.format, out.group_size, a.dtype, k, calibrated is not None, target)
-    launch((m, 1, 1), a, calibrated, out._codes, out._token_scales, out._group_scales, stride // 8, m, k)
+    rows = round_up(m, SCALE_TILE) if FORMATS[out.format].scale != "float" else m
+    launch((rows, 1, 1), a, calibrated, out._codes, out._token_scales, out._group_scales, stride // 8, m, k)

@@ -32,12 +32,12 @@ def features(first, v: tl.constexpr):
 @triton.jit
 def load_registers(blocks, step, v: tl.constexpr):
     """The four fragment registers of each lane and k-step, as [chunk, block, strip and lane, step], with a code in the
-    low bits of each half. E2M1 comes in bf16's positions instead. Other bits are left as they fall."""
+    low bits of each half. Scattered E2M1 comes in bf16's positions instead. Other bits are left as they fall."""
     bits: tl.constexpr = v.weight.element.bits
     chunk = step * (v.tile_k // 64) + tl.arange(0, v.tile_k // 64)
     base = blocks[None, :, None] + (chunk * (128 * bits))[:, None, None]
     shape: tl.constexpr = [v.tile_k // 64, v.tile_n // 64, 128, 4]
-    if bits == 4:
+    if bits == 4 and not v.weight.block_scaled:
         x = tl.load(base + tl.arange(0, 512)[None, None, :]).reshape(shape)
         if v.weight.rounded:
             low = (x & 0xFF) | ((x << 8) & 0xFF0000)
@@ -48,7 +48,11 @@ def load_registers(blocks, step, v: tl.constexpr):
         else:
             return x, x << 3, x << 6, ((x >> 10) & both(0x001B)) * 0x1084
     else:
-        if bits == 8:
+        if bits == 4:
+            x = tl.load(base + tl.arange(0, 512)[None, None, :]).reshape(shape[0], shape[1], 32, 2, 2, 2, 2)
+            x = tl.join(x, x >> 4).permute(0, 1, 2, 4, 7, 5, 3, 6)  # from step0, t1, step1, row, t0
+            first, second = tl.split(x.reshape(shape[0], shape[1], 128, 4, 2))
+        elif bits == 8:
             word = tl.arange(0, 1024)
             x = tl.load(base + word[None, None, :]).reshape(shape[0], shape[1], 4, 2, 32, 2, 2)
             first, second = tl.split(x.permute(0, 1, 2, 4, 3, 5, 6).reshape(shape[0], shape[1], 128, 4, 2))
@@ -81,7 +85,7 @@ def codes(blocks, step, v: tl.constexpr, natural: tl.constexpr):
     element: tl.constexpr = v.weight.element
     r0, r1, r2, r3 = load_registers(blocks, step, v)
     x = _matrix(r0, r1, r2, r3, v, natural).to(tl.int32)
-    if element.name == "e2m1":
+    if v.weight.scattered:
         return ((x >> 6) & 7) | ((x >> 12) & 8)
     elif element.name == "int8":
         return (x & 0xFF) ^ 0x80
@@ -95,10 +99,14 @@ def section(records, step, v: tl.constexpr, start: tl.constexpr, dtype: tl.const
     per_tile: tl.constexpr = 128 // v.weight.group
     count: tl.constexpr = (v.tile_k + v.weight.group - 1) // v.weight.group
     first = (step * v.tile_k) % 128 // v.weight.group // count * count
-    within = (2 * per_tile * tl.arange(0, 8))[:, None] + (2 * first + tl.arange(0, 2 * count))[None, :]
-    pointers = (records + start).to(tl.pointer_type(stored_type(dtype)))
-    values = tl.load(pointers[:, None, None] + within[None, :, :]).reshape(v.tile_n // 16, 8, count, 2)
-    return values.permute(0, 3, 1, 2).reshape(v.tile_n, count)
+    pointers = (records + start).to(tl.pointer_type(stored_type(dtype)))[:, None, None]
+    if v.weight.block_scaled:
+        within = (per_tile * tl.arange(0, 16))[:, None] + (first + tl.arange(0, count))[None, :]
+        values = tl.load(pointers + within[None, :, :]).reshape(v.tile_n // 16, 8, 2, count).permute(0, 2, 1, 3)
+    else:
+        within = (2 * per_tile * tl.arange(0, 8))[:, None] + (2 * first + tl.arange(0, 2 * count))[None, :]
+        values = tl.load(pointers + within[None, :, :]).reshape(v.tile_n // 16, 8, count, 2).permute(0, 3, 1, 2)
+    return values.reshape(v.tile_n, count)
 
 
 @triton.jit
@@ -137,7 +145,7 @@ def _place(x, v: tl.constexpr):
     element: tl.constexpr = v.weight.element
     if element.is_integer:
         return numbers.mask_or(x, both(0x000F), both(0x6400 if v.mma == "float16" else 0x4300), v.machine)
-    elif element.name == "e2m1":
+    elif v.weight.scattered:
         pair = x & both(0x81C0)
         return (pair * 9) & both(0x8E00) if v.mma == "float16" else pair
     else:

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 from qmm.backends.triton.kernels import decode, numbers
-from qmm.backends.triton.kernels.quantize import pack_nibbles
+from qmm.backends.triton.kernels.quantize import pack_nibbles, tiled_place
 
 _BAND_TOKENS = tl.constexpr(1024)  # tiles that run together come from this many tokens, so that they share L2
 
@@ -21,13 +21,11 @@ def _load_codes(rows, step, k, v: tl.constexpr):
 @triton.jit
 def _load_scales(group_scales, token, step, m, k, v: tl.constexpr):
     """[tile_m, groups in this step] scales of quantized activations, as they are stored."""
-    groups = tl.cdiv(k, v.tokens.group)
     group = step * v.tile_k // v.tokens.group + tl.arange(0, (v.tile_k + v.tokens.group - 1) // v.tokens.group)
     if v.tokens.scale == "float32":
-        place = group[None, :].to(tl.int64) * (tl.cdiv(m, 4) * 4) + token[:, None]
+        return tl.load(group_scales + group[None, :].to(tl.int64) * (tl.cdiv(m, 4) * 4) + token[:, None])
     else:
-        place = token[:, None] * groups + group[None, :]
-    return tl.load(group_scales + place, group[None, :] < groups, other=0)
+        return tl.load(group_scales + tiled_place(token[:, None], group[None, :], k, v))
 
 
 @triton.jit
@@ -36,7 +34,8 @@ def _token_elements(stored, v: tl.constexpr):
     if element.is_integer:
         return stored.to(tl.int8, bitcast=True).to(tl.float32)
     elif element.bits == 4:
-        return numbers.decode_float(tl.join(stored & 15, stored >> 4).reshape(v.tile_m, v.tile_k).to(tl.int32), element)
+        nibbles = tl.join(stored & 15, stored >> 4).reshape(v.tile_m, v.tile_k // 8, 4, 2).permute(0, 1, 3, 2)
+        return numbers.decode_float(nibbles.reshape(v.tile_m, v.tile_k).to(tl.int32), element)
     else:
         return numbers.decode_float(stored.to(tl.int32), element)
 

@@ -13,8 +13,20 @@ _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
 
 @triton.jit
 def pack_nibbles(codes):
-    low, high = tl.split(codes.reshape(codes.shape[0], codes.shape[1] // 2, 2))
-    return low | (high << 4)
+    low, high = tl.split(codes.reshape(codes.shape[0], codes.shape[1] // 8, 2, 4).permute(0, 1, 3, 2))
+    return (low | (high << 4)).reshape(codes.shape[0], codes.shape[1] // 2)
+
+
+@triton.jit
+def tiled_groups(k, v: tl.constexpr):
+    return tl.cdiv(k, 128) * (128 // v.tokens.group)
+
+
+@triton.jit
+def tiled_place(token, group, k, v: tl.constexpr):
+    """Where a one-byte scale is in the 128x4 tiles."""
+    row = (token >> 7) * (tiled_groups(k, v) // 4) * 512 + (token & 31) * 16 + ((token >> 5) & 3) * 4
+    return row + (group // 4 * 512 + group % 4)
 
 
 @triton.jit
@@ -92,7 +104,7 @@ def _emit(x, start, sound, token_scale, codes, group_scales, m, k, v: tl.constex
         if v.tokens.scale == "float32":
             place = group.to(tl.int64) * (tl.cdiv(m, 4) * 4) + token
         else:
-            place = token * groups + group
+            place, stored, groups = tiled_place(token, group, k, v), tl.where(group < groups, stored, 0), tiled_groups(k, v)
         tl.store(group_scales + place, stored, (run % together == 0) & (group < groups))
     stored_codes = _encode(units, v)
     if v.tokens.element.bits == 4:
@@ -107,12 +119,23 @@ def _emit(x, start, sound, token_scale, codes, group_scales, m, k, v: tl.constex
 
 
 @triton.jit
+def _pad_scales(group_scales, k, v: tl.constexpr):
+    for start in range(0, tiled_groups(k, v), 256):
+        group = start + tl.arange(0, 256)
+        tl.store(group_scales + tiled_place(tl.program_id(0).to(tl.int64), group, k, v), 0, group < tiled_groups(k, v))
+
+
+@triton.jit
 def quantize(a, calibrated, codes, token_scales, group_scales, a_stride, m, k, v: tl.constexpr):
     """`a_stride` counts 8 elements. The first step's values stay in registers, so most rows are read once."""
     row = a + tl.program_id(0).to(tl.int64) * a_stride * 8
     if v.machine.dependent_launch:
         cuda.gdc_launch_dependents()
         cuda.gdc_wait()
+    if v.tokens.scale == "e4m3" or v.tokens.scale == "e8m0":
+        if tl.program_id(0) >= m:
+            _pad_scales(group_scales, k, v)
+            return
     first = _load(row, 0, k, v)
     magnitudes = _run_magnitudes(first)
     for start in range(v.width, k, v.width):

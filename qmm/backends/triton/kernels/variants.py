@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from qmm.elements import E4M3, Element
+from qmm.elements import E2M1, E4M3, Element
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,12 @@ class Weight(Operand):
     offsets_at: int
     zeros_at: int | None
     record_bytes: int
+    block_scaled: bool
+
+    @property
+    def scattered(self) -> bool:
+        """Whether the codes' bits lie as in `E2M1_BITS`."""
+        return self.element == E2M1 and not self.block_scaled
 
     @property
     def rounded(self) -> bool:
