@@ -9,7 +9,7 @@ import torch
 from bench import cases
 from bench.cases import Cell
 from qmm.backends.candidates import Tiling
-from qmm.backends.cute import costs, planner
+from qmm.backends.cute import costs, tilings
 
 _STEPS = 1500
 _HESITATION = 0.02  # estimates this close count as a coin toss
@@ -25,7 +25,7 @@ def _load(paths: list[Path]) -> tuple[costs.Workload, torch.Tensor]:
     for row in (row for path in paths for row in json.loads(path.read_text())["rows"] if "failed" not in row):
         cell, tiling = Cell(row["case"], row["n"], row["k"], row["m"]), Tiling(**row["tiling"])
         problem = cases.problem(cell)
-        work = costs.workload(problem, planner.variant(problem, tiling), tiling.split_k)
+        work = costs.workload(problem, tilings.variant(problem, tiling), tiling.split_k)
         cells.setdefault(cell, []).append((*work, row["us"]))
     width = max(map(len, cells.values()))
     table = torch.tensor([rows + [(*rows[0][:-1], torch.inf)] * (width - len(rows)) for rows in cells.values()])

@@ -1,7 +1,7 @@
 """Quantized matrix multiplication: `quantize` a weight, `pack` it once, then `matmul`."""
 
 from qmm import layouts, reference
-from qmm.api import explain, matmul, quantize_activations
+from qmm.api import explain, matmul, quantize_activations, supported_configs
 from qmm.backends.base import Config, Plan
 from qmm.errors import UnsupportedError
 from qmm.layouts.packing import pack, unpack
@@ -28,5 +28,6 @@ __all__ = [
     "quantize",
     "quantize_activations",
     "reference",
+    "supported_configs",
     "unpack",
 ]

@@ -3,13 +3,13 @@
 import torch
 
 from qmm import backends, dispatch, ops
-from qmm.backends.base import Config, Input, Plan, Target, config_key
+from qmm.backends.base import Config, Input, Plan, Problem, Target, config_key
 from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
-from qmm.formats import check_act
+from qmm.formats import GroupSize, check_act
 from qmm.layouts.packing import check_pair
 from qmm.reference.activations import check_arguments
 from qmm.tensors.activations import Activations
-from qmm.tensors.packed import Packed, Scales
+from qmm.tensors.packed import Packed, Scales, Spec
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -119,6 +119,23 @@ def explain(
     target = Target.of(b_packed.device) if arch is None else Target.named(arch)
     problem = dispatch.describe(a, b_packed._spec, act, dtype, target)
     return backends.choose(problem, backends.requested(backend), config or Config())
+
+
+def supported_configs(
+    format: str,
+    *,
+    act: str | None = None,
+    arch: str | None = None,
+    group_size: GroupSize | None = None,
+    backend: str | None = None,
+) -> list[Config]:
+    """The tiles that `config=` can force for such a weight, on the backend that would serve it here or on `arch`."""
+    check_act(act)
+    spec, dtype = Spec.usual(format, 4096, 4096, group_size, torch.bfloat16, act), torch.bfloat16
+    here = torch.device("cuda", torch.cuda.current_device()) if arch is None and torch.cuda.is_available() else None
+    target = Target.of(here) if here else Target.named("cpu" if arch is None else arch)
+    problem = Problem(spec, 4096, dtype, dtype, target, *dispatch.resolve_act(spec, act, None))
+    return backends.get(backends.choose(problem, backends.requested(backend), Config()).backend).supported(problem)
 
 
 def quantize_activations(

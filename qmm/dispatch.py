@@ -151,14 +151,15 @@ def _prepare(
     out_dtype: torch.dtype,
     backend: str | None,
     config: str,
-) -> _Prepared:
+) -> tuple[_Prepared, bool]:
+    """Also whether it may be kept for later calls."""
     spec, device = b_packed._spec, b_packed.device
     check_pair(b_packed, scales)
     check_operands(a, spec, device, bias)
     problem = describe(a, spec, act, out_dtype, Target.of(device))
-    plan = backends.choose(problem, backends.requested(backend), parse_config(config))
+    plan, final = backends.choose_and_try(problem, backends.requested(backend), parse_config(config), device)
     launch, gpu = backends.get(plan.backend).launcher(problem, plan), device.index if device.type == "cuda" else None
-    return _Prepared(problem, plan.backend, launch, math.prod(a.shape[:-1]), (*a.shape[:-1], spec.n), gpu)
+    return _Prepared(problem, plan.backend, launch, math.prod(a.shape[:-1]), (*a.shape[:-1], spec.n), gpu), final
 
 
 def _kernel_input(a: Input, scales: Scales, prepared: _Prepared) -> tuple[Input, int]:
@@ -195,7 +196,9 @@ def run(
     if (prepared := _prepared.get(signature)) is None:
         if len(_prepared) >= _MOST_PREPARED:
             _prepared.clear()
-        prepared = _prepared[signature] = _prepare(a, b_packed, scales, bias, act, out_dtype, backend, config)
+        prepared, final = _prepare(a, b_packed, scales, bias, act, out_dtype, backend, config)
+        if final:
+            _prepared[signature] = prepared
     _, _, launch, m, shape, gpu = prepared
     if gpu is not None and gpu != torch._C._cuda_getDevice():
         with torch.cuda.device(gpu):

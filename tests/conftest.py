@@ -33,6 +33,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile the CuTe kernels that the suite needs into QMM_CACHE_DIR, for a GPU machine without the DSL",
     )
+    parser.addoption("--every-tile", action="store_true", help="test every listed SM120 tile instead of a sample")
 
 
 def pytest_configure(config):
@@ -78,4 +79,5 @@ def _fill_cache(request, monkeypatch):
 
     monkeypatch.setattr(Target, "of", lambda device: Target.named("sm_90"))
     monkeypatch.setattr(cute, "launcher", launcher)
-    dispatch._prepared.clear()
+    monkeypatch.setattr(cute, "vouch", lambda problem, plan, device: True)
+    monkeypatch.setattr(dispatch, "_prepared", {})

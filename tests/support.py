@@ -94,7 +94,9 @@ class Kind:
         if self.group_index is not None:
             even = (torch.arange(k) // group)[torch.randperm(k)]
             extras["group_index"] = even if self.group_index == "even" else torch.randint(shape[1], (k,))
-        return qmm.Quantized(self.format, codes.to(torch.uint8), scales, group_size=group, act=self.act, **extras).to(device)
+        return qmm.Quantized(self.format, codes.to(torch.uint8), scales, group_size=group, act=self.act, **extras).to(
+            device
+        )
 
 
 @st.composite
@@ -160,6 +162,15 @@ def assert_within_contract(y, a, q, *, bias=None, act=None):
         size = torch.maximum(size, 2 * (x.square() @ qmm.dequantize(q, torch.float64).square().T).sum(-1).sqrt())
     errors = (y - exact).norm(dim=-1)
     assert (errors <= bound * size).all(), f"worst relative error {(errors / size).max():.3g}, allowed {bound:.3g}"
+
+
+def guarded_matmul(a, packed, dtype, **options):
+    """Into the middle of a poisoned buffer, whose rim must come back untouched."""
+    buffer = torch.full((a.shape[0] + 2, packed[0].shape[0] + 16), torch.nan, dtype=dtype, device=DEVICE)
+    y = qmm.matmul(a, *packed, out=buffer[1:-1, 8:-8], **options).clone()
+    buffer[1:-1, 8:-8] = torch.nan
+    assert buffer.isnan().all()
+    return y
 
 
 def assert_same_weight(one, other):

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 import qmm
-from qmm.backends.cute import ARCH, cache
+from qmm.backends.cute import cache
 from qmm.backends.cute.kernels.variants import Mma
 from qmm.layouts.groups import Encoding
 from tests.support import BF16, Kind, run_python
 
-VARIANT = Mma(Encoding("int4", 128, None, None, False), "bfloat16", "bfloat16", 2, 16, 1, 2)
+VARIANT = Mma(Encoding("int4", 128, None, None, False), "bfloat16", "bfloat16", 2, 16, 128, 1, 2)
+ARCH = "sm_90a"
 needs_dsl = pytest.mark.skipif(importlib.util.find_spec("cutlass") is None, reason="compiling needs the CuTe DSL")
 
 

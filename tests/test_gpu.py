@@ -8,7 +8,7 @@ import torch
 
 import qmm
 from tests.support import BF16, DEVICE, Kind, activations, assert_within_contract, constant_weight, ones
-from tests.tilings import MMA, cute, name, wgmma
+from tests.tilings import MMA, cute, multistage, name, wgmma
 
 SPLIT_AND_NOT = [
     ("triton", qmm.Config(tile_m=16, tile_n=64, split_k=1)),
@@ -16,9 +16,15 @@ SPLIT_AND_NOT = [
     cute(MMA),
     cute(wgmma(32, 128, 8, 3)),
     cute(wgmma(16, 128, 4, 4, 3)),
+    cute(multistage(32, 128, 4, 3)),
+    cute(multistage(64, 128, 8, 2, 2)),
 ]
 pytestmark = pytest.mark.gpu
 every_kernel = pytest.mark.parametrize(("backend", "config"), SPLIT_AND_NOT, ids=name)
+
+
+def has_partial_sums(config):
+    return config.kernel != "wgmma" and config.split_k not in (None, 1)
 
 
 @pytest.mark.parametrize(("backend", "config"), [("reference", None), *SPLIT_AND_NOT], ids=name)
@@ -88,14 +94,14 @@ def test_nothing_is_read_before_the_previous_kernel_has_written_it(backend, conf
 @every_kernel
 def test_an_output_past_32_bit_offsets(backend, config):
     k = 512 if config.split_k not in (None, 1) else 16
-    m = 8193 if backend == "triton" and k == 512 else 32769  # there it is the partial sums that pass 2^31
+    m = 16385 if has_partial_sums(config) else 32769  # there it is the partial sums that pass 2^31
     y = qmm.matmul(ones(m, k), *qmm.pack(constant_weight("int4", k, n=65536)), backend=backend, config=config)
     assert y.aminmax() == (k, k)
     del y
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize(("backend", "config"), [SPLIT_AND_NOT[0], *SPLIT_AND_NOT[2:4]], ids=name)
+@pytest.mark.parametrize(("backend", "config"), [SPLIT_AND_NOT[0], *SPLIT_AND_NOT[2:4], SPLIT_AND_NOT[5]], ids=name)
 def test_operands_past_32_bit_offsets(backend, config):
     q = constant_weight("int4", 65536, n=65600)
     q.codes[-1] = 10
@@ -114,7 +120,6 @@ def test_operands_past_32_bit_offsets(backend, config):
 def test_a_call_allocates_only_its_output_and_partial_sums_and_never_waits(backend, config):
     q, a, bias = Kind("int4").random(256, 1024), activations(8, 1024), activations(256)
     packed, out = qmm.pack(q), torch.empty(8, 256, dtype=BF16, device=DEVICE)
-    partial_sums = backend == "triton" and config.split_k > 1
     for given, outputs in ((None, 1), (out, 0)):
         qmm.matmul(a, *packed, bias=bias, out=given, backend=backend, config=config)
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
@@ -123,7 +128,7 @@ def test_a_call_allocates_only_its_output_and_partial_sums_and_never_waits(backe
             y = qmm.matmul(a, *packed, bias=bias, out=given, backend=backend, config=config)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == outputs + partial_sums
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == outputs + has_partial_sums(config)
         assert_within_contract(y, a, q, bias=bias)
 
 

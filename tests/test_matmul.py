@@ -21,19 +21,11 @@ from tests.support import (
     Kind,
     activations,
     assert_within_contract,
+    guarded_matmul,
     kinds,
     seeds,
 )
 from tests.tilings import CUTE_PAIRS, MAIN_LOOPS, PAIR_TILINGS, TILINGS, cute, name, wgmma
-
-
-def guarded_matmul(a, packed, dtype, **options):
-    """Into the middle of a poisoned buffer, whose rim must come back untouched."""
-    buffer = torch.full((a.shape[0] + 2, packed[0].shape[0] + 16), torch.nan, dtype=dtype, device=DEVICE)
-    y = qmm.matmul(a, *packed, out=buffer[1:-1, 8:-8], **options).clone()
-    buffer[1:-1, 8:-8] = torch.nan
-    assert buffer.isnan().all()
-    return y
 
 
 @pytest.mark.parametrize(("backend", "config"), MAIN_LOOPS, ids=name)

@@ -8,13 +8,14 @@ import json
 import re
 import sys
 
+from bench import sass
 from qmm.backends import triton
 from qmm.backends.base import Config, Problem, Target
 from qmm.backends.candidates import Tiling
 from qmm.dispatch import resolve_act
 from qmm.formats import FORMATS
 from qmm.layouts.packing import describe
-from tests import sass
+from tests.hazards import clobbered_operands
 from tests.support import BF16, FP16, Kind
 
 SAMPLE = [
@@ -49,7 +50,7 @@ def facts(index, kind, act, m, target):
         "emulated": plan.emulated,
         "shared": product.metadata.shared,
         "mma": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma)[\w.:]*", assembly))),
-        "clobbered": sass.clobbered_operands(sass.disassemble(product.asm["cubin"])) if target.capability == 90 else [],
+        "clobbered": clobbered_operands(sass.disassemble(product.asm["cubin"])) if target.capability == 90 else [],
     }
 
 

@@ -2,13 +2,18 @@
 
 import dataclasses
 import importlib
+import math
 import os
+import warnings
 from typing import cast
+
+import torch
 
 from qmm.backends.base import Backend, Config, Plan, Problem
 from qmm.errors import UnsupportedError, one_of
 
 NAMES = ("cute", "triton", "reference")  # fastest first
+_MOST_SUGGESTIONS = 10
 
 
 def get(name: str) -> Backend:
@@ -44,7 +49,39 @@ def choose(problem: Problem, backend: str, config: Config) -> Plan:
         if isinstance(plan, Plan):
             return dataclasses.replace(plan, passed_over=passed_over)
         # A config is forced on the backend that would serve the call; it never selects another.
-        if backend != "auto" or (config != Config() and isinstance(_plan_on(name, problem, Config()), Plan)):
+        if config != Config() and isinstance(_plan_on(name, problem, Config()), Plan):
+            raise UnsupportedError(
+                f"the {name} backend cannot serve this call: {plan}{_suggest(name, problem, config)}"
+            )
+        if backend != "auto":
             raise UnsupportedError(f"the {name} backend cannot serve this call: {plan}")
         passed_over[name] = plan
     raise AssertionError("the reference serves every valid call")
+
+
+def _suggest(name: str, problem: Problem, wanted: Config) -> str:
+    """The tiles that work, or the nearest of them, as the end of a sentence."""
+    configs, depths = get(name).supported(problem), dict[tuple[int, int], set[int]]()
+    for config in [config for config in configs if config.kernel == wanted.kernel] or configs:
+        depths.setdefault((config.tile_m or 0, config.tile_n or 0), set()).add(config.tile_k or 0)
+
+    def distance(tile: tuple[int, int]) -> float:
+        return sum(
+            abs(math.log(has / (wants or has))) for has, wants in zip(tile, (wanted.tile_m, wanted.tile_n), strict=True)
+        )
+
+    nearest = sorted(sorted(depths, key=distance)[:_MOST_SUGGESTIONS])
+    tiles = ", ".join(f"{m}x{n}x{'/'.join(map(str, sorted(depths[m, n])))}" for m, n in nearest)
+    more = ", and others in qmm.supported_configs" * (len(depths) > len(nearest))
+    return f"; as tile_m x tile_n x tile_k, these work: {tiles}{more}" if tiles else ""
+
+
+def choose_and_try(problem: Problem, backend: str, config: Config, device: torch.device) -> tuple[Plan, bool]:
+    """A plan, and whether it is final: its kernel has passed any trial that it needs."""
+    plan = choose(problem, backend, config)
+    try:
+        return plan, get(plan.backend).vouch(problem, plan, device)
+    except UnsupportedError as mismatch:
+        other = choose(problem, backend, config)  # which now passes that kernel over, or raises
+        warnings.warn(f"qmm uses {other.backend} instead of {plan.backend}: {mismatch}", RuntimeWarning, stacklevel=5)
+        return other, True

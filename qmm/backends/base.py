@@ -150,7 +150,7 @@ Launcher = Callable[[Input, int, Packed, Scales, torch.Tensor | None, torch.Tens
 
 
 class Backend(Protocol):
-    """A module of these functions. The first two compile nothing."""
+    """A module of these functions. The first three compile nothing."""
 
     def unavailable(self, target: Target) -> str | None:
         """Why nothing can run on `target`, if so."""
@@ -158,7 +158,13 @@ class Backend(Protocol):
     def plan(self, problem: Problem, config: Config) -> Plan:
         """Complete `config`, or raise `UnsupportedError`."""
 
+    def supported(self, problem: Problem) -> list[Config]:
+        """Every tile that `plan` accepts."""
+
     def precompile(self, problem: Problem, plan: Plan) -> None:
         """Fill the disk cache, with no GPU."""
+
+    def vouch(self, problem: Problem, plan: Plan, device: torch.device) -> bool:
+        """Try a kernel that is new to this hardware. False if that must wait; `UnsupportedError` if it is wrong."""
 
     def launcher(self, problem: Problem, plan: Plan) -> Launcher: ...

@@ -9,6 +9,10 @@ from qmm.errors import HALF_DTYPES, UnsupportedError, one_of
 from qmm.formats import round_up
 
 
+class TooLarge(UnsupportedError):
+    """A well-formed tile that the card has no room for."""
+
+
 @dataclass(frozen=True)
 class Tiling:
     """A `Config` with nothing left open, except that a backend may leave the stages to be settled."""
@@ -29,6 +33,11 @@ class Tiling:
     @property
     def config(self) -> Config:
         return Config(**dataclasses.asdict(self))
+
+    @property
+    def tile(self) -> Config:
+        """The config with the split left open, since that depends on the shape."""
+        return dataclasses.replace(self.config, split_k=None)
 
 
 def planning_tokens(m: int) -> int:
@@ -54,10 +63,23 @@ def require(tiling: Tiling, name: str, choices: Iterable[int | str], condition: 
 
 def require_shared_memory(tiling: Tiling, needed: int, available: int) -> None:
     if needed > available:
-        raise UnsupportedError(
-            f"a tile of {tiling.tile_m} tokens by {tiling.tile_n} features in {tiling.stages} stages needs "
-            f"{needed:,} bytes of shared memory, and {available:,} are available"
+        raise TooLarge(
+            f"a tile of {tiling.tile_m} tokens by {tiling.tile_n} features by {tiling.tile_k} columns in "
+            f"{tiling.stages} stages needs {needed:,} bytes of shared memory, and {available:,} are available"
         )
+
+
+def working(
+    candidates: Iterable[Tiling], settle: Callable[[Tiling], Tiling]
+) -> tuple[list[Tiling], list[UnsupportedError]]:
+    """The settled candidates, and the refusals of the rest."""
+    settled, refusals = [], []
+    for candidate in candidates:
+        try:
+            settled.append(settle(candidate))
+        except UnsupportedError as refusal:
+            refusals.append(refusal)
+    return list(dict.fromkeys(settled)), refusals
 
 
 def ranked(
@@ -69,13 +91,10 @@ def ranked(
     def changes(tiling: Tiling) -> int:
         return sum(getattr(tiling, name) != value for name, value in given.items())
 
-    working, refusals = [], []
-    # If nothing works, the reason of the candidate nearest to the request is the one that helps.
-    for candidate in sorted(candidates, key=changes):
-        try:
-            working.append(settle(dataclasses.replace(candidate, **given) if given else candidate))  # type: ignore[arg-type]
-        except UnsupportedError as refusal:
-            refusals.append(refusal)
-    if not working:
-        raise refusals[0]
-    return sorted(dict.fromkeys(working), key=cost)
+    nearest_first = sorted(candidates, key=changes)
+    settled, refusals = working(dict.fromkeys(dataclasses.replace(x, **given) for x in nearest_first), settle)  # type: ignore[arg-type]
+    if (
+        not settled
+    ):  # the reason of the candidate that got furthest, and is nearest to the request, is the one that helps
+        raise max(refusals, key=lambda refusal: isinstance(refusal, TooLarge))
+    return sorted(settled, key=cost)

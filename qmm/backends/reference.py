@@ -20,8 +20,16 @@ def plan(problem: Problem, config: Config) -> Plan:
     return Plan("reference", "torch", emulated=problem.act is not None)
 
 
+def supported(problem: Problem) -> list[Config]:
+    return []
+
+
 def precompile(problem: Problem, plan: Plan) -> None:
     """There is nothing to compile."""
+
+
+def vouch(problem: Problem, plan: Plan, device: torch.device) -> bool:
+    return True
 
 
 def launcher(problem: Problem, plan: Plan) -> Launcher:

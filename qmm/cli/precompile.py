@@ -2,23 +2,15 @@
 
 import argparse
 import dataclasses
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
-from qmm import backends
-from qmm.backends.base import Config, Plan, Problem, Target
-from qmm.backends.candidates import planning_tokens
-from qmm.cli import options
-from qmm.dispatch import resolve_act
+from qmm.backends.base import Problem, Target
+from qmm.cli import kernels, options
 from qmm.formats import FORMATS
 from qmm.tensors.packed import Spec, dtype_name
-
-_MOST_TOKENS = 32768
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,50 +40,24 @@ def _target(arguments: argparse.Namespace) -> Target:
 
 def _problems(arguments: argparse.Namespace) -> list[Problem]:
     kind, dtype, target = FORMATS[arguments.format], options.DTYPES[arguments.dtype], _target(arguments)
-    group = kind.resolve_group_size(arguments.group_size)
     if arguments.zeros and not (kind.element.is_integer and kind.scale == "float"):
         raise ValueError(f"--zeros is for int4 and int8 only, got it with {kind.name}")
     if arguments.scale_dtype and kind.scale != "float":
         raise ValueError(f"--scale-dtype is for formats with float scales only, got it with {kind.name}")
-    usual = torch.uint8 if kind.scale != "float" else dtype if isinstance(group, int) else torch.float32
-    scale_dtype, out_dtype = (
-        options.DTYPES.get(arguments.scale_dtype, usual),
-        options.DTYPES.get(arguments.out_dtype, dtype),
-    )
-    tokens = sorted(set(map(planning_tokens, range(1, _MOST_TOKENS + 1))))
-    specs = [Spec(kind.name, n, k, group, dtype_name(scale_dtype), arguments.zeros) for n, k in arguments.shape]
-    return [
-        Problem(spec, m, dtype, out_dtype, target, *resolve_act(spec, arguments.act, None))
-        for spec in specs
-        for m in arguments.m or tokens
-    ]
-
-
-def _compile(problem: Problem, plan: Plan) -> None:
-    backends.get(plan.backend).precompile(problem, plan)
-    if problem.act is not None:
-        from qmm.backends.triton import activations
-
-        activations.precompile(problem)
+    out_dtype, problems = options.DTYPES.get(arguments.out_dtype, dtype), []
+    for n, k in arguments.shape:
+        spec = Spec.usual(kind.name, n, k, arguments.group_size, dtype, arguments.act)
+        scale_dtype = dtype_name(options.DTYPES[arguments.scale_dtype]) if arguments.scale_dtype else spec.scale_dtype
+        spec = dataclasses.replace(spec, scale_dtype=scale_dtype, zeros=arguments.zeros)
+        problems += kernels.problems(spec, arguments.m, dtype, out_dtype, target)
+    return problems
 
 
 def run(arguments: argparse.Namespace) -> int:
-    work: dict[object, tuple[Problem, Plan]] = {}
-    for problem in _problems(arguments):
-        plan = backends.choose(problem, backends.requested(None), Config())
-        if plan.config is None:
-            raise ValueError(f"there is nothing to compile, since the plan is {plan}".replace("\n", "; "))
-        # How many ways K is split is a run-time value.
-        kernel = dataclasses.replace(plan.config, split_k=min(2, plan.config.split_k or 1))
-        work.setdefault(
-            (plan.backend, kernel, problem.spec if plan.backend == "triton" or problem.act else None), (problem, plan)
-        )
-    for backend, reason in {name: why for _, plan in work.values() for name, why in plan.passed_over.items()}.items():
+    work = kernels.distinct(_problems(arguments))
+    for backend, reason in {name: why for _, plan in work for name, why in plan.passed_over.items()}.items():
         print(f"Not {backend}: {reason}.")
-    with ProcessPoolExecutor(min(arguments.jobs, len(work)), multiprocessing.get_context("spawn")) as pool:
-        futures = [pool.submit(_compile, *job) for job in work.values()]
-        for future in tqdm(as_completed(futures), total=len(futures), unit="kernel"):
-            future.result()
-    used = " and ".join(sorted({plan.backend for _, plan in work.values()}))
+    kernels.compile_all(work, arguments.jobs)
+    used = " and ".join(sorted({plan.backend for _, plan in work}))
     print(f"{len(work)} {used} kernel{'s' * (len(work) > 1)} ready for {arguments.arch}.")
     return 0

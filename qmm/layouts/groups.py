@@ -1,10 +1,10 @@
 """The scales, offsets and zero points that a main loop reads, as one record for each strip and K tile.
 
 Records are uint8 [N/64 blocks, K/128 tiles, 4 strips, record bytes]. A record has a section each for scales, offsets
-and zeros, ordered [8 row pairs, groups in the tile, 2 rows], so a lane gets all of a section with one load. A block-scaled MMA
-takes one row's scales in a word, so for that the order is [8 row pairs, 2 rows, groups in the tile].
-Values keep their dtype. A group that is no divisor of 128 is repeated in groups that are, and values that hold for a
-whole row take one tile, which every step reads.
+and zeros, ordered [8 row pairs, groups in the tile, 2 rows], so a lane gets all of a section with one load. A
+block-scaled MMA takes one row's scales in a word, so for that the last two axes are swapped. Values keep their dtype.
+A group that is no divisor of 128 is repeated in groups that are, and values that hold for a whole row take one tile,
+which every step reads.
 """
 
 import math

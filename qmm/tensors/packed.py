@@ -8,7 +8,7 @@ from typing import Self
 
 import torch
 
-from qmm.formats import FORMATS, Format, GroupSize
+from qmm.formats import FORMATS, Format, GroupSize, weight_format
 from qmm.tensors.bundle import Bundle, Device
 
 
@@ -31,6 +31,14 @@ class Spec:
     group_index: str | None = None  # "even" if every group has its nominal size, else "uneven"
     act: str | None = None
     act_scale: bool = False
+
+    @staticmethod
+    def usual(format: str, n: int, k: int, group_size: GroupSize | None, dtype: torch.dtype, act: str | None) -> "Spec":
+        """As `quantize` makes it from a weight of `dtype`, as far as a kernel can tell."""
+        kind = weight_format(format)
+        group = kind.resolve_group_size(group_size)
+        scales = torch.uint8 if kind.scale != "float" else dtype if isinstance(group, int) else torch.float32
+        return Spec(format, n, k, group, dtype_name(scales), act=act)
 
     @property
     def kind(self) -> Format:

@@ -1,45 +1,87 @@
-"""CuTe-DSL kernels for Hopper, launched from a disk cache. Nothing here imports the DSL unless it must compile."""
+"""CuTe-DSL kernels, launched from a disk cache. Nothing here imports the DSL unless it must compile."""
+
+import sys
 
 import torch
 
+from qmm.backends import trial
 from qmm.backends.base import Config, Input, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
-from qmm.backends.cute import cache, planner
-from qmm.backends.cute.kernels.variants import BIAS_KINDS
-from qmm.errors import UnsupportedError
+from qmm.backends.cute import cache, passes, planner, tilings
+from qmm.backends.cute.kernels.variants import BIAS_KINDS, PARTIAL_FEATURES, Variant, WarpTiled
+from qmm.errors import UnsupportedError, one_of
+from qmm.formats import round_up
 from qmm.layouts.groups import record_tiles
 from qmm.tensors.packed import Packed, Scales
 
-ARCH = "sm_90a"
+ARCHES = {
+    "sm_80": "sm_80",
+    "sm_86": "sm_86",
+    "sm_89": "sm_89",
+    "sm_90": "sm_90a",
+    "sm_120": "sm_120a",
+    "sm_121": "sm_121a",
+}
+_TESTED_ARCH = "sm_90a"
 _BIAS_KINDS = {getattr(torch, name): kind for name, kind in BIAS_KINDS.items()}
 
 
 def unavailable(target: Target) -> str | None:
-    if target.arch != "sm_90":
-        return f"it needs a Hopper GPU (sm_90), got {target.arch}"
+    if target.arch not in ARCHES:
+        return f"it needs a GPU of {one_of(ARCHES)}, got {target.arch}".replace("'", "")
     if torch.version.cuda is not None and int(torch.version.cuda.split(".")[0]) < 13:
         return f"it needs a torch built for CUDA 13, got one for CUDA {torch.version.cuda}"
     return cache.missing_runtime()
 
 
+def kernel_of(problem: Problem, plan: Plan) -> tuple[Variant, str]:
+    """What the cache knows a kernel by."""
+    return tilings.variant(problem, Tiling.of(plan.config)), ARCHES[problem.target.arch]
+
+
 def plan(problem: Problem, config: Config) -> Plan:
     tiling = planner.rank(problem, config)[0]
-    if (reason := cache.missing_compiler()) and not cache.holds(planner.variant(problem, tiling), ARCH):
+    chosen = Plan("cute", tiling.kernel, tiling.config)
+    if reason := passes.failures.get(kernel_of(problem, chosen)):
+        raise UnsupportedError(reason)
+    if (reason := cache.missing_compiler()) and not cache.holds(*kernel_of(problem, chosen)):
         raise UnsupportedError(f"this kernel is not in {cache.directory()} (see qmm precompile), and {reason}")
-    return Plan("cute", tiling.kernel, tiling.config)
+    return chosen
+
+
+def supported(problem: Problem) -> list[Config]:
+    return [tiling.tile for tiling in planner.supported(problem)]
 
 
 def precompile(problem: Problem, plan: Plan) -> None:
-    cache.ensure(planner.variant(problem, Tiling.of(plan.config)), ARCH)
+    cache.ensure(*kernel_of(problem, plan))
+
+
+def vouch(problem: Problem, plan: Plan, device: torch.device) -> bool:
+    kernel, arch = kernel_of(problem, plan)
+    if arch == _TESTED_ARCH or passes.has_passed(kernel, arch, device):
+        return True
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return False
+    error, allowed = trial.error(sys.modules[__name__], problem, plan, device), trial.allowed_error(problem)
+    if not error <= allowed:
+        reason = passes.failures[kernel, arch] = (
+            f"its {plan.kernel} kernel was off by {error:.2g} on a trial input where {allowed:.2g} is allowed; "
+            "please report the output of qmm selftest"
+        )
+        raise UnsupportedError(reason)
+    passes.record(kernel, arch, device)
+    return True
 
 
 def launcher(problem: Problem, plan: Plan) -> Launcher:
-    tiling, weight = Tiling.of(plan.config), problem.weight
-    kernel, split_k = planner.variant(problem, tiling), tiling.split_k
-    function, current_stream = cache.load(kernel, ARCH), torch._C._cuda_getCurrentRawStream
+    (kernel, arch), split_k, weight = kernel_of(problem, plan), Tiling.of(plan.config).split_k, problem.weight
+    function, current_stream = cache.load(kernel, arch), torch._C._cuda_getCurrentRawStream
     work = (split_k, planner.grid(problem, kernel, split_k), planner.prefetch_tiles(problem, kernel, split_k))
     sizes = (problem.m, weight.n, weight.k, record_tiles(weight), *work)
     out_size, device = problem.out_dtype.itemsize, problem.target.index
+    has_partials = isinstance(kernel, WarpTiled) and kernel.split
+    partials_shape = (split_k, problem.m, round_up(weight.n, PARTIAL_FEATURES))
 
     def launch(
         a: Input,
@@ -55,6 +97,7 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
         else:
             tile_scales = 0 if a._group_scales is None else a._group_scales.data_ptr()
             tokens = (a._codes.data_ptr(), a_stride, a._token_scales.data_ptr(), tile_scales)
+        partials = out.new_empty(partials_shape, dtype=torch.float32) if has_partials else None
         function(
             *tokens,
             b_packed._words.data_ptr(),
@@ -65,6 +108,7 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
             0 if bias is None else _BIAS_KINDS[bias.dtype],
             out.data_ptr(),
             out_size * out_stride,
+            0 if partials is None else partials.data_ptr(),
             *sizes,
             current_stream(device),
         )

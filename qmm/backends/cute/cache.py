@@ -23,7 +23,7 @@ from qmm.errors import UnsupportedError
 
 _PACKAGE = Path(__file__).parents[2]
 _SOURCES = (
-    "backends/cute/kernels/*.py",
+    "backends/cute/kernels/**/*.py",
     "layouts/fragments.py",
     "layouts/groups.py",
     "layouts/rows.py",
@@ -102,17 +102,21 @@ def ensure(variant: Variant, arch: str) -> Path:
     return entry
 
 
-def _build(variant: Variant, arch: str, entry: Path) -> None:
+def runtime_archive() -> Path:
+    """What a kernel's host code is linked with."""
     from cutlass.cute.export.aot_config import get_libdir
 
+    return Path(get_libdir(), "libcuda_dialect_runtime_static.a")
+
+
+def _build(variant: Variant, arch: str, entry: Path) -> None:
     from qmm.backends.cute.kernels.entry import compile_object
 
     entry.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".building-") as folder:
         kernel, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
         compile_object(variant, arch, kernel)
-        runtime = Path(get_libdir(), "libcuda_dialect_runtime_static.a")
-        subprocess.run([_linker(), "-shared", "-s", "-o", library, kernel, runtime], check=True)
+        subprocess.run([_linker(), "-shared", "-s", "-o", library, kernel, runtime_archive()], check=True)
         versions = {"dsl": importlib.metadata.version("nvidia-cutlass-dsl"), "ffi": _ffi_version()}
         body = (
             library.read_bytes()

@@ -52,7 +52,7 @@ class Prices(NamedTuple):
     exchanged: float = 0.145
 
 
-def _decode_instructions(encoding: Encoding, narrow: bool) -> float:
+def decode_instructions(encoding: Encoding, narrow: bool) -> float:
     """For one strip of one K tile."""
     kind = encoding.kind
     if narrow:
@@ -93,7 +93,7 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
     promoted = isinstance(kernel, Wgmma) and kernel.promotes
     return Workload(
         tensor=units * max(kernel.tile_m, 8) * (2 if kernel.narrow else 4 if wgmma else 6),
-        decode=units * _decode_instructions(kernel.encoding, kernel.narrow),
+        decode=units * decode_instructions(kernel.encoding, kernel.narrow),
         promote=units * kernel.tile_m * promoted * (1 if problem.act_group is None else 2),
         steps=load * k_tiles * (kernel.warps if wgmma else 1) / 4 / 1000,
         steps_alone=load * k_tiles / 1000 * (together * kernel.warps == 4) * (1 if wgmma else kernel.strips / 4),

@@ -32,6 +32,10 @@ def plan(problem: Problem, config: Config) -> Plan:
     return Plan("triton", kernel, tiling.config, emulated=problem.act is not None and mma == "bfloat16")
 
 
+def supported(problem: Problem) -> list[Config]:
+    return [tiling.tile for tiling in planner.supported(problem)]
+
+
 def _weight(encoding: Encoding) -> Weight:
     kind, starts = encoding.kind, {name: start for name, (start, _) in encoding.sections.items()}
     scale = kind.scale if encoding.scale_dtype == "uint8" else encoding.scale_dtype
@@ -80,6 +84,10 @@ def precompile(problem: Problem, plan: Plan) -> None:
     for bias_dtype in (None, problem.dtype):
         for program in product_programs(problem, Tiling.of(plan.config), bias_dtype, problem.weight.n % 8 == 0):
             program.compile()
+
+
+def vouch(problem: Problem, plan: Plan, device: torch.device) -> bool:
+    return True
 
 
 def launcher(problem: Problem, plan: Plan) -> Launcher:

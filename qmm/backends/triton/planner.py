@@ -1,6 +1,7 @@
 """Which MMA and which tiles the Triton kernel uses: pure functions of shape, format and target."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Literal
 
@@ -12,6 +13,7 @@ from qmm.backends.candidates import (
     require,
     require_kernel_input,
     require_shared_memory,
+    working,
 )
 from qmm.elements import E2M1, E4M3, E5M2, INT4
 from qmm.errors import UnsupportedError
@@ -20,6 +22,7 @@ from qmm.layouts.groups import TILE_K
 from qmm.tensors.packed import dtype_name
 
 Mma = Literal["bfloat16", "float16", "int8", "fp8", "scaled"]
+_TILE_MS, _TILE_NS = (16, 32, 64, 128, 256), (64, 128, 256)
 
 
 def _has_block_scaled_mma(problem: Problem) -> bool:
@@ -74,8 +77,8 @@ def _shared_bytes(problem: Problem, tiling: Tiling) -> int:
 def _settle(problem: Problem, tiling: Tiling) -> Tiling:
     if tiling.kernel != "dot":
         raise UnsupportedError(f"kernel must be 'dot' on the triton backend, got {tiling.kernel!r}")
-    require(tiling, "tile_m", (16, 32, 64, 128, 256))
-    require(tiling, "tile_n", (128,) if mma(problem) == "scaled" else (64, 128, 256))
+    require(tiling, "tile_m", _TILE_MS)
+    require(tiling, "tile_n", (128,) if mma(problem) == "scaled" else _TILE_NS)
     require(tiling, "tile_k", _tile_ks(problem))
     require(tiling, "warps", (4, 8))
     if tiling.split_k > (most := min(64, ceil_div(problem.weight.k, tiling.tile_k))):
@@ -118,3 +121,8 @@ def _candidates(problem: Problem) -> Iterator[Tiling]:
 def rank(problem: Problem, config: Config) -> list[Tiling]:
     require_kernel_input(problem)
     return ranked(_candidates(problem), config, functools.partial(_settle, problem), lambda tiling: 0)
+
+
+def supported(problem: Problem) -> list[Tiling]:
+    sizes = itertools.product(_TILE_MS, _TILE_NS, _tile_ks(problem), (4, 8))
+    return working((Tiling("dot", *size, stages=2) for size in sizes), functools.partial(_settle, problem))[0]

@@ -8,7 +8,6 @@ the right value times a fixed power of two, the gap. The plain decoder removes t
 from dataclasses import dataclass
 
 import torch
-from cutlass import Float32
 
 from qmm.backends.cute.kernels import ptx
 from qmm.backends.cute.kernels.ptx import word
@@ -21,6 +20,7 @@ BYTES = 0x01010101
 _MANTISSA_BITS = {"bfloat16": 7, "float16": 10}
 _BIAS = {"bfloat16": 127, "float16": 15}
 _BF16_SUBNORMAL_GAP = 133
+_LARGEST_FP32 = 0x7F7FFFFF
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,14 @@ def constant(dtype, low, high=None):
 
 
 def load_codes(encoding, address, lane):
-    """This lane's words of the strip and chunk at a shared address. Six-bit codes come back a byte each, at its top."""
+    """This lane's words of the strip and chunk at a shared address.
+
+    Six-bit codes, and four-bit ones that were packed for a block-scaled MMA, come back a byte each, at its top.
+    """
     bits = encoding.kind.element.bits
+    if bits == 4 and encoding.block_scaled:
+        owners = [ptx.load("shared", address + 16 * ((lane & -4) + (lane >> 1 & 1)) + 32 * i, 16) for i in range(2)]
+        return [owners[step & 1][(step & 2) + row] << (4 - 4 * (lane & 1)) for step in range(4) for row in range(2)]
     if bits != 6:
         return [x for plane in range(bits // 4) for x in ptx.load("shared", address + 512 * plane + 16 * lane, 16)]
     words = []
@@ -61,6 +67,10 @@ def load_record(encoding, address, lane):
     for name, (start, dtype) in encoding.sections.items():
         nbytes = 2 * encoding.groups_per_tile * dtype.itemsize
         record[name] = ptx.load("shared", address + start + nbytes * (lane >> 2), nbytes)
+    if encoding.block_scaled and record:  # interleave the two rows, as in every other record
+        words = record["scales"]
+        rows = zip(words[: len(words) // 2], words[len(words) // 2 :], strict=True)
+        record["scales"] = [ptx.permute(*both, selector) for both in rows for selector in (0x5140, 0x7362)]
     return record
 
 
@@ -98,8 +108,9 @@ def _place_e2m1(x, dtype):
     return [pair & word(0x8E00 * BOTH) for pair in spread]
 
 
-def _place_float(element, dtype, words, step):
-    if element == E2M1:
+def _place_float(decoder, words, step):
+    dtype, element = decoder.dtype, decoder.element
+    if element == E2M1 and not decoder.encoding.block_scaled:
         return _place_e2m1(words[step], dtype)
     mantissa = _MANTISSA_BITS[dtype]
     magnitude = (element.high_bit - 1) << (mantissa - element.mantissa_bits)
@@ -150,7 +161,7 @@ def _round_to_e4m3(dtype, pair):
     """Nearest-even to four significant bits. Smaller products than E4M3's normal ones are exact already."""
     dropped = _MANTISSA_BITS[dtype] - E4M3.mantissa_bits
     rounded = pair + (ptx.shift_right(pair, dropped) & BOTH) + ((1 << (dropped - 1)) - 1) * BOTH
-    return ptx.pair_clamp(
+    return ptx.clamp(
         dtype, rounded & word((0xFFFF >> dropped << dropped & 0xFFFF) * BOTH), constant(dtype, E4M3.largest)
     )
 
@@ -161,7 +172,7 @@ def _plain(decoder, words, step, record, group, pre):
         pairs = _integers(decoder, words, step, _byte_pair(record["zeros"], group) if encoding.zeros else None)
     else:
         gap = constant(dtype, 2.0 ** _gap(element, dtype))
-        pairs = [ptx.pair_mul(dtype, pair, gap) for pair in _place_float(element, dtype, words, step)]
+        pairs = [ptx.pair_mul(dtype, pair, gap) for pair in _place_float(decoder, words, step)]
     if encoding.scale_dtype is None:
         return pairs
 
@@ -180,15 +191,11 @@ def _plain(decoder, words, step, record, group, pre):
             for i, pair in enumerate(pairs)
         ]
     # The offset cancels much of the product, so neither may be rounded first.
-    scales, offsets = [_finite(x) for x in normalized("scales")], normalized("offsets")
+    scales, offsets = [ptx.clamp("float32", x, _LARGEST_FP32) for x in normalized("scales")], normalized("offsets")
     return [
         ptx.to_pair(dtype, *(x * scales[i % 2] + offsets[i % 2] for x in ptx.from_pair(dtype, pair)))
         for i, pair in enumerate(pairs)
     ]
-
-
-def _finite(x):
-    return ptx.asm("min.xorsign.abs.f32 $0, $1, 0f7F7FFFFF;", x, returns=[Float32], pure=True)[0]
 
 
 def _folded_scales(decoder, record, group, gaps):
@@ -213,7 +220,7 @@ def _folded(decoder, words, step, record, group):
     dtype, element = decoder.dtype, decoder.element
     if not element.is_integer:
         scales = _folded_scales(decoder, record, group, [_gap(element, dtype)] * 2)
-        pairs = _place_float(element, dtype, words, step)
+        pairs = _place_float(decoder, words, step)
         return [ptx.pair_mul(dtype, pair, ptx.splat(scales, i % 2)) for i, pair in enumerate(pairs)]
     # Up to 255, the bits of a bf16 count multiples of 2^-133. So the second row's nibble can stay where it is.
     if element.bits == 4:

@@ -6,11 +6,18 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64
 
-from qmm.backends.cute.kernels import mma, wgmma
 from qmm.backends.cute.kernels.operands import Operands
+from qmm.backends.cute.kernels.sm80 import mma, multistage
+from qmm.backends.cute.kernels.sm90 import wgmma
+from qmm.backends.cute.kernels.sm120 import blockscaled
 from qmm.backends.cute.kernels.variants import Variant
 
-_LAUNCHES = {"mma": mma.launch, "wgmma": wgmma.launch}
+_LAUNCHES = {
+    "mma": mma.launch,
+    "multistage": multistage.launch,
+    "wgmma": wgmma.launch,
+    "blockscaled": blockscaled.launch,
+}
 
 
 @cute.jit
@@ -28,6 +35,7 @@ def qmm(
     bias_kind: Int32,
     out: Int64,
     out_stride: Int64,
+    partials: Int64,
     m: Int32,
     n: Int32,
     k: Int32,
@@ -38,12 +46,12 @@ def qmm(
     stream: CUstream,
 ):
     tensors = (a, a_stride, token_scales, tile_scales, words, groups, rows, foldable, bias, bias_kind, out, out_stride)
-    operands = Operands(*tensors, m, n, k, record_tiles, split_k, grid, prefetch_tiles)
+    operands = Operands(*tensors, partials, m, n, k, record_tiles, split_k, grid, prefetch_tiles)
     _LAUNCHES[variant.name](operands, variant, stream)
 
 
-def compile_object(variant: Variant, arch: str, target: Path) -> None:
+def compile_object(variant: Variant, arch: str, target: Path, more_options: str = "") -> None:
     arguments = [kind(0) for kind in Operands.__annotations__.values()]
-    options = f"--enable-tvm-ffi --gpu-arch {arch} --divmod-semantics=legacy"  # no operand is negative
+    options = f"--enable-tvm-ffi --gpu-arch {arch} --divmod-semantics=legacy {more_options}"  # no operand is negative
     compiled = cute.compile(qmm, variant, *arguments, cute.runtime.make_fake_stream(), options=options)
     compiled.export_to_c(str(target), function_name="qmm")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int32, Int64, const_expr
+from cutlass import Float32, Int32, Int64
 
 from qmm.backends.cute.kernels import ptx
 from qmm.backends.cute.kernels.variants import BIAS_KINDS
@@ -29,6 +29,7 @@ class Operands(NamedTuple):
     bias_kind: Int32
     out: Int64
     out_stride: Int64
+    partials: Int64
     m: Int32
     n: Int32
     k: Int32
@@ -71,6 +72,10 @@ def load_factors(p, variant, feature):
     return values[0::2], values[1::2]
 
 
+def load_token_scale(p, token):
+    return ptx.load("global", p.token_scales + 4 * Int64(cutlass.min(token, p.m - 1)), 4, Float32)[0]
+
+
 def load_foldable(p):
     return cute.arch.make_warp_uniform(ptx.load("global", p.foldable, 4)[0]) != 0
 
@@ -99,14 +104,24 @@ def finish_quad(sums, post, bias, token_scales=None):
     return [x * post[i // 2] + bias[i // 2] for i, x in enumerate(sums)]
 
 
-def _store_quads(p, dtype, token, feature, quads, paired):
-    size = 4 if dtype == "float32" else 2
+def _size(dtype):
+    return 4 if dtype == "float32" else 2
+
+
+def can_store(p, dtype, count):
+    """Whether `count` neighbouring features make one aligned store."""
+    return (Int32(p.out | p.out_stride) & (count * _size(dtype) - 1)) | (p.n & (count - 1)) == 0
+
+
+def store_quads_as(p, dtype, token, feature, quads, paired, stride=8):
+    """Store quads of one pair of features, for tokens that go up by `stride`."""
+    size = _size(dtype)
     first = p.out + Int64(token) * p.out_stride + Int64(feature) * size
     tokens_left = [cutlass.select_(feature + i < p.n, p.m - token, Int32(0)) for i in range(2)]
     addresses = [first, first + p.out_stride]
     for octet, quad in enumerate(quads):
         for odd, address in enumerate(addresses):
-            values, inside = quad[odd::2], [8 * octet + odd < left for left in tokens_left]
+            values, inside = quad[odd::2], [stride * octet + odd < left for left in tokens_left]
             if paired:
                 ptx.store("global", address, values if size == 4 else [ptx.to_pair(dtype, *values)], inside[0])
                 continue
@@ -115,14 +130,12 @@ def _store_quads(p, dtype, token, feature, quads, paired):
                     ptx.store("global", address + 4 * i, [value], inside[i])
                 else:
                     ptx.store_half(address + 2 * i, ptx.to_pair(dtype, value, value), inside[i])
-        addresses = [address + 8 * p.out_stride for address in addresses]
+        addresses = [address + stride * p.out_stride for address in addresses]
 
 
 @cute.jit
 def store_quads(p, variant: cutlass.Constexpr, token, feature, quads):
-    """Store quads of one pair of features, for tokens that go up by 8."""
-    pair_bytes = 8 if const_expr(variant.out_dtype == "float32") else 4
-    if (Int32(p.out | p.out_stride) & (pair_bytes - 1)) | (p.n & 1) == 0:
-        _store_quads(p, variant.out_dtype, token, feature, quads, True)
+    if can_store(p, variant.out_dtype, 2):
+        store_quads_as(p, variant.out_dtype, token, feature, quads, True)
     else:
-        _store_quads(p, variant.out_dtype, token, feature, quads, False)
+        store_quads_as(p, variant.out_dtype, token, feature, quads, False)

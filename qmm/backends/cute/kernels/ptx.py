@@ -4,9 +4,16 @@ import re
 
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass._mlir.dialects import llvm
+from cutlass.cutlass_dsl import CuTeDSL
 
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
 _PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
+
+
+def capability():
+    """Of the architecture that is being compiled for."""
+    arch = CuTeDSL._get_dsl().get_arch_enum()
+    return 10 * arch.major + arch.minor
 
 
 def word(value):
@@ -46,6 +53,10 @@ def _vector(first, count):
     return (f".v{count}", f"{{{names}}}") if count > 1 else ("", names)
 
 
+def address(pointer):
+    return Int32(pointer.toint())
+
+
 def shift_right(x, bits):
     return _compute(f"shr.u32 $0, $1, {bits};", x) if bits else x
 
@@ -77,16 +88,29 @@ def pair_fma(dtype, x, y, z):
     return _compute(f"fma.rn.{_PAIR_TYPES[dtype]} $0, $1, $2, $3;", x, y, z)
 
 
+def _has_only_fma(dtype):
+    return dtype == "bfloat16" and capability() < 90
+
+
 def pair_mul(dtype, x, y):
+    if _has_only_fma(dtype):
+        return pair_fma(dtype, x, y, 0x80008000)  # plus -0
     return _compute(f"mul.rn.{_PAIR_TYPES[dtype]} $0, $1, $2;", x, y)
 
 
 def pair_sub(dtype, x, y):
+    if _has_only_fma(dtype):
+        return pair_fma(dtype, y, 0xBF80BF80, x)  # times -1
     return _compute(f"sub.rn.{_PAIR_TYPES[dtype]} $0, $1, $2;", x, y)
 
 
-def pair_clamp(dtype, x, limit):
-    return _compute(f"min.xorsign.abs.{_PAIR_TYPES[dtype]} $0, $1, $2;", x, limit)
+def clamp(dtype, x, limit):
+    """Keep the magnitude of a pair, or of an fp32, at most `limit`, which is given as its bits."""
+    name, kind = (_PAIR_TYPES[dtype], Int32) if dtype in _PAIR_TYPES else ("f32", Float32)
+    if capability() >= 86:
+        return _compute(f"min.xorsign.abs.{name} $0, $1, $2;", x, limit, kind=kind)
+    sign = 0x80008000 if kind is Int32 else 0x80000000
+    return _compute(f"min.{name} $0, $1, $2; max.{name} $0, $0, $3;", x, limit, word(limit) ^ word(sign), kind=kind)
 
 
 def to_pair(dtype, low, high, saturate=False):
@@ -142,6 +166,13 @@ def mma(dtype, sums, fragment, tokens):
     return asm(text, *fragment, *tokens, *sums, returns=[Float32] * 4)
 
 
+def scaled_mma(form, sums, fragment, tokens, weight_scales, token_scales):
+    """`form` is the instruction's shape, kind and types. Each scale word starts with the scales that it uses."""
+    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}, {$14}, {0, 0}, {$15}, {0, 0}"
+    text = f"mma.sync.aligned.{form} {operands};"
+    return asm(text, *fragment, *tokens, *sums, weight_scales, token_scales, returns=[Float32] * 4)
+
+
 def cache_policy(read_once):
     """Weights that only one block reads should not push activations out of L2."""
     text = (
@@ -161,7 +192,7 @@ def copy_16_or_zeros(target, source, present, when):
 
 
 def copy_bulk(target, source, nbytes, barrier, policy):
-    text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$1], $2, [$3], $4;"
+    text = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$1], $2, [$3], $4;"
     asm(text, target, source, nbytes, barrier, policy)
 
 
@@ -171,6 +202,25 @@ def prefetch_bulk(source, nbytes, when=None):
 
 def prefetch_line(source):
     asm("prefetch.global.L2 [$0];", source)
+
+
+def fence_before_refill():
+    """Order this thread's reads of shared memory before the TMA writes that a later arrival allows."""
+    asm("fence.proxy.async.shared::cta;")
+
+
+def has_dependent_launch():
+    return capability() >= 90
+
+
+def wait_for_previous_kernel():
+    if has_dependent_launch():
+        asm("griddepcontrol.wait;")
+
+
+def launch_dependents():
+    if has_dependent_launch():
+        asm("griddepcontrol.launch_dependents;")
 
 
 def in_block(address, rank):

@@ -1,4 +1,4 @@
-"""Which output tiles and which part of K a block of the wgmma kernel works on."""
+"""Which output tiles and which part of K a block works on."""
 
 from typing import NamedTuple
 
@@ -29,13 +29,18 @@ def _extent(p, v):
     return (p.m + (v.tile_m - 1)) // v.tile_m, (p.n + (v.tile_n - 1)) // v.tile_n
 
 
-def schedule(p, v):
+def count(p, v):
     token_tiles, feature_tiles = _extent(p, v)
-    count, k_tiles = token_tiles * feature_tiles, operands.k_tiles(p)
+    return token_tiles * feature_tiles
+
+
+def schedule(p, v):
+    """Persistent blocks, or clusters that share a tile's K."""
+    tiles, k_tiles = count(p, v), operands.k_tiles(p)
     if not v.split:
-        return Schedule(cute.arch.block_idx()[0], count, p.grid, Int32(0), Int32(0), k_tiles)
+        return Schedule(cute.arch.block_idx()[0], tiles, p.grid, Int32(0), Int32(0), k_tiles)
     first, stride, rank = cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0], cute.arch.block_idx_in_cluster()
-    return Schedule(first, count, stride, rank, rank * k_tiles // p.split_k, (rank + 1) * k_tiles // p.split_k)
+    return Schedule(first, tiles, stride, rank, rank * k_tiles // p.split_k, (rank + 1) * k_tiles // p.split_k)
 
 
 def locate(p, v, index):

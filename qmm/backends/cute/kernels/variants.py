@@ -3,25 +3,33 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from qmm.formats import round_up
-from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
+from qmm.formats import FORMATS, ceil_div, round_up
+from qmm.layouts.fragments import BLOCK_ROWS, CHUNK_K, STRIP_ROWS
 from qmm.layouts.groups import TILE_K, Encoding
 
 QUAD_BYTES = 32 * 16  # a warp's fp32 sums for 16 features and 8 tokens
+STEP_BYTES = 32  # of a token's row, in one MMA
+PARTIAL_FEATURES = 8  # partial sums are [parts, M, N rounded up to this]
 LARGEST_CLUSTER = 8
-SM_SHARED_BYTES = 233_472
+SM_SHARED_BYTES = 233_472  # Hopper's
+SM120_SHARED_BYTES = 102_400
 RESERVED_SHARED_BYTES = 1024  # the driver's, in every block
 BIAS_KINDS = {"bfloat16": 1, "float16": 2, "float32": 3}  # 0 is no bias
+
+
+def _register_share(blocks: int, warps: int) -> int:
+    return min(248, 512 // -(-blocks * warps // 4) // 8 * 8)  # each of an SM's four schedulers has 512 a lane
 
 
 @dataclass(frozen=True)
 class Variant:
     name: ClassVar[str]
     encoding: Encoding
-    operand: str  # the MMA's: "bfloat16", "float16", "fp8" or "int8"
+    operand: str  # "bfloat16", "float16", or the format of quantized activations
     out_dtype: str
     tile_m: int
     tile_n: int
+    tile_k: int
     warps: int  # that multiply
     stages: int
 
@@ -30,21 +38,45 @@ class Variant:
         return self.tile_n // STRIP_ROWS
 
     @property
+    def blocks(self) -> int:
+        return self.tile_n // BLOCK_ROWS
+
+    @property
+    def k_tiles(self) -> int:
+        """That a stage reaches into."""
+        return ceil_div(self.tile_k, TILE_K)
+
+    @property
     def narrow(self) -> bool:
-        return self.operand in ("fp8", "int8")
+        return self.operand in FORMATS
+
+    @property
+    def operand_bits(self) -> int:
+        """As activations are stored."""
+        return 16 if not self.narrow else 4 if FORMATS[self.operand].element.bits == 4 else 8
+
+    @property
+    def code_words(self) -> int:
+        """The registers that `decode.load_codes` fills."""
+        return 4 if self.encoding.kind.element.bits == 4 and not self.encoding.block_scaled else 8
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one token in one stage."""
+        return self.tile_k * self.operand_bits // 8
 
     @property
     def activation_bytes(self) -> int:
         """Of one stage, as are the next two."""
-        return self.tile_m * TILE_K * (1 if self.narrow else 2)
+        return self.tile_m * self.row_bytes
 
     @property
     def code_bytes(self) -> int:
-        return self.strips * 2 * self.encoding.chunk_bytes
+        return self.strips * self.tile_k // CHUNK_K * self.encoding.chunk_bytes
 
     @property
     def record_bytes(self) -> int:
-        return self.strips * self.encoding.record_bytes
+        return self.strips * self.k_tiles * self.encoding.record_bytes
 
     @property
     def stage_bytes(self) -> int:
@@ -63,6 +95,15 @@ class Variant:
     def resident(self) -> int:
         """Blocks that an SM is sure to hold. With two, the next launch starts while this one finishes."""
         return min(self.fitting, 2 if self.warps <= 8 else 1)
+
+    @property
+    def fewest_registers(self) -> int:
+        """An estimate of what a multiplying thread needs if it is not to spill."""
+        raise NotImplementedError
+
+    @property
+    def register_budget(self) -> int:
+        return _register_share(self.resident, self.warps)
 
 
 @dataclass(frozen=True)
@@ -84,6 +125,10 @@ class Mma(Variant):
     def shared_bytes(self) -> int:
         return self.warps * self.ring_bytes
 
+    @property
+    def fewest_registers(self) -> int:
+        return 4 * (self.strips + 1) * self.token_octets + self.strips * (self.code_words + 4) + 32
+
 
 @dataclass(frozen=True)
 class Wgmma(Variant):
@@ -97,10 +142,6 @@ class Wgmma(Variant):
     @property
     def warpgroups(self) -> int:
         return self.warps // 4
-
-    @property
-    def blocks(self) -> int:
-        return self.tile_n // BLOCK_ROWS
 
     @property
     def blocks_per_warpgroup(self) -> int:
@@ -150,12 +191,16 @@ class Wgmma(Variant):
         sums = blocks * self.tile_m // 2
         if self.promotes:
             return sums + min(sums, 64) + 16 * blocks + 16
-        words = blocks * (self.encoding.kind.element.bits + self.encoding.record_bytes // 32)
+        words = blocks * (self.code_words + self.encoding.record_bytes // 32)
         return sums + 8 * batch * blocks + words + 32
 
     @property
+    def fewest_registers(self) -> int:
+        return self.registers(1)
+
+    @property
     def resident(self) -> int:
-        return 2 if self.fitting > 1 and self.registers(2) <= self._register_share(2, self.warps + 1) else 1
+        return 2 if self.fitting > 1 and self.registers(2) <= _register_share(2, self.warps + 1) else 1
 
     @property
     def donates_registers(self) -> bool:
@@ -170,7 +215,7 @@ class Wgmma(Variant):
     def register_budget(self) -> int:
         if self.donates_registers:
             return 160 if self.warpgroups == 3 else 252 - self.producer_registers // 2
-        return self._register_share(self.resident, self.warps + 1)
+        return _register_share(self.resident, self.warps + 1)
 
     @property
     def producer_registers(self) -> int:
@@ -182,6 +227,170 @@ class Wgmma(Variant):
         most = 2 if self.narrow else 4
         return next((batch for batch in (most, 2) if self.registers(batch) <= self.register_budget), 1)
 
-    @staticmethod
-    def _register_share(blocks: int, warps: int) -> int:
-        return min(248, 512 // -(-blocks * warps // 4) // 8 * 8)  # each of an SM's four schedulers has 512 a lane
+
+@dataclass(frozen=True)
+class WarpTiled(Variant):
+    """Each warp multiplies a rectangle of the tile with `mma.sync`."""
+
+    split: bool = False  # blocks share each tile's K, through partial sums
+
+    @property
+    def token_warps(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def slot_bytes(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.slot_bytes
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def warp_strips(self) -> int:
+        return self.strips * self.token_warps // self.warps
+
+    @property
+    def warp_octets(self) -> int:
+        return self.tile_m // self.octet_stride
+
+    @property
+    def octet_stride(self) -> int:
+        return 8 * self.token_warps
+
+    @property
+    def sums(self) -> int:
+        """Of one thread."""
+        return 4 * self.warp_strips * self.warp_octets
+
+    @property
+    def loads_ends_first(self) -> bool:
+        """Whether there are registers to hold the epilogue's inputs through the main loop, hiding their latency."""
+        return self.sums <= 32
+
+    @property
+    def panel_bytes(self) -> int:
+        """Tokens lie in shared memory in panels, with rows this long."""
+        return min(self.row_bytes, 128)
+
+    @property
+    def round_k(self) -> int:
+        """The columns of one pass of the main loop: whole K tiles, so that it knows where each scale is."""
+        return self.k_tiles * TILE_K
+
+
+@dataclass(frozen=True)
+class Multistage(WarpTiled):
+    """All warps fill a ring of stages. Warps that share tokens decode the same weights, so there are few of those."""
+
+    name = "multistage"
+
+    @property
+    def token_warps(self) -> int:
+        return ceil_div(self.tile_m, 64)
+
+    @property
+    def slot_bytes(self) -> int:
+        return round_up(self.stage_bytes, 128)
+
+    @property
+    def fewest_registers(self) -> int:
+        weights = 2 * self.code_words + max(2, self.encoding.record_bytes // 32)
+        return self.sums + 4 * self.warp_octets + self.warp_strips * weights + 40
+
+    @property
+    def resident(self) -> int:
+        return 2 if self.fewest_registers <= _register_share(2, self.warps) else 1
+
+
+@dataclass(frozen=True)
+class BlockScaled(WarpTiled):
+    """Warps multiply with the block-scaled instruction, fed by one producer warp."""
+
+    name = "blockscaled"
+    grouped_tokens: bool = False  # activations have a float scale for each K tile
+    block_scales: bool = False  # neighbouring features have the same float scales
+
+    @property
+    def token_warps(self) -> int:
+        """As many as leave a warp four strips, whose outputs are a whole line of memory."""
+        return max(1, min(self.tile_m // 32, 4 * self.warps // self.strips))
+
+    @property
+    def step_k(self) -> int:
+        return 8 * STEP_BYTES // self.operand_bits
+
+    @property
+    def steps_per_stage(self) -> int:
+        return self.tile_k // self.step_k
+
+    @property
+    def scale(self) -> str:
+        """The type of the MMA's scales."""
+        return "e4m3" if FORMATS[self.operand].scale == "e4m3" else "e8m0"
+
+    @property
+    def scale_k(self) -> int:
+        return 16 if self.scale == "e4m3" else 32
+
+    @property
+    def instruction(self) -> str:
+        kind = "mxf8f6f4" if self.operand_bits == 8 else "mxf4nvf4" if self.scale == "e4m3" else "mxf4"
+        types = f"f32.{self.encoding.kind.element.name}.{FORMATS[self.operand].element.name}.f32.u{self.scale}"
+        return f"m16n8k{self.step_k}.row.col.kind::{kind}.block_scale.scale_vec::{self.step_k // self.scale_k}X.{types}"
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each K tile's sum is multiplied by float scales."""
+        return FORMATS[self.operand].scale == "float" and (self.grouped_tokens or self.encoding.scale_dtype is not None)
+
+    @property
+    def scale_tile_bytes(self) -> int:
+        """The one-byte scales of 128 tokens in one K tile."""
+        return 0 if FORMATS[self.operand].scale == "float" else 128 * TILE_K // self.scale_k
+
+    @property
+    def token_scale_bytes(self) -> int:
+        return self.k_tiles * (
+            4 * self.tile_m if self.grouped_tokens else ceil_div(self.tile_m, 128) * self.scale_tile_bytes
+        )
+
+    @property
+    def stage_bytes(self) -> int:
+        return super().stage_bytes + self.token_scale_bytes
+
+    @property
+    def slot_bytes(self) -> int:
+        """A stage and its barriers, up to where the swizzle repeats."""
+        return round_up(self.stage_bytes + 16, 8 * self.panel_bytes)
+
+    @property
+    def donates_registers(self) -> bool:
+        """Whether the producer is a whole warpgroup, which can hand its registers to the others."""
+        return self.warps == 8
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps + (128 if self.donates_registers else 32)
+
+    @property
+    def loads_ends_first(self) -> bool:
+        return self.sums * (1 + self.promotes) <= 64
+
+    @property
+    def resident(self) -> int:
+        return (
+            1 if self.donates_registers or 2 * (self.shared_bytes + RESERVED_SHARED_BYTES) > SM120_SHARED_BYTES else 2
+        )
+
+    @property
+    def fewest_registers(self) -> int:
+        return self.sums * (1 + self.promotes) + 10 * self.warp_strips + 5 * self.warp_octets + 24
+
+    @property
+    def register_budget(self) -> int:
+        return 232 if self.donates_registers else _register_share(self.resident, self.warps + 1)

@@ -104,7 +104,11 @@ def _emit(x, start, sound, token_scale, codes, group_scales, m, k, v: tl.constex
         if v.tokens.scale == "float32":
             place = group.to(tl.int64) * (tl.cdiv(m, 4) * 4) + token
         else:
-            place, stored, groups = tiled_place(token, group, k, v), tl.where(group < groups, stored, 0), tiled_groups(k, v)
+            place, stored, groups = (
+                tiled_place(token, group, k, v),
+                tl.where(group < groups, stored, 0),
+                tiled_groups(k, v),
+            )
         tl.store(group_scales + place, stored, (run % together == 0) & (group < groups))
     stored_codes = _encode(units, v)
     if v.tokens.element.bits == 4:

@@ -167,11 +167,12 @@ def kernel(p, v: Constexpr):
         block // token_tiles * v.strips,
     )
     sources = _sources(p, v, warp)
-    _prefetch(p, v, warp)
-    cute.arch.griddepcontrol_wait()
+    if const_expr(ptx.has_dependent_launch()):
+        _prefetch(p, v, warp)
+    ptx.wait_for_previous_kernel()
     for stage in cutlass.range_constexpr(v.stages):
         _fetch(p, v, warp, sources, index + stage * v.warps, stage)
-    cute.arch.griddepcontrol_launch_dependents()
+    ptx.launch_dependents()
 
     # What the epilogue needs is read now, while the first stage is on its way.
     quads = v.strips * v.token_octets
@@ -210,7 +211,7 @@ def launch(p, v: Constexpr, stream):
         block=(32 * v.warps, 1, 1),
         smem=v.shared_bytes,
         stream=stream,
-        use_pdl=True,
+        use_pdl=ptx.has_dependent_launch(),
         min_blocks_per_mp=v.resident,
         preferred_smem_carveout=100,
     )

@@ -9,7 +9,6 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
 from qmm.backends.cute.kernels import operands, ptx
-from qmm.backends.cute.kernels.stages import address
 from qmm.backends.cute.kernels.variants import QUAD_BYTES
 from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
 
@@ -24,7 +23,7 @@ def send(p, v, shared, rank, strip, lane, quads):
     owner = first % p.split_k
     place = shared.inbox + (first - owner + rank) * QUAD_BYTES + 16 * lane
     for quad in quads:
-        ptx.send(ptx.in_block(place, owner), quad, ptx.in_block(address(shared.delivered), owner))
+        ptx.send(ptx.in_block(place, owner), quad, ptx.in_block(ptx.address(shared.delivered), owner))
         wraps = owner == p.split_k - 1
         owner = cutlass.select_(wraps, Int32(0), owner + 1)
         place = cutlass.select_(wraps, place + p.split_k * QUAD_BYTES, place)

@@ -6,13 +6,14 @@ unless a cluster shares one tile's K.
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr
+from cutlass import Constexpr, Float32, Int32, const_expr
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from qmm.backends.cute.kernels import cluster_sum, decode_narrow, multiply, operands, ptx, stages, tiles
+from qmm.backends.cute.kernels import decode_narrow, operands, ptx, tiles
 from qmm.backends.cute.kernels.decode import Decoder
-from qmm.backends.cute.kernels.multiply import Warp
-from qmm.backends.cute.kernels.stages import Position
+from qmm.backends.cute.kernels.sm90 import cluster_sum, multiply, stages
+from qmm.backends.cute.kernels.sm90.multiply import Warp
+from qmm.backends.cute.kernels.sm90.stages import Position
 from qmm.backends.cute.kernels.variants import QUAD_BYTES
 from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
 from qmm.layouts.groups import TILE_K
@@ -22,7 +23,7 @@ from qmm.layouts.rows import always_foldable
 def _load_token_scales(p, v, warp, tile):
     """A lane takes every 32nd token's; the epilogue shuffles them to where they are needed."""
     tokens = [tile.token_tile * v.tile_m + start + warp.lane for start in range(0, v.tile_m, 32)]
-    return [ptx.load("global", p.token_scales + 4 * Int64(cutlass.min(x, p.m - 1)), 4, Float32)[0] for x in tokens]
+    return [operands.load_token_scale(p, token) for token in tokens]
 
 
 def _finish(p, v, shared, work, warp, tile, sums, posts, biases, lane_scales):
@@ -127,8 +128,8 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
         cute.arch.cluster_wait()
     else:
         cute.arch.barrier()
-    cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
+    ptx.wait_for_previous_kernel()
+    ptx.launch_dependents()
 
     if index >= v.warps:
         if const_expr(v.donates_registers):

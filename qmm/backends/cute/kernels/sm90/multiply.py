@@ -8,7 +8,8 @@ from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
-from qmm.backends.cute.kernels import decode, decode_narrow, ptx, stages
+from qmm.backends.cute.kernels import decode, decode_narrow, ptx
+from qmm.backends.cute.kernels.sm90 import stages
 from qmm.layouts.fragments import BLOCK_ROWS
 
 _FIRST_TURN_BARRIER = 1  # and the next for the second warpgroup; 0 is the whole block's

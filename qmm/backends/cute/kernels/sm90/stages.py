@@ -37,10 +37,6 @@ def carve(v, dtype, layout):
     return Shared(sA, *starts, full, full + v.stages, full + 2 * v.stages)
 
 
-def address(barrier):
-    return Int32(barrier.toint())
-
-
 def advance(v, at):
     wraps = at.stage == v.stages - 1
     return Position(cutlass.select_(wraps, Int32(0), at.stage + 1), at.phase ^ Int32(wraps))
@@ -48,7 +44,7 @@ def advance(v, at):
 
 def release(shared, stage, lane, when=True):
     """Tell the producer that a warp is done with this stage."""
-    ptx.arrive(address(shared.empty + stage), (lane == 0) & when)
+    ptx.arrive(ptx.address(shared.empty + stage), (lane == 0) & when)
 
 
 def _weight_sources(p, v, tile):
@@ -79,7 +75,11 @@ def prefetch(p, v: Constexpr, work, lane):
 
 
 def _copy_weights(p, v, shared, sources, k_tile, stage, policy):
-    code_bytes, record_bytes, full = v.code_bytes // v.blocks, v.record_bytes // v.blocks, address(shared.full + stage)
+    code_bytes, record_bytes, full = (
+        v.code_bytes // v.blocks,
+        v.record_bytes // v.blocks,
+        ptx.address(shared.full + stage),
+    )
     for i, (codes, records) in enumerate(sources):
         target = shared.codes + stage * v.code_bytes + i * code_bytes
         ptx.copy_bulk(target, codes + Int64(k_tile) * code_bytes, code_bytes, full, policy)
@@ -110,6 +110,6 @@ def produce(p, v: Constexpr, shared, work, tma, mA):
                 if const_expr(v.grouped_tokens):
                     source = p.tile_scales + 4 * (Int64(k_tile) * Int64(padded_m) + Int64(token))
                     target = shared.token_scales + at.stage * v.token_scale_bytes
-                    ptx.copy_bulk(target, source, scale_bytes, address(full), ptx.cache_policy(False))
+                    ptx.copy_bulk(target, source, scale_bytes, ptx.address(full), ptx.cache_policy(False))
             cute.copy(tma, tAgA[None, tile.token_tile, k_tile], tAsA[None, at.stage], tma_bar_ptr=full)
             at = advance(v, at)

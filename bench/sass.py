@@ -1,0 +1,61 @@
+"""Reading NVIDIA machine code."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+
+_INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([\w.]+)\s*([^;]*?)\s*;")
+_LABEL = re.compile(r"\.L_x_\d+")
+_CUDA_ELF = re.compile(rb"\x7fELF.{14}\xbe\x00", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Instruction:
+    conditional: bool
+    name: str
+    operands: str
+    target: int | None = None  # the index that a branch goes to
+
+    @property
+    def mnemonic(self) -> str:
+        return self.name.split(".")[0]
+
+    @property
+    def is_mma(self) -> bool:
+        return self.mnemonic.endswith("MMA")
+
+
+def disassemble(binary: bytes) -> list[Instruction]:
+    """The instructions of every kernel in a cubin, or in a file that holds one."""
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    tool, cubin = find_nvidia_binary_utility("nvdisasm"), _CUDA_ELF.search(binary)
+    if tool is None:
+        raise OSError("nvdisasm is not installed; install nvidia-cuda-nvdisasm")
+    if cubin is None:
+        raise ValueError("binary must hold a cubin, got a file without one")
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary[cubin.start() :])
+        file.flush()
+        text = subprocess.run([tool, "-c", file.name], capture_output=True, text=True, check=True).stdout
+    found: list[tuple[str, str, str]] = []
+    labels = {}
+    for line in text.splitlines():
+        if label := _LABEL.match(line):
+            labels[label[0]] = len(found)
+        found += _INSTRUCTION.findall(line)
+    return [
+        Instruction(bool(guard), name, operands, labels[_LABEL.findall(operands)[0]] if name[:3] == "BRA" else None)
+        for guard, name, operands in found
+    ]
+
+
+def spills(code: list[Instruction]) -> list[Instruction]:
+    return [instruction for instruction in code if instruction.mnemonic in ("STL", "LDL")]
+
+
+def main_loop(code: list[Instruction]) -> list[Instruction]:
+    """The shortest loop that multiplies."""
+    loops = (code[x.target : end + 1] for end, x in enumerate(code) if x.target is not None and x.target < end)
+    return min((loop for loop in loops if any(x.is_mma for x in loop)), key=len)

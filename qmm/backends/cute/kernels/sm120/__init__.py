@@ -1,0 +1,1 @@
+"""The block-scaled kernel for SM120 and SM121."""

@@ -1,0 +1,96 @@
+"""The persistent, warp-specialised SM120 kernel: TMA into a ring of stages, and the block-scaled `mma.sync`.
+
+Each k-step's operands are read while the step before multiplies. Plain FP8 takes the same instruction with scales of
+one, which is reported to run at twice the rate of the unscaled one on GeForce cards.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Int32, const_expr
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+from qmm.backends.cute.kernels import partial_sums, ptx, warp_tile
+from qmm.backends.cute.kernels.sm120 import multiply, stages
+
+_PRODUCER_REGISTERS = 40
+
+
+def _round(v, warp, job, at, held, sums, is_last):
+    steps, parts = v.round_k // v.step_k, warp_tile.new_sums(v) if v.promotes else None
+    for step in range(1, steps + 1):
+        if step % v.steps_per_stage == 0:
+            stages.release(v, at.stage, warp.lane)
+            at = stages.advance(v, at)
+        following = None
+        if step < steps or not is_last:
+            if step % v.steps_per_stage == 0:
+                cute.arch.mbarrier_wait(stages.full(v, at.stage), at.phase)
+            following = multiply.load(v, warp, job, at.stage, step % steps, held if step < steps else None)
+        multiply.multiply(v, held, step - 1, sums, parts)
+        held = following
+    return at, held
+
+
+@cute.jit
+def _consume(p, v: Constexpr, warp):
+    at = stages.start(phase=0)
+    for index in cutlass.range(cute.arch.block_idx()[0], warp_tile.job_count(p, v), p.grid, unroll=1):
+        job, sums = warp_tile.locate_job(p, v, index), warp_tile.new_sums(v)
+        ends = warp_tile.load_ends(p, v, warp, job) if const_expr(v.loads_ends_first) else None
+        cute.arch.mbarrier_wait(stages.full(v, at.stage), at.phase)
+        held = multiply.load(v, warp, job, at.stage, 0, None)
+        for _ in cutlass.range(job.start, job.stop - 1, unroll=1):
+            at, held = _round(v, warp, job, at, held, sums, is_last=False)
+        at = _round(v, warp, job, at, held, sums, is_last=True)[0]
+        warp_tile.finish(
+            p, v, warp, job, sums, ends if const_expr(v.loads_ends_first) else warp_tile.load_ends(p, v, warp, job)
+        )
+
+
+@cute.kernel
+def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.ComposedLayout):
+    thread = cute.arch.thread_idx()[0]
+    index = cute.arch.make_warp_uniform(thread >> 5)
+    if index == v.warps:
+        cpasync.prefetch_descriptor(tma)
+        with cute.arch.elect_one():
+            for i in cutlass.range_constexpr(v.stages):
+                cute.arch.mbarrier_init(stages.full(v, stages.first_stage() + i * v.slot_bytes), 1)
+                cute.arch.mbarrier_init(stages.empty(v, stages.first_stage() + i * v.slot_bytes), v.warps)
+            stages.prefetch(p, v, warp_tile.locate_job(p, v, cute.arch.block_idx()[0]))
+        cute.arch.mbarrier_init_fence()
+    cute.arch.barrier()
+    ptx.wait_for_previous_kernel()
+    ptx.launch_dependents()
+
+    if index >= v.warps:
+        if const_expr(v.donates_registers):
+            cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
+        if index == v.warps:
+            stages.produce(p, v, tma, mA, layout)
+    else:
+        if const_expr(v.donates_registers):
+            cute.arch.setmaxregister_increase(v.register_budget)
+        _consume(p, v, warp_tile.place_warp(v, index, thread & 31))
+
+
+@cute.jit
+def launch(p, v: Constexpr, stream):
+    pointer = cute.make_ptr(cutlass.Uint8, p.a, cutlass.AddressSpace.gmem, assumed_align=16)
+    stride = cute.assume(p.a_stride, divby=16)  # quantized rows are padded, and have nothing between them
+    a = cute.make_tensor(pointer, cute.make_layout((p.m, Int32(p.a_stride)), stride=(stride, 1)))
+    swizzle = getattr(warpgroup.SmemLayoutAtomKind, f"K_SW{v.panel_bytes}")
+    atom = warpgroup.make_smem_layout_atom(swizzle, cutlass.Uint8)
+    layout = cute.tile_to_shape(atom, (v.tile_m, v.row_bytes), (0, 1))
+    tma, mA = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), a, layout, (v.tile_m, v.row_bytes))
+    kernel(p, v, tma, mA, layout).launch(
+        grid=(p.grid, 1, 1),
+        block=(v.threads, 1, 1),
+        smem=v.shared_bytes,
+        stream=stream,
+        use_pdl=True,
+        min_blocks_per_mp=v.resident,
+        preferred_smem_carveout=100,
+    )
+    if const_expr(v.split):
+        partial_sums.launch(p, v, stream)

@@ -1,0 +1,140 @@
+"""One k-step of the block-scaled kernel: shared memory to registers, and registers through the MMA.
+
+Steps are counted from the start of a round. A load that serves several steps happens at the first of them.
+"""
+
+from typing import NamedTuple
+
+from cutlass import Float32
+
+from qmm.backends.cute.kernels import decode, decode_narrow, ptx, warp_tile
+from qmm.backends.cute.kernels.decode import BYTES
+from qmm.backends.cute.kernels.sm120 import stages
+from qmm.backends.cute.kernels.sm120.stages import SCALE_TILE_TOKENS
+from qmm.layouts.fragments import CHUNK_K
+from qmm.layouts.groups import TILE_K
+
+_ONE = {"e4m3": 0x38, "e8m0": 127}
+
+
+class Fragments(NamedTuple):
+    codes: list  # for each strip
+    weight_scales: list
+    tokens: list  # for each octet
+    token_scales: list
+
+
+def _is_widened(v):
+    """Whether the weight's codes are narrower than the MMA's bytes."""
+    return v.encoding.kind.element.bits < v.operand_bits
+
+
+def _load_codes(v, warp, stage, column):
+    chunk, within = divmod(column % v.tile_k, CHUNK_K)
+    size, codes = v.encoding.chunk_bytes, []
+    for i in range(v.warp_strips):
+        place = stages.codes(v, stage) + warp_tile.strip_place(v, warp, i, v.code_bytes, size)
+        place += 4 * chunk * size
+        if _is_widened(v):
+            codes.append(decode.load_codes(v.encoding, place, warp.lane))
+        else:
+            codes.append(ptx.load("shared", place + 16 * warp.lane + 512 * (within // v.step_k), 16))
+    return codes
+
+
+def _records(v, warp, stage, column):
+    size = v.encoding.record_bytes
+    first = stages.records(v, stage) + 4 * size * (column // TILE_K)
+    return [first + warp_tile.strip_place(v, warp, i, v.record_bytes, size) for i in range(v.warp_strips)]
+
+
+def _load_weight_scales(v, warp, stage, column):
+    """A word for each strip. The MMA reads one row's from the first lane of each four, and the next from the second."""
+    row = 2 * (warp.lane >> 2) + (warp.lane & 1)
+    place = v.encoding.groups_per_tile * row + column % TILE_K // v.scale_k
+    return [ptx.load("shared", record + place, 4)[0] for record in _records(v, warp, stage, column)]
+
+
+def _load_token_scales(v, warp, job, stage, column):
+    """A word for each octet. In a 128x4 tile, those of tokens 32 apart are neighbours, and come in one load."""
+    token = job.token % SCALE_TILE_TOKENS if v.tile_m < SCALE_TILE_TOKENS else 0
+    token += warp.token + (warp.lane >> 2)
+    first = stages.token_scales(v, stage) + 16 * (token & 31) + 4 * (token >> 5)
+    first += 512 * (column // (4 * v.scale_k))
+    count, words = max(1, min(v.tile_m, SCALE_TILE_TOKENS) // 32), {}
+    for i, start in enumerate(range(0, v.tile_m, SCALE_TILE_TOKENS)):
+        for row in range(0, min(v.tile_m, 32), v.octet_stride):
+            loaded = ptx.load("shared", first + (i * v.k_tiles * v.scale_tile_bytes + 16 * row), 4 * count)
+            words |= {start + row + 32 * j: word for j, word in enumerate(loaded)}
+    return [words[octet * v.octet_stride] for octet in range(v.warp_octets)]
+
+
+def _load_float_scales(v, warp, stage, column):
+    """What a K tile's sums are multiplied by, as pairs for each strip and for each octet; no pair stands for 1."""
+    records = [decode.load_record(v.encoding, at, warp.lane) for at in _records(v, warp, stage, column)]
+    first = stages.token_scales(v, stage) + 4 * v.tile_m * (column // TILE_K)
+    first += 4 * warp.token + 8 * (warp.lane & 3)
+    return [decode_narrow.tile_scales(v.encoding, record) or [] for record in records], [
+        ptx.load("shared", first + 4 * v.octet_stride * octet, 8, Float32) if v.grouped_tokens else []
+        for octet in range(v.warp_octets)
+    ]
+
+
+def _ends_k_tile(v, step):
+    return (step + 1) * v.step_k % TILE_K == 0
+
+
+def load(v, warp, job, stage, step, held):
+    """`held` is the step before's, or None at the start of a round."""
+    column = step * v.step_k
+    codes, weight_scales, _, token_scales = held or Fragments([], [], [], [])
+    if column % CHUNK_K == 0 or not _is_widened(v):
+        codes = _load_codes(v, warp, stage, column)
+    tokens = warp_tile.load_tokens(v, warp, stage, step % v.steps_per_stage)
+    if v.promotes:
+        if _ends_k_tile(v, step):
+            weight_scales, token_scales = _load_float_scales(v, warp, stage, column)
+    elif v.scale_tile_bytes and column % (4 * v.scale_k) == 0:
+        token_scales = _load_token_scales(v, warp, job, stage, column)
+        if v.encoding.scale_dtype is not None:
+            weight_scales = _load_weight_scales(v, warp, stage, column)
+    return Fragments(codes, weight_scales, tokens, token_scales)
+
+
+def _weights(v, words, step):
+    if not _is_widened(v):
+        return words
+    mask = 0x3F if v.encoding.kind.element.bits == 6 else 0x3C  # both end at bit 5
+    return [ptx.shift_right(x, 2) & mask * BYTES for x in words[4 * (step % 2) : 4 * (step % 2) + 4]]
+
+
+def _scale_words(v, held, step):
+    """For each strip and each octet, a word that starts with this step's scales."""
+    byte, one = step * v.step_k // v.scale_k % 4, _ONE[v.scale] * BYTES
+    return [
+        [ptx.shift_right(x, 8 * byte) for x in words] if words and not v.promotes else [one] * count
+        for words, count in ((held.weight_scales, v.warp_strips), (held.token_scales, v.warp_octets))
+    ]
+
+
+def _promoted(total, part, rows, tokens):
+    if rows and tokens:
+        return [total[i] + part[i] * (rows[i // 2] * tokens[i % 2]) for i in range(4)]
+    return [total[i] + part[i] * (rows[i // 2] if rows else tokens[i % 2]) for i in range(4)]
+
+
+def multiply(v, held, step, sums, parts):
+    """`parts` takes the sums of one K tile, where its scales are floats."""
+    weight_scales, token_scales = _scale_words(v, held, step)
+    target, fresh = (parts, step * v.step_k % TILE_K == 0) if v.promotes else (sums, False)
+    for strip in range(v.warp_strips):
+        weights = _weights(v, held.codes[strip], step)
+        for octet, tokens in enumerate(held.tokens):
+            quad = [0.0] * 4 if fresh else warp_tile.get_quad(target, strip, octet)
+            quad = ptx.scaled_mma(v.instruction, quad, weights, tokens, weight_scales[strip], token_scales[octet])
+            if v.promotes and _ends_k_tile(v, step):
+                total, rows = warp_tile.get_quad(sums, strip, octet), held.weight_scales[strip]
+                rows = rows[:1] * 2 if v.block_scales else rows
+                warp_tile.set_quad(sums, strip, octet, _promoted(total, quad, rows, held.token_scales[octet]))
+            else:
+                warp_tile.set_quad(target, strip, octet, quad)

@@ -1,0 +1,1 @@
+"""The Hopper kernel, on TMA and `wgmma`."""

@@ -1,0 +1,51 @@
+"""An estimate of the time of a kernel on `mma.sync`, good enough to rank tilings.
+
+The rates of each architecture are from its data sheet. The other constants were set by timing the weight-only kernels
+on an H100; nothing here has been timed on any other card.
+"""
+
+import math
+
+from qmm.backends.base import Problem, Target
+from qmm.backends.cute.costs import decode_instructions
+from qmm.backends.cute.kernels.variants import RESERVED_SHARED_BYTES, STEP_BYTES, Variant, WarpTiled
+from qmm.formats import ceil_div
+from qmm.layouts.groups import TILE_K
+
+# Cycles that an MMA holds its scheduler's tensor core, and bytes of memory for each SM in a cycle.
+_RATES = {80: (8, 10), 86: (16, 6), 89: (16, 3), 90: (6, 14), 120: (16, 4), 121: (16, 2)}
+H100_MEMORY_RATE = 132 * _RATES[90][1]
+_L2_BYTES_PER_CYCLE = 40  # into one SM
+_LATENCY = 1500  # cycles, of memory under load
+_SECOND_LAUNCH = 3000
+
+
+def memory_rate(target: Target) -> float:
+    return target.processors * _RATES[target.capability][1]
+
+
+def cycles(problem: Problem, kernel: Variant, split_k: int) -> float:
+    """Of the busiest SM. Units that work at once add up like a norm."""
+    target, (m, n, k) = problem.target, (problem.m, problem.weight.n, problem.weight.k)
+    load = ceil_div(ceil_div(m, kernel.tile_m) * ceil_div(n, kernel.tile_n) * split_k, target.processors)
+    fitting = (target.shared_bytes + RESERVED_SHARED_BYTES) // (kernel.shared_bytes + RESERVED_SHARED_BYTES)
+    together = min(load, fitting, kernel.resident)
+    stages = load * ceil_div(ceil_div(k, kernel.tile_k), split_k)
+
+    mmas = kernel.strips * ceil_div(kernel.tile_m, 8) * kernel.row_bytes // STEP_BYTES
+    decoders = kernel.token_warps if isinstance(kernel, WarpTiled) else 1
+    decode = decoders * kernel.strips * decode_instructions(kernel.encoding, kernel.narrow) * kernel.tile_k / TILE_K
+    issue = (mmas * _RATES[target.capability][0] + 0.7 * decode * (not kernel.narrow)) / 4
+    if isinstance(kernel, WarpTiled):  # a barrier a stage, which a lone warp on a scheduler cannot hide
+        issue = (issue + 10 * kernel.warps) * (1.25 if together * kernel.warps == 4 else 1)
+    in_flight = together * (kernel.stages - 1) * (1 if isinstance(kernel, WarpTiled) else kernel.warps)
+    weight_bytes = n / kernel.tile_n * k / kernel.tile_k * kernel.code_bytes
+    limits = (
+        stages * issue,
+        stages * kernel.stage_bytes / _L2_BYTES_PER_CYCLE,
+        stages * _LATENCY / in_flight,
+        weight_bytes / memory_rate(target),
+    )
+    ends = ceil_div(load, together) * _LATENCY + load * kernel.tile_m * kernel.tile_n / 8
+    exchange = _SECOND_LAUNCH + 8 * split_k * m * n / (target.processors * _L2_BYTES_PER_CYCLE / 2)
+    return math.pow(sum(limit**3 for limit in limits), 1 / 3) + ends + exchange * (split_k > 1)

@@ -1,0 +1,68 @@
+"""Trying a planned kernel on a small input, against the reference."""
+
+import dataclasses
+
+import torch
+
+from qmm import reference
+from qmm.backends.base import Backend, Input, Plan, Problem
+from qmm.backends.candidates import Tiling
+from qmm.layouts.packing import describe, pack
+from qmm.tensors.packed import Spec
+from qmm.tensors.quantized import Quantized
+
+
+def allowed_error(problem: Problem) -> float:
+    """The contract's bound on a row's relative norm."""
+    return 2.0**-7 if problem.act or torch.bfloat16 in (problem.dtype, problem.out_dtype) else 2.0**-10
+
+
+def _values(generator: torch.Generator, rows: int, columns: int) -> torch.Tensor:
+    """Gaussian, in runs of different sizes, so that a scale in the wrong place shows."""
+    sizes = torch.randint(-3, 1, (rows, columns // 16, 1), generator=generator, device="cpu").float().exp2()
+    values = torch.randn(rows, columns // 16, 16, generator=generator, dtype=torch.float32, device="cpu")
+    return (values * sizes).flatten(1)
+
+
+def _weight(generator: torch.Generator, like: Spec, n: int, k: int) -> Quantized:
+    """A weight that the same kernel serves."""
+    float_scales = like.kind.scale == "float" and like.scale_dtype is not None
+    q = reference.quantize(
+        _values(generator, n, k),
+        like.format,
+        group_size=like.group_size,
+        symmetric=not like.zeros,
+        method="absmax",
+        scale_dtype=getattr(torch, str(like.scale_dtype)) if float_scales else None,
+        act=like.act,
+    )
+    assert q.scales is not None
+    if like.offset_dtype is not None:
+        q = q._replace(offsets=(-2 * q.scales).to(getattr(torch, like.offset_dtype)))
+    if like.scale_dtype is None:
+        q = q._replace(scales=None, global_scale=torch.tensor(1 / like.kind.element.largest, device="cpu").float())
+    return q
+
+
+def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) -> float:
+    """The worst row's, or NaN. The input has ragged edges, more tiles than blocks and more steps than stages."""
+    tiling, generator = Tiling.of(plan.config), torch.Generator().manual_seed(0)
+    tiling = dataclasses.replace(tiling, split_k=min(tiling.split_k, 2))  # how many ways is a run-time value
+    steps = (tiling.stages + 1) * tiling.split_k * (tiling.warps if tiling.kernel == "mma" else 1)
+    m, n, k = tiling.tile_m + 3, max(tiling.tile_n, 64) + 24, max(steps * tiling.tile_k, 256) + 32
+    q, bias = _weight(generator, problem.weight, n, k), _values(generator, 1, 16 * n)[0, :n].contiguous()
+    a: Input = _values(generator, m, k).to(problem.dtype)
+    if problem.act is not None and isinstance(a, torch.Tensor):
+        a = reference.quantize_activations(a, problem.act, group_size=problem.act_group)
+    exact = reference.matmul(a, q, bias=bias, act="none", out_dtype=torch.float64)
+
+    small = dataclasses.replace(
+        problem, spec=describe(q), m=m, target=dataclasses.replace(problem.target, processors=1)
+    )
+    out = torch.full((m, n), torch.nan, dtype=problem.out_dtype, device=device)
+    b_packed, scales = pack(q)
+    with torch.cuda.device(out.get_device()):
+        launch = backend.launcher(small, dataclasses.replace(plan, config=tiling.config))
+        stride = k if isinstance(a, torch.Tensor) else a._codes.shape[1]
+        launch(a.to(device), stride, b_packed.to(device), scales.to(device), bias.to(device), out, n)
+    return float(((out.cpu() - exact).norm(dim=1) / exact.norm(dim=1)).max())

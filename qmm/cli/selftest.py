@@ -1,0 +1,92 @@
+"""Run the kernels that this GPU would use against the reference, and print a report to paste into a bug."""
+
+import argparse
+import itertools
+import os
+import platform
+
+import torch
+from tqdm import tqdm
+
+from qmm import backends
+from qmm.backends import trial
+from qmm.backends.base import Problem, Target
+from qmm.backends.cute import passes
+from qmm.cli import info, kernels, options
+from qmm.formats import BLOCK, FORMATS, GroupSize
+from qmm.tensors.packed import Spec
+
+_SHAPES = ((1024, 8192), (4096, 4096), (28672, 4096), (4096, 14336))
+_TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
+_WEIGHTS: tuple[tuple[str, GroupSize | None, str | None], ...] = (
+    *((format, None, None) for format in FORMATS),
+    *((format, None, format) for format in ("int8", "fp8", "nvfp4", "mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8")),
+    *((format, None, "mxfp8") for format in ("mxfp4", "mxfp6_e2m3", "mxfp6_e3m2")),
+    ("fp8", BLOCK, "fp8"),
+    ("int4", None, "fp8"),
+    ("int4", None, "int8"),
+    ("int4_fp8", None, "fp8"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", nargs="+", choices=FORMATS, default=list(FORMATS), help="of weights (default: all)")
+    parser.add_argument(
+        "--shape", nargs="+", type=options.shape, default=_SHAPES, metavar="NxK", help="to plan for (default: typical)"
+    )
+    parser.add_argument("--m", nargs="+", type=options.positive, default=_TOKENS, help="the same, for token counts")
+    parser.add_argument(
+        "--dtype", choices=options.HALF_NAMES, default="bf16", help="of the activations (default: bf16)"
+    )
+    parser.add_argument(
+        "--jobs", type=options.positive, default=os.cpu_count(), help="compilers at once (default: one a core)"
+    )
+
+
+def _name(problem: Problem) -> str:
+    return (
+        problem.spec.format + " blocks" * (problem.spec.group_size == BLOCK) + f" x {problem.act}" * bool(problem.act)
+    )
+
+
+def _problems(arguments: argparse.Namespace, target: Target) -> list[Problem]:
+    dtype = options.DTYPES[arguments.dtype]
+    specs = (
+        Spec.usual(format, n, k, group_size, dtype, act)
+        for (format, group_size, act), (n, k) in itertools.product(_WEIGHTS, arguments.shape)
+        if format in arguments.format
+    )
+    return [problem for spec in specs for problem in kernels.problems(spec, arguments.m, dtype, dtype, target)]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not torch.cuda.is_available():
+        raise ValueError("it needs a GPU, and torch sees none")
+    device = torch.device("cuda", torch.cuda.current_device())
+    target = Target.of(device)
+    print(", ".join(f"{name} {version}" for name, version in info.versions().items()))
+    print(f"Python {platform.python_version()} on {platform.platform()}")
+    card = passes.machine(device) if target.capability else torch.cuda.get_device_name(device)
+    print(f"{card}; {target.arch}, {target.processors} SMs; {arguments.dtype}\n", flush=True)
+    found = kernels.distinct(_problems(arguments, target))
+    work = list({(_name(problem), plan): (problem, plan) for problem, plan in found}.values())
+    kernels.compile_all(work, arguments.jobs)
+
+    failures = 0
+    for name, group in itertools.groupby(tqdm(work, unit="trial", leave=False), lambda kernel: _name(kernel[0])):
+        errors, used = [], set()
+        for problem, plan in group:
+            try:
+                error = trial.error(backends.get(plan.backend), problem, plan, device)
+            except RuntimeError as fault:  # after a fault the GPU's context is lost, so nothing more can be tried
+                print(f"FAILED {name}, {plan.backend} {plan.config}: {fault}")
+                return 1
+            errors.append(error)
+            used.add(f"{plan.backend} {plan.kernel}")
+            if not error <= trial.allowed_error(problem):
+                failures += 1
+                tqdm.write(f"FAILED {name}, {plan.backend} {plan.config}: off by {error:.2g}")
+        worst = torch.tensor(errors).max()
+        tqdm.write(f"{name:<24} {len(errors):>3} kernels, worst error {worst:.1e} ({', '.join(sorted(used))})")
+    print(f"\n{len(work) - failures} of {len(work)} kernels are within the contract.")
+    return int(failures > 0)

@@ -1,0 +1,66 @@
+"""Kernels for other architectures, run on Hopper.
+
+A kernel is compiled for its own architecture. Its PTX, with a software model in place of the block-scaled MMA, is then
+assembled for Hopper and linked under the kernel's own host code. So plans, layouts, grids, tensor maps and barriers
+are the real ones. Speed, the machine code, the accumulator's rounding and the timing of races are not.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import subprocess
+import tempfile
+from pathlib import Path
+
+import triton
+
+from qmm import dispatch
+from qmm.backends.base import Target
+from qmm.backends.cute import cache, passes
+from tests.model.retarget import retarget
+
+_PTXAS = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
+_LOADER = r"""
+__asm__(".section .rodata\n.balign 64\nimage: .incbin \"kernel.cubin\"\n.text");
+extern const char image[] __attribute__((visibility("hidden")));
+int __real__cudaLibraryLoadData(void *, const void *, void *, void *, unsigned, void *, void *, unsigned);
+int __wrap__cudaLibraryLoadData(void *to, const void *own, void *a, void *b, unsigned c, void *d, void *e, unsigned f) {
+  return __real__cudaLibraryLoadData(to, image, a, b, c, d, e, f);
+}
+"""
+
+
+def ensure(variant, arch, swapped=False):
+    sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("mma.cu", "retarget.py"))
+    name = f"{cache.path(variant, arch).stem}-{hashlib.sha256(sources).hexdigest()[:8]}{'-swapped' * swapped}.so"
+    entry = cache.directory() / "model" / name
+    if entry.exists():
+        return entry
+    from qmm.backends.cute.kernels.entry import compile_object
+
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=entry.parent) as temporary:
+        folder = Path(temporary)
+        compile_object(variant, arch, folder / "kernel.o", f"--keep-ptx --dump-dir {folder}")
+        (ptx,) = folder.glob("*.ptx")
+        ptx.write_text(retarget(ptx.read_text(), swapped))
+        (folder / "loader.c").write_text(_LOADER)
+        run = functools.partial(subprocess.run, cwd=folder, check=True)
+        run([_PTXAS, "-O1", "-arch=sm_90a", ptx, "-o", "kernel.cubin"])  # -O3 can take minutes
+        wrap = "-Wl,--wrap=_cudaLibraryLoadData"
+        run(["cc", "-shared", "-fPIC", "-s", wrap, "-o", name, "loader.c", "kernel.o", cache.runtime_archive()])
+        (folder / name).replace(entry)
+    return entry
+
+
+def install(patch, arch, *, processors=2, swapped=False):
+    """Make products plan for `arch` and load the model's kernels. Few SMs make small inputs take many tiles each."""
+    describe, target = dispatch.describe, dataclasses.replace(Target.named(arch), processors=processors)
+    patch.setattr(dispatch, "describe", lambda *arguments: describe(*arguments[:-1], target))
+    patch.setattr(dispatch, "_prepared", {})
+    patch.setattr(cache, "missing_compiler", lambda: None)
+    patch.setattr(cache, "ensure", functools.partial(ensure, swapped=swapped))
+    patch.setattr(cache, "load", cache.load.__wrapped__)  # which would otherwise remember another model's
+    patch.setattr(passes, "failures", {})
+    patch.setattr(passes, "has_passed", lambda *kernel: False)
+    patch.setattr(passes, "record", lambda *kernel: None)
