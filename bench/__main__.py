@@ -7,17 +7,18 @@ from pathlib import Path
 
 import torch
 
-from bench import chain, fit, matmul, overheads, report, tune
+from bench import chain, fit, loops, matmul, overheads, report, tune
 from qmm.cli.info import versions
 
 _PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite")
 _ON_GPU = {"matmul": matmul, "chain": chain, "overheads": overheads, "tune": tune}
+_ANYWHERE = {"report": report, "fit": fit, "loops": loops}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (_ON_GPU | {"report": report, "fit": fit}).items():
+    for name, module in (_ON_GPU | _ANYWHERE).items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         if name in _ON_GPU:
@@ -25,10 +26,8 @@ def main() -> int:
         if name in ("matmul", "report"):
             command.add_argument("--recorded", type=Path, metavar="CSV", help="peer,format,M,N,K,us of absent peers")
     arguments = parser.parse_args()
-    if arguments.command == "report":
-        return report.run(arguments)
-    if arguments.command == "fit":
-        return fit.run(arguments)
+    if arguments.command in _ANYWHERE:
+        return int(_ANYWHERE[arguments.command].run(arguments))
     if getattr(arguments, "compile_only", False):
         return tune.compile_only(arguments)
     if not torch.cuda.is_available():

@@ -73,12 +73,14 @@ def ideal_bytes(cell: Cell) -> int:
 
 
 @functools.cache
+def problem_of(case: Case, n: int, k: int, m: int) -> Problem:
+    """As a planner sees it on an H100."""
+    spec = describe(_quantize(case, torch.empty(n, k, dtype=case.dtype, device="meta")))
+    return Problem(spec, m, case.dtype, case.dtype, Target.named("sm_90"), *resolve_act(spec, None, None))
+
+
 def problem(cell: Cell) -> Problem:
-    """As a planner sees the cell on an H100."""
-    case = CASES[cell.case]
-    w = torch.empty(cell.n, cell.k, dtype=case.dtype, device="meta")
-    spec = describe(_quantize(case, w))
-    return Problem(spec, cell.m, case.dtype, case.dtype, Target.named("sm_90"), *resolve_act(spec, None, None))
+    return problem_of(CASES[cell.case], cell.n, cell.k, cell.m)
 
 
 def _quantize(case: Case, w: torch.Tensor) -> qmm.Quantized:

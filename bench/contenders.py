@@ -1,6 +1,7 @@
 """qmm's backends and its peers behind one interface. A peer takes part if it is installed and has the format."""
 
 import copy
+import dataclasses
 import functools
 import importlib.util
 import json
@@ -13,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import qmm
+from bench import cases
 from bench.cases import Case
 from qmm import backends
 from qmm.backends.base import Target
@@ -30,6 +32,7 @@ class Contender:
     take: Callable[[Case, qmm.Activations], Any] = lambda case, a: a  # quantized activations, in its own form
     needs: str = "torch"
     is_peer: bool = True
+    by_default: bool = True
     most_tokens: float = math.inf  # beyond this it is many times slower than the rest
 
     @property
@@ -70,11 +73,34 @@ def _qmm(backend: str) -> Contender:
         return lambda a, weight: qmm.matmul(a, *weight, backend=backend)
 
     def serves(case: Case) -> bool:
-        if backends.get(backend).unavailable(Target.of(torch.device("cuda", torch.cuda.current_device()))):
+        target = Target.of(torch.device("cuda", torch.cuda.current_device()))
+        problem = dataclasses.replace(cases.problem_of(case, 4096, 4096, 16), target=target)
+        try:
+            backends.get(backend).supported(problem)
+        except qmm.UnsupportedError:
             return False
-        return backend == "triton" or case.act in (None, "fp8") or case.act == case.format == "int8"
+        return backends.get(backend).unavailable(target) is None
 
     return Contender(serves, lambda case, q: qmm.pack(q), bind, needs="triton", is_peer=False)
+
+
+def _bind_weight_only(case: Case, m: int, _: Any) -> Call:
+    config = weight_only_config(m)
+    return lambda a, weight: qmm.matmul(a, *weight, backend="cute", config=config)
+
+
+def weight_only_config(m: int) -> qmm.Config:
+    """The kernels that serve cards without `wgmma`."""
+    return qmm.Config(kernel="mma" if m <= 16 else "multistage")
+
+
+def _weight_only() -> Contender:
+    cute = _qmm("cute")
+
+    def serves(case: Case) -> bool:
+        return case.act is None and torch.cuda.get_device_capability() == (9, 0) and cute.serves(case)
+
+    return dataclasses.replace(cute, serves=serves, bind=_bind_weight_only, by_default=False)
 
 
 def _load_tinygemm(case: Case, q: qmm.Quantized) -> Any:
@@ -174,6 +200,7 @@ def _is_w4a16(case: Case) -> bool:
 CONTENDERS = {
     "cute": _qmm("cute"),
     "triton": _qmm("triton"),
+    "cute_no_wgmma": _weight_only(),
     "cublas": Contender(
         lambda case: True,
         lambda case, q: qmm.dequantize(q, case.dtype),

@@ -27,7 +27,8 @@ _FAILURES = (RuntimeError, AssertionError, ValueError, KeyError)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_cell_arguments(parser)
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="contenders")
+    usual = [name for name, contender in CONTENDERS.items() if contender.by_default]
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=usual, help="contenders")
 
 
 def add_cell_arguments(parser: argparse.ArgumentParser) -> None:

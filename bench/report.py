@@ -13,7 +13,7 @@ from bench.cases import BANDS, CASES, Cell, ideal_bytes
 from bench.timing import floor_us
 
 Times = dict[Cell, dict[str, float]]
-OURS = ("cute", "triton")
+OURS = ("cute", "triton", "cute_no_wgmma")
 _YARDSTICKS = ("cublas", "read-only")
 
 
@@ -66,7 +66,7 @@ def band(m: int) -> str:
     return next((name for name, tokens in BANDS.items() if m <= tokens[-1]), "prefill")
 
 
-def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
@@ -79,22 +79,24 @@ def summary(times: Times) -> str:
             ("triton", None),
             ("triton", "gemlite"),
             ("triton", "cublas"),
+            ("cute_no_wgmma", "marlin*"),
         ):
             if ratios := speedups(times, case, ours, against):
                 bands = [[ratio for cell, ratio in ratios.items() if band(cell.m) == name] for name in BANDS]
                 means = [f"{statistics.geometric_mean(part):.2f}" if part else "" for part in (*bands, ratios.values())]
                 rows.append([f"`{case}`", ours, against or "best peer", *means, f"{min(ratios.values()):.2f}"])
-    return _markdown(("Case", "Backend", "Against", *BANDS, "all", "worst cell"), rows)
+    return markdown(("Case", "Backend", "Against", *BANDS, "all", "worst cell"), rows)
 
 
 def cells(times: Times, case: str) -> str:
-    rows = []
+    timed = {name for cell, measured in times.items() if cell.case == case for name in measured}
+    rows, columns = [], [name for name in OURS + _YARDSTICKS if name in timed]
     for cell, measured in times.items():
         if cell.case == case and cell.m > 0:
             ours, peer = measured.get("cute") or measured.get("triton"), best_peer(measured)
             floor = floor_us(ideal_bytes(cell), 2 * cell.m * cell.n * cell.k, CASES[case].act is not None)
             read = times.get(Cell(case, cell.n, cell.k, 0), {})
-            shown = [f"{us:.1f}" if (us := (measured | read).get(name)) else "" for name in OURS + _YARDSTICKS]
+            shown = [f"{us:.1f}" if (us := (measured | read).get(name)) else "" for name in columns]
             ratio = (
                 ""
                 if not (ours and peer)
@@ -104,7 +106,7 @@ def cells(times: Times, case: str) -> str:
             )
             against = [f"{peer[1]:.1f} {peer[0]}" if peer else "", ratio, f"{ours / floor:.2f}" if ours else ""]
             rows.append([f"{cell.n}x{cell.k}", str(cell.m), *shown, *against])
-    return _markdown(("NxK", "M", *OURS, *_YARDSTICKS, "best peer", "peer / qmm", "qmm / floor"), rows)
+    return markdown(("NxK", "M", *columns, "best peer", "peer / qmm", "qmm / floor"), rows)
 
 
 def plot(times: Times, card: str, path: Path) -> None:

@@ -56,6 +56,15 @@ def spills(code: list[Instruction]) -> list[Instruction]:
 
 
 def main_loop(code: list[Instruction]) -> list[Instruction]:
-    """The shortest loop that multiplies."""
-    loops = (code[x.target : end + 1] for end, x in enumerate(code) if x.target is not None and x.target < end)
-    return min((loop for loop in loops if any(x.is_mma for x in loop)), key=len)
+    """One pass of the shortest loop that multiplies, if no barrier keeps it waiting."""
+    loops = [(x.target, end) for end, x in enumerate(code) if x.target is not None and x.target < end]
+    multiplying = [(start, end) for start, end in loops if any(x.is_mma for x in code[start:end])]
+    at, end = min(multiplying, key=lambda loop: loop[1] - loop[0])
+    executed = []
+    while at <= end:
+        executed.append(code[at])
+        target = code[at].target or 0
+        skipped = code[at + 1 : target] if at < target <= end else []
+        retries = any(x.mnemonic == "SYNCS" for x in skipped) and not any(x.is_mma for x in skipped)
+        at = target if retries else at + 1
+    return executed

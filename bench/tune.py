@@ -27,12 +27,13 @@ _PLANNERS = {"cute": cute_planner, "triton": triton_planner}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     matmul.add_cell_arguments(parser)
     parser.add_argument("--backend", choices=_PLANNERS, default="cute")
+    parser.add_argument("--kernel", help="consider this one alone")
     parser.add_argument("--top", type=options.positive, default=12, help="how many of the best-rated tilings to time")
     parser.add_argument("--compile-only", action="store_true", help="fill the kernel cache for an H100, with no GPU")
 
 
 def _tilings(cell: Cell, arguments: argparse.Namespace) -> list[Tiling]:
-    ranked: list[Tiling] = _PLANNERS[arguments.backend].rank(cases.problem(cell), Config())
+    ranked: list[Tiling] = _PLANNERS[arguments.backend].rank(cases.problem(cell), Config(kernel=arguments.kernel))
     return ranked[: arguments.top]
 
 

@@ -4,17 +4,21 @@ import dataclasses
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+import qmm
+from bench import sass
+from qmm import backends
 from qmm.backends import cute
 from qmm.backends.base import Config, Problem, Target
-from qmm.backends.candidates import Tiling
-from qmm.backends.cute import cache, planner
+from qmm.backends.cute import cache
 from qmm.dispatch import resolve_act
 from qmm.formats import FORMATS
 from qmm.layouts.packing import describe
-from tests import sass
+from tests import hazards
 from tests.support import BF16, FP16, KINDS, Kind, run_python
-from tests.tilings import CUTE_PAIRS, MMA, TILINGS, name, wgmma
+from tests.tilings import CUTE_PAIRS, MMA, SM120_PAIRS, TILINGS, multistage, name, sm120_tiles, wgmma
 
 _SAMPLE = [
     *((kind, (BF16, FP16)[i % 2], None, (MMA, wgmma(32, 128, 8, 3))[i // 2 % 2], 1) for i, kind in enumerate(KINDS)),
@@ -25,22 +29,78 @@ _SAMPLE = [
 ]
 
 
+def problem_on(arch, kind, dtype=BF16, act=None, m=4096):
+    spec = dataclasses.replace(describe(kind.random(8, 512, device="cpu")), n=4096, k=4096)
+    return Problem(spec, m, dtype, dtype, Target.named(arch), *resolve_act(spec, act, None))
+
+
+def compiled(problem, config):
+    variant, arch = cute.kernel_of(problem, backends.choose(problem, "cute", config))
+    return variant, sass.disassemble(cache.ensure(variant, arch).read_bytes())
+
+
+def pytest_generate_tests(metafunc):
+    if "tile" in metafunc.fixturenames:
+        everything, arches = metafunc.config.getoption("--every-tile"), ("sm_120", "sm_121")
+        cases = [
+            (arch, *case)
+            for i, case in enumerate(sm120_tiles(everything))
+            for arch in (arches if everything else [arches[i // 2 % 2]])
+        ]
+        metafunc.parametrize(("arch", "kind", "tile"), cases, ids=name)
+
+
+@pytest.mark.cute_binary
+def test_sm120_kernels(arch, kind, tile):
+    variant, code = compiled(problem_on(arch, kind), dataclasses.replace(tile, split_k=1))
+    native = {None: "HMMA.16816", "nvfp4": "OMMA.SF.16864", "mxfp4": "OMMA.SF.16864"}.get(kind.act, "QMMA.SF.16832")
+    assert {instruction.name[: len(native)] for instruction in code if instruction.is_mma} == {native}
+    assert ("UTMALDG" in {instruction.mnemonic for instruction in code}) == (kind.act is not None)
+    assert not sass.spills(code)
+    assert variant.shared_bytes <= 101_376
+
+
+@pytest.mark.cute_binary
+@pytest.mark.parametrize("config", [MMA, multistage(128, 128, 4, 3)], ids=name)
+@pytest.mark.parametrize(("arch", "format"), [("sm_80", "int4_fp8"), ("sm_86", "mxfp4"), ("sm_89", "int4")])
+def test_weight_only_kernels_for_older_cards(arch, format, config):
+    _, code = compiled(problem_on(arch, Kind(format)), config)
+    assert {instruction.mnemonic for instruction in code if instruction.is_mma} == {"HMMA"}
+    assert not sass.spills(code)
+
+
+@pytest.mark.cute_binary
+@settings(max_examples=60)
+@given(
+    kind=st.sampled_from([*SM120_PAIRS, Kind("int4"), Kind("int8", 32, zeros=True)]),
+    tile_m=st.sampled_from([None, 1, 16, 24, 32, 64, 128, 256, 512]),
+    tile_n=st.sampled_from([None, 8, 32, 64, 96, 128, 256]),
+    tile_k=st.sampled_from([None, 32, 64, 128, 256, 1024]),
+    warps=st.sampled_from([None, None, 2, 4, 8]),
+    stages=st.sampled_from([None, None, 1, 2, 5]),
+)
+def test_a_tile_compiles_or_is_refused_in_a_sentence(kind, **fields):
+    try:
+        _, code = compiled(problem_on("sm_120", kind), Config(**fields))
+    except qmm.UnsupportedError as refusal:
+        assert "\n" not in str(refusal) and " these work: " in str(refusal)
+    else:
+        assert any(instruction.is_mma for instruction in code)
+
+
 @pytest.mark.cute_binary
 @pytest.mark.parametrize(("kind", "dtype", "act", "config", "m"), _SAMPLE, ids=name)
-def test_cute_kernels(kind, dtype, act, config, m):
-    spec = dataclasses.replace(describe(kind.random(8, 512, device="cpu")), n=4096, k=4096)
-    problem = Problem(spec, m, dtype, dtype, Target.named("sm_90"), *resolve_act(spec, act, None))
-    variant = planner.variant(problem, Tiling.of(cute.plan(problem, config or Config()).config))
-    code = sass.disassemble(cache.ensure(variant, cute.ARCH).read_bytes())
-    mnemonics = {instruction.name.split(".")[0] for instruction in code}
+def test_hopper_kernels(kind, dtype, act, config, m):
+    variant, code = compiled(problem_on("sm_90", kind, dtype, act, m), config or Config())
+    mnemonics = {instruction.mnemonic for instruction in code}
     expected = {None: "HGMMA", "fp8": "QGMMA", "int8": "IGMMA"}[act] if variant.name == "wgmma" else "HMMA"
     assert {mnemonic for mnemonic in mnemonics if mnemonic.endswith("MMA")} == {expected}
     assert not sass.spills(code)
     assert not mnemonics & {"ATOM", "ATOMG", "ATOMS", "RED", "REDG"}
     if variant.name == "wgmma":
         assert "UTMALDG" in mnemonics
-        assert not sass.clobbered_operands(code)
-        assert sass.waits_per_wgmma(code) < 1
+        assert not hazards.clobbered_operands(code)
+        assert hazards.waits_per_wgmma(code) < 1
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
@@ -64,7 +124,7 @@ def test_the_operand_check_sees_a_write_in_the_next_iteration():
             sass.Instruction(False, "LDS", "R9, [R0]"),
             sass.Instruction(False, "HGMMA.64x8x16.F32", "R24, R8, gdesc[UR4], R24, gsb0"),
             sass.Instruction(False, "WARPGROUP.DEPBAR.LE", f"gsb0, {pending:#x}"),
-            sass.Instruction(True, "BRA", "0x0"),
+            sass.Instruction(True, "BRA", "", target=0),
         ]
 
-    assert sass.clobbered_operands(loop(1)) and not sass.clobbered_operands(loop(0))
+    assert hazards.clobbered_operands(loop(1)) and not hazards.clobbered_operands(loop(0))

@@ -84,9 +84,9 @@ def sm120_tiles(everything):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(cache, "missing_compiler", lambda: None)
             tiles = qmm.supported_configs(kind.format, act=kind.act, group_size=kind.group_size, arch="sm_120")
-        tiles = [tile for tile in tiles if tile.kernel != "mma" and (kind.group_size != 256 or tile.tile_k > 64)]
+        tiles = [tile for tile in tiles if everything or tile.kernel != "mma"]
         if kind not in SM120_PAIRS:
-            tiles = tiles if everything and kind.act is None else [tiles[-1 - index % 3]]
+            tiles = tiles if everything and kind.act is None else [tiles[index]]
         elif not everything:
             tiles = [tiles[(3 * index + 1) % len(tiles)], tiles[-1 - index % 3]]
         cases += [(kind, tile) for tile in tiles]

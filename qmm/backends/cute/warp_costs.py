@@ -47,5 +47,7 @@ def cycles(problem: Problem, kernel: Variant, split_k: int) -> float:
         weight_bytes / memory_rate(target),
     )
     ends = ceil_div(load, together) * _LATENCY + load * kernel.tile_m * kernel.tile_n / 8
+    if isinstance(kernel, WarpTiled) and kernel.teams > 1:  # which hide each other's
+        ends /= load
     exchange = _SECOND_LAUNCH + 8 * split_k * m * n / (target.processors * _L2_BYTES_PER_CYCLE / 2)
     return math.pow(sum(limit**3 for limit in limits), 1 / 3) + ends + exchange * (split_k > 1)

@@ -209,6 +209,15 @@ def fence_before_refill():
     asm("fence.proxy.async.shared::cta;")
 
 
+def wait_for_turn(warpgroup):
+    """For two warpgroups that alternate. Barrier 0 is the whole block's."""
+    asm("bar.sync $0, 256;", 1 + warpgroup)
+
+
+def pass_turn(warpgroup, when=None):
+    asm("bar.arrive $0, 256;", 2 - warpgroup, when=when)
+
+
 def has_dependent_launch():
     return capability() >= 90
 

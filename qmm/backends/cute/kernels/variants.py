@@ -251,8 +251,17 @@ class WarpTiled(Variant):
         return 32 * self.warps
 
     @property
+    def teams(self) -> int:
+        """Of warps, each with tiles of its own."""
+        return 1
+
+    @property
+    def team_warps(self) -> int:
+        return self.warps // self.teams
+
+    @property
     def warp_strips(self) -> int:
-        return self.strips * self.token_warps // self.warps
+        return self.strips * self.token_warps // self.team_warps
 
     @property
     def warp_octets(self) -> int:
@@ -317,8 +326,17 @@ class BlockScaled(WarpTiled):
 
     @property
     def token_warps(self) -> int:
-        """As many as leave a warp four strips, whose outputs are a whole line of memory."""
-        return max(1, min(self.tile_m // 32, 4 * self.warps // self.strips))
+        """As many as leave a warp four strips, whose outputs are a whole line of memory; fewer if they must widen."""
+        return max(1, min(self.tile_m // (64 if self.widens else 32), 4 * self.team_warps // self.strips))
+
+    @property
+    def teams(self) -> int:
+        return 2 if self.tile_m == self.tile_n == 128 and not (self.promotes or self.widens) else 1
+
+    @property
+    def widens(self) -> bool:
+        """Whether the weight's codes are narrower than the MMA's bytes."""
+        return self.encoding.kind.element.bits < self.operand_bits
 
     @property
     def step_k(self) -> int:

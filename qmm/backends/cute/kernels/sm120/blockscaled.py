@@ -1,8 +1,11 @@
 """The persistent, warp-specialised SM120 kernel: TMA into a ring of stages, and the block-scaled `mma.sync`.
 
-Each k-step's operands are read while the step before multiplies. Plain FP8 takes the same instruction with scales of
+Each k-step's operands are read while the step before multiplies. With tiles of 128x128, two teams of four warps take
+the tiles in turn, so that one multiplies while the other stores. Plain FP8 takes the same instruction with scales of
 one, which is reported to run at twice the rate of the unscaled one on GeForce cards.
 """
+
+import functools
 
 import cutlass
 import cutlass.cute as cute
@@ -15,33 +18,42 @@ from qmm.backends.cute.kernels.sm120 import multiply, stages
 _PRODUCER_REGISTERS = 40
 
 
-def _round(v, warp, job, at, held, sums, is_last):
+def _round(v, warp, job, at, held, sums, at_end=None):
+    """`at_end` marks a job's last round, and is called once that has nothing more to read."""
     steps, parts = v.round_k // v.step_k, warp_tile.new_sums(v) if v.promotes else None
     for step in range(1, steps + 1):
+        following, goes_on = None, step < steps or at_end is None
         if step % v.steps_per_stage == 0:
-            stages.release(v, at.stage, warp.lane)
-            at = stages.advance(v, at)
-        following = None
-        if step < steps or not is_last:
-            if step % v.steps_per_stage == 0:
-                cute.arch.mbarrier_wait(stages.full(v, at.stage), at.phase)
+            at = stages.move_on(v, at, warp.lane, goes_on)
+        if goes_on:
             following = multiply.load(v, warp, job, at.stage, step % steps, held if step < steps else None)
+        else:
+            at_end()
         multiply.multiply(v, held, step - 1, sums, parts)
         held = following
     return at, held
 
 
+def _end_turn(p, v, team, index):
+    if v.teams > 1:
+        ptx.pass_turn(team, index + p.grid < warp_tile.job_count(p, v))
+
+
 @cute.jit
-def _consume(p, v: Constexpr, warp):
-    at = stages.start(phase=0)
-    for index in cutlass.range(cute.arch.block_idx()[0], warp_tile.job_count(p, v), p.grid, unroll=1):
+def _consume(p, v: Constexpr, team, warp):
+    at, first = stages.start(phase=0), cute.arch.block_idx()[0]
+    for index in cutlass.range(first + team * p.grid, warp_tile.job_count(p, v), v.teams * p.grid, unroll=1):
         job, sums = warp_tile.locate_job(p, v, index), warp_tile.new_sums(v)
         ends = warp_tile.load_ends(p, v, warp, job) if const_expr(v.loads_ends_first) else None
+        if const_expr(v.teams > 1):
+            if index > first:
+                at = stages.skip(v, at, warp_tile.locate_job(p, v, index - p.grid))
+                ptx.wait_for_turn(team)
         cute.arch.mbarrier_wait(stages.full(v, at.stage), at.phase)
         held = multiply.load(v, warp, job, at.stage, 0, None)
         for _ in cutlass.range(job.start, job.stop - 1, unroll=1):
-            at, held = _round(v, warp, job, at, held, sums, is_last=False)
-        at = _round(v, warp, job, at, held, sums, is_last=True)[0]
+            at, held = _round(v, warp, job, at, held, sums)
+        at = _round(v, warp, job, at, held, sums, functools.partial(_end_turn, p, v, team, index))[0]
         warp_tile.finish(
             p, v, warp, job, sums, ends if const_expr(v.loads_ends_first) else warp_tile.load_ends(p, v, warp, job)
         )
@@ -56,7 +68,7 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
         with cute.arch.elect_one():
             for i in cutlass.range_constexpr(v.stages):
                 cute.arch.mbarrier_init(stages.full(v, stages.first_stage() + i * v.slot_bytes), 1)
-                cute.arch.mbarrier_init(stages.empty(v, stages.first_stage() + i * v.slot_bytes), v.warps)
+                cute.arch.mbarrier_init(stages.empty(v, stages.first_stage() + i * v.slot_bytes), v.team_warps)
             stages.prefetch(p, v, warp_tile.locate_job(p, v, cute.arch.block_idx()[0]))
         cute.arch.mbarrier_init_fence()
     cute.arch.barrier()
@@ -71,7 +83,8 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
     else:
         if const_expr(v.donates_registers):
             cute.arch.setmaxregister_increase(v.register_budget)
-        _consume(p, v, warp_tile.place_warp(v, index, thread & 31))
+        team = index >> 2 if const_expr(v.teams > 1) else Int32(0)
+        _consume(p, v, team, warp_tile.place_warp(v, index & (v.team_warps - 1), thread & 31))
 
 
 @cute.jit

@@ -24,18 +24,13 @@ class Fragments(NamedTuple):
     token_scales: list
 
 
-def _is_widened(v):
-    """Whether the weight's codes are narrower than the MMA's bytes."""
-    return v.encoding.kind.element.bits < v.operand_bits
-
-
 def _load_codes(v, warp, stage, column):
     chunk, within = divmod(column % v.tile_k, CHUNK_K)
     size, codes = v.encoding.chunk_bytes, []
     for i in range(v.warp_strips):
         place = stages.codes(v, stage) + warp_tile.strip_place(v, warp, i, v.code_bytes, size)
         place += 4 * chunk * size
-        if _is_widened(v):
+        if v.widens:
             codes.append(decode.load_codes(v.encoding, place, warp.lane))
         else:
             codes.append(ptx.load("shared", place + 16 * warp.lane + 512 * (within // v.step_k), 16))
@@ -88,7 +83,7 @@ def load(v, warp, job, stage, step, held):
     """`held` is the step before's, or None at the start of a round."""
     column = step * v.step_k
     codes, weight_scales, _, token_scales = held or Fragments([], [], [], [])
-    if column % CHUNK_K == 0 or not _is_widened(v):
+    if column % CHUNK_K == 0 or not v.widens:
         codes = _load_codes(v, warp, stage, column)
     tokens = warp_tile.load_tokens(v, warp, stage, step % v.steps_per_stage)
     if v.promotes:
@@ -102,7 +97,7 @@ def load(v, warp, job, stage, step, held):
 
 
 def _weights(v, words, step):
-    if not _is_widened(v):
+    if not v.widens:
         return words
     mask = 0x3F if v.encoding.kind.element.bits == 6 else 0x3C  # both end at bit 5
     return [ptx.shift_right(x, 2) & mask * BYTES for x in words[4 * (step % 2) : 4 * (step % 2) + 4]]

@@ -60,11 +60,24 @@ def empty(v, stage):
     return full(v, stage) + 1
 
 
-def release(v, stage, lane):
-    """Tell the producer that a warp has read this stage."""
+def move_on(v, at, lane, waits):
+    """Tell the producer that a warp has read this stage, and wait for the next if it is to be read too."""
+    following = advance(v, at)
+    # Before the wait, the fence stalls on the last reads, and a team's warp has no other beside it to hide that.
+    if waits and v.teams > 1:
+        cute.arch.mbarrier_wait(full(v, following.stage), following.phase)
     ptx.fence_before_refill()
     cute.arch.sync_warp()
-    ptx.arrive(ptx.address(empty(v, stage)), lane == 0)
+    ptx.arrive(ptx.address(empty(v, at.stage)), lane == 0)
+    if waits and v.teams == 1:
+        cute.arch.mbarrier_wait(full(v, following.stage), following.phase)
+    return following
+
+
+def skip(v, at, job):
+    """Past the stages of the other team's job."""
+    count = (at.stage - at.first) // v.slot_bytes + (job.stop - job.start) * (v.round_k // v.tile_k)
+    return Position(at.first + count % v.stages * v.slot_bytes, at.phase ^ (count // v.stages & 1), at.first)
 
 
 def _blocks(p, v, job):

@@ -12,7 +12,6 @@ from qmm.backends.cute.kernels import decode, decode_narrow, ptx
 from qmm.backends.cute.kernels.sm90 import stages
 from qmm.layouts.fragments import BLOCK_ROWS
 
-_FIRST_TURN_BARRIER = 1  # and the next for the second warpgroup; 0 is the whole block's
 OPERAND_TYPES = {
     "bfloat16": cutlass.BFloat16,
     "float16": cutlass.Float16,
@@ -89,15 +88,6 @@ def stage_in_batches(v, decoder, shared, warp, tCrA, sums, pre, stage, previous)
             stages.release(shared, previous, warp.lane, previous >= 0)
 
 
-def _wait_for_turn(warp):
-    """In step with each other, two warpgroups would both decode while the tensor cores idle."""
-    ptx.asm("bar.sync $0, 256;", _FIRST_TURN_BARRIER + (warp.index >> 2))
-
-
-def pass_turn(warp, when=None):
-    ptx.asm("bar.arrive $0, 256;", _FIRST_TURN_BARRIER + 1 - (warp.index >> 2), when=when)
-
-
 def _promote(v, shared, warp, stage, total, part, piece, row_scales):
     place = shared.token_scales + stage * v.token_scale_bytes + 4 * v.piece * piece + 8 * (warp.lane & 3)
     for octet in range(v.piece // 8):
@@ -122,15 +112,16 @@ def stage_in_pieces(v, shared, warp, tCrA, sums, stage):
             turn = i * pieces + piece
             # Always false, but ptxas cannot tell. So it reuses the registers of this part, instead of spilling.
             keep = stage < 0 if turn >= 2 else False
+            # In step with each other, two warpgroups would both decode while the tensor cores idle.
             if v.takes_turns and turn == 0:
-                _wait_for_turn(warp)
+                ptx.wait_for_turn(warp.index >> 2)
             warpgroup.fence()
             for step, tCrW in enumerate(weights):
                 tokens = cute.append_ones(tCrA[None, piece, step, stage], 2)
                 cute.gemm(tiled_mma(v, accumulate=step > 0 or keep), parts[turn % 2], tCrW, tokens, parts[turn % 2])
             warpgroup.commit_group()
             if v.takes_turns and turn + 1 == pieces * len(sums):
-                pass_turn(warp)
+                ptx.pass_turn(warp.index >> 2)
             if pending is not None:
                 warpgroup.wait_group(1)
                 _promote(v, shared, warp, stage, *pending)

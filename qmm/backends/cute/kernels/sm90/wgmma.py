@@ -55,7 +55,7 @@ def _consume(p, v: Constexpr, decoder: Constexpr, shared, work, warp):
     tCrA = mma.make_fragment_B(mma.get_slice(0).partition_B(shared.sA))  # (mma, piece, k-step, stage)
     at = Position(Int32(0), Int32(0))
     if const_expr(v.takes_turns):
-        multiply.pass_turn(warp, warp.index >= 4)
+        ptx.pass_turn(warp.index >> 2, warp.index >= 4)
     for index in cutlass.range(work.first, work.count, work.stride, unroll=1):
         tile = tiles.locate(p, v, index)
         features = [_feature(tile, warp, i) for i in range(v.blocks_per_warpgroup)]
