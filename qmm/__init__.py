@@ -3,6 +3,8 @@
 from qmm import layouts, reference
 from qmm.api import explain, matmul, quantize_activations
 from qmm.backends.base import Config, Plan
+from qmm.checkpoints.loading import load
+from qmm.checkpoints.saving import save
 from qmm.errors import UnsupportedError
 from qmm.layouts.packing import pack, unpack
 from qmm.reference import dequantize, quantize
@@ -23,10 +25,12 @@ __all__ = [
     "dequantize",
     "explain",
     "layouts",
+    "load",
     "matmul",
     "pack",
     "quantize",
     "quantize_activations",
     "reference",
+    "save",
     "unpack",
 ]

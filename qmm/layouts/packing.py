@@ -61,6 +61,7 @@ def pack(q: Quantized, *, act: str | None = None, out: tuple[Packed, Scales] | N
     `act` overrides `q.act`. `out=(b_packed, scales)` reloads a weight of the same kind and shape, at its addresses.
     """
     check_type("q", q, Quantized, "a qmm.Quantized")
+    q._refuse_stack("pack")
     if out is not None:
         if not isinstance(out, tuple | list) or len(out) != 2:
             raise TypeError(f"out must be the pair that qmm.pack returned, got {type(out).__name__}")

@@ -51,8 +51,9 @@ def dequantize(q: Quantized | Activations, dtype: torch.dtype = torch.float32) -
         return _activation_values(q).to(dtype)
     check_type("q", q, Quantized, "a qmm.Quantized or qmm.Activations")
     w = torch.empty(q.shape, dtype=dtype, device=q.device)
-    for rows in row_chunks(*q.shape):
-        w[rows] = _weight_rows(q, rows)
+    for expert, matrix in enumerate(w) if w.ndim == 3 else [(None, w)]:
+        for rows in row_chunks(*matrix.shape):
+            matrix[rows] = _weight_rows(q if expert is None else q[expert], rows)
     return w
 
 
@@ -66,6 +67,7 @@ def matmul(
 ) -> torch.Tensor:
     """`a @ dequantize(q).T + bias`, computed in float64 where the device has it."""
     check_type("q", q, Quantized, "a qmm.Quantized")
+    q._refuse_stack("matmul")
     check_choice("out_dtype", out_dtype, (None, *_DTYPES))
     q, (n, k), wide = with_act(q, act), q.shape, _widest(q.device)
     if not isinstance(a, Activations):

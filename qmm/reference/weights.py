@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ from qmm.formats import Format, GroupSize, check_act, group_extent, weight_forma
 from qmm.reference import candidates
 from qmm.reference.candidates import Candidate
 from qmm.reference.scaling import NVFP4_RANGE, outer_scale, to_code_units
-from qmm.tensors.checks import as_multiplier, check_positive
+from qmm.tensors.checks import as_global_scale, check_positive, check_weight_shape
 from qmm.tensors.quantized import Quantized
 
 _CLEARLY_LESS = 1 - 2.0**-16  # more than the rounding of an fp32 sum, so that search never loses to the plain rule
@@ -31,7 +31,7 @@ def quantize(
     global_scale: torch.Tensor | float | None = None,
     act: str | None = None,
 ) -> Quantized:
-    """Quantize `w` of shape [N, K], on its device.
+    """Quantize `w` of shape [N, K], or each expert of [E, N, K] by itself, on its device.
 
     `method` is "absmax" (the format's plain rule), "rceil" (MX only), or "search" (the least squared error among a
     fixed set of scales that includes absmax's). `symmetric=False` gives integer formats zero points.
@@ -39,8 +39,13 @@ def quantize(
     kind = weight_format(format)
     group = kind.resolve_group_size(group_size)
     w = check_tensor("w", w, (*FLOAT_DTYPES, torch.float64)).detach()
-    if w.ndim != 2 or w.numel() == 0:
-        raise ValueError(f"w must have shape [N, K] with N and K at least 1, got {list(w.shape)}")
+    check_weight_shape("w", w.shape)
+    if global_scale is not None:
+        global_scale = as_global_scale(global_scale, w.device, tuple(w.shape[:-1]))
+        check_positive("global_scale", global_scale)
+    if w.ndim == 3:
+        one = functools.partial(quantize, format=format, group_size=group, symmetric=symmetric, method=method, act=act)
+        return _quantize_experts(one, w, scale_dtype, global_scale)
     check_choice(f"method for {format}", method, ("search", "absmax", *(["rceil"] if kind.scale == "e8m0" else [])))
     has_zeros = kind.element.is_integer and kind.scale == "float"
     check_choice(f"symmetric for {format}", symmetric, (True, False) if has_zeros else (True,))
@@ -50,8 +55,6 @@ def quantize(
     check_finite("w", row_amax)
 
     if global_scale is not None:
-        global_scale = as_multiplier("global_scale", global_scale, w.device, (w.shape[0],))
-        check_positive("global_scale", global_scale)
         if global_scale.ndim and group_extent(group, *w.shape)[0] > 1:
             raise ValueError(f"global_scale must be a scalar with group_size={group!r}, got one value a row")
     elif kind.rounded_to is not None:
@@ -70,6 +73,19 @@ def quantize(
         elif overflows:
             raise ValueError(f"scale_dtype must be torch.bfloat16 or torch.float32 for values of {row_amax.max():.3g}")
     return Quantized(format, codes, scales, group_size=group, zeros=zeros, global_scale=global_scale, act=act)
+
+
+def _quantize_experts(
+    one: Callable[..., Quantized], w: torch.Tensor, scale_dtype: torch.dtype | None, global_scale: torch.Tensor | None
+) -> Quantized:
+    given = global_scale if global_scale is not None and global_scale.ndim else [global_scale] * len(w)
+    experts = [one(matrix, scale_dtype=scale_dtype, global_scale=scale) for matrix, scale in zip(w, given, strict=True)]
+    if len({q.scales.dtype for q in experts if q.scales is not None}) > 1:  # fp16 cannot hold some expert's scales
+        return _quantize_experts(one, w, torch.bfloat16, global_scale)
+    fields = {name: torch.stack([getattr(q, name) for q in experts]) for name in experts[0]._tensors()}
+    if "global_scale" in fields:
+        fields["global_scale"] = fields["global_scale"].reshape(len(w), -1) if global_scale is None else global_scale
+    return experts[0]._replace(_shape=tuple(w.shape), **fields)
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """Checks that bring a user's codes and scales into their one stored form."""
 
+from collections.abc import Sequence
+
 import torch
 
 from qmm.elements import E4M3, Element
@@ -7,6 +9,11 @@ from qmm.errors import FLOAT_DTYPES, check_finite, check_range, check_tensor
 from qmm.formats import Format
 
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def check_weight_shape(name: str, shape: Sequence[int]) -> None:
+    if len(shape) not in (2, 3) or min(shape) < 1:
+        raise ValueError(f"{name} must have shape [N, K] or [E, N, K] with every size at least 1, got {list(shape)}")
 
 
 def as_codes(codes: torch.Tensor, element: Element, *, check_values: bool = True) -> torch.Tensor:
@@ -57,6 +64,17 @@ def as_multiplier(name: str, value: object, device: torch.device, shape: tuple[i
             raise ValueError(f"{name} must be a scalar{wanted}, got shape {list(tensor.shape)}")
         tensor = tensor.reshape(())
     return tensor.to(device, torch.float32)
+
+
+def as_global_scale(value: object, device: torch.device, rows: tuple[int, ...]) -> torch.Tensor:
+    """A scalar, a value for each of `rows`, which is [N] or [E, N], or one for each expert as [E, 1]."""
+    if len(rows) == 2 and isinstance(value, torch.Tensor):
+        if value.shape == (rows[0], 1):
+            rows = (rows[0], 1)
+        elif value.shape != rows and value.numel() != 1:
+            wanted = f"[{rows[0]}, 1] or {list(rows)}"
+            raise ValueError(f"global_scale must be a scalar or have shape {wanted}, got shape {list(value.shape)}")
+    return as_multiplier("global_scale", value, device, rows)
 
 
 def check_positive(name: str, value: torch.Tensor) -> None:

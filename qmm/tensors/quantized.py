@@ -1,18 +1,30 @@
 """A quantized weight in its plain, portable form."""
 
+import operator
+from typing import Self, SupportsIndex
+
 import torch
 
-from qmm.errors import FLOAT_DTYPES, check_finite, check_range, check_tensor
+from qmm.errors import FLOAT_DTYPES, UnsupportedError, check_finite, check_range, check_tensor
 from qmm.formats import GroupSize, check_act, scale_shape, weight_format
 from qmm.tensors.bundle import Bundle
-from qmm.tensors.checks import INTEGER_DTYPES, as_codes, as_multiplier, as_scales, check_positive
+from qmm.tensors.checks import (
+    INTEGER_DTYPES,
+    as_codes,
+    as_global_scale,
+    as_multiplier,
+    as_scales,
+    check_positive,
+    check_weight_shape,
+)
 
 
 class Quantized(Bundle):
     """`w[n,k] = ((element(codes[n,k]) - zeros[n,g]) * scales[n,g] + offsets[n,g]) * global_scale[n]`.
 
     `g` is `k // group_size`, or `group_index[k]`. `act` names the format that activations are quantized to,
-    and `act_scale` is their calibrated scale.
+    and `act_scale` is their calibrated scale. A stack of experts, [E, N, K], adds a leading E to every tensor
+    but a scalar, and `q[e]` is one expert.
     """
 
     _tensor_fields = ("codes", "scales", "zeros", "offsets", "global_scale", "group_index", "act_scale")
@@ -35,11 +47,11 @@ class Quantized(Bundle):
         kind = weight_format(format)
         check_act(act)
         self.format, self.act, self.group_size = format, act, kind.resolve_group_size(group_size)
-        if isinstance(codes, torch.Tensor) and (codes.ndim != 2 or codes.numel() == 0):
-            raise ValueError(f"codes must have shape [N, K] with N and K at least 1, got {list(codes.shape)}")
+        if isinstance(codes, torch.Tensor):
+            check_weight_shape("codes", codes.shape)
         self.codes = as_codes(codes, kind.element)
-        n, k = self._shape = (codes.shape[0], codes.shape[1])
-        shape, device = scale_shape(self.group_size, n, k), codes.device
+        *experts, n, k = self._shape = tuple(codes.shape)
+        shape, device = (*experts, *scale_shape(self.group_size, n, k)), codes.device
         self.scales = None if scales is None else as_scales(scales, kind, shape, device)
 
         if (zeros is not None or offsets is not None) and not (kind.element.is_integer and kind.scale == "float"):
@@ -54,7 +66,7 @@ class Quantized(Bundle):
             offsets = check_tensor("offsets", offsets, FLOAT_DTYPES, shape=shape, device=device).detach()
             check_finite("offsets", offsets)
         if global_scale is not None:
-            global_scale = as_multiplier("global_scale", global_scale, device, (n,))
+            global_scale = as_global_scale(global_scale, device, (*experts, n))
             check_finite("global_scale", global_scale)
         if group_index is not None:
             if kind.scale != "float" or not isinstance(self.group_size, int):
@@ -62,11 +74,11 @@ class Quantized(Bundle):
                     "group_index needs float scales in groups along K, "
                     f"got {format} with group_size={self.group_size!r}"
                 )
-            check_tensor("group_index", group_index, INTEGER_DTYPES, shape=(k,), device=device)
-            check_range("group_index", group_index, 0, shape[1] - 1)
+            check_tensor("group_index", group_index, INTEGER_DTYPES, shape=(*experts, k), device=device)
+            check_range("group_index", group_index, 0, shape[-1] - 1)
             group_index = group_index.int()
         if act_scale is not None:
-            act_scale = as_multiplier("act_scale", act_scale, device)
+            act_scale = as_multiplier("act_scale", act_scale, device, tuple(experts))
             check_positive("act_scale", act_scale)
         self.zeros, self.offsets, self.group_index = zeros, offsets, group_index
         self.global_scale, self.act_scale = global_scale, act_scale
@@ -74,6 +86,26 @@ class Quantized(Bundle):
     @property
     def shape(self) -> torch.Size:
         return torch.Size(self._shape)
+
+    def __getitem__(self, expert: SupportsIndex) -> Self:
+        """One expert of a stack, as views of its tensors."""
+        if len(self._shape) != 3:
+            raise TypeError(f"only a stack of experts, [E, N, K], can be indexed, got shape {list(self._shape)}")
+        if not isinstance(expert, SupportsIndex):
+            raise TypeError(f"expert must be an integer, got {type(expert).__name__}")
+        index, count = operator.index(expert), self._shape[0]
+        if not -count <= index < count:
+            raise IndexError(f"expert must lie in 0..{count - 1}, got {index}")
+        fields = {name: tensor[index] for name, tensor in self._tensors().items() if tensor.ndim}
+        if "global_scale" in fields:
+            fields["global_scale"] = fields["global_scale"].squeeze(0)
+        return self._replace(_shape=self._shape[1:], **fields)
+
+    def _refuse_stack(self, verb: str) -> None:
+        if len(self._shape) == 3:
+            raise UnsupportedError(
+                f"{verb} takes one [N, K] weight, got a stack of shape {list(self._shape)}: index an expert with q[e]"
+            )
 
     def _summary(self) -> dict[str, object]:
         extras = [name for name in self._tensors() if name not in ("codes", "scales")]

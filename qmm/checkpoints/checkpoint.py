@@ -1,0 +1,60 @@
+"""The mapping that `load` returns."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qmm.checkpoints.documents import read_json
+from qmm.checkpoints.layers import Layer, blaming
+from qmm.checkpoints.shards import Stored
+from qmm.tensors.quantized import Quantized
+
+CONFIG_FILE = "config.json"
+
+
+class Checkpoint(Mapping[str, Quantized | torch.Tensor]):
+    """Each lookup reads its entry anew and keeps nothing. Everything else here comes from the files' headers."""
+
+    def __init__(
+        self,
+        path: Path,
+        method: str | None,
+        quantized: Mapping[str, Layer],
+        plain: Mapping[str, Stored],
+        device: torch.device,
+    ) -> None:
+        self.path, self.folder = path, path if path.is_dir() else path.parent
+        self.method = method  # the quant_method, "qmm" for qmm's own files, or None if nothing is quantized
+        self.quantized, self.plain, self.device = quantized, plain, device
+        self._keys = sorted([*quantized, *plain])
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The model's config.json, which is empty if there is none."""
+        file = self.folder / CONFIG_FILE
+        return read_json(file) if file.exists() else {}
+
+    def shape(self, key: str) -> torch.Size:
+        return torch.Size(self.quantized[key].shape if key in self.quantized else self.plain[key].shape)
+
+    def __getitem__(self, key: str) -> Quantized | torch.Tensor:
+        if key not in self.quantized:
+            return self.plain[key].read().to(self.device)
+        layer = self.quantized[key]
+        with blaming(f"{layer.parts[0].shard.path}: {key}"):
+            q = layer.read()
+        return q.to(self.device)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.quantized or key in self.plain
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self.path)!r}, quantized={len(self.quantized)}, plain={len(self.plain)})"

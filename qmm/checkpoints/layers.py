@@ -1,0 +1,76 @@
+"""A quantized weight that has not been read, and the checks that readers make on its tensors' headers."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from qmm.checkpoints.shards import Stored
+from qmm.errors import UnsupportedError, one_of
+from qmm.formats import GroupSize
+from qmm.tensors.quantized import Quantized
+
+
+@dataclass(frozen=True)
+class Layer:
+    format: str
+    shape: tuple[int, ...]
+    group_size: GroupSize
+    act: str | None
+    parts: tuple[Stored, ...]  # the tensors that it is made of
+    read: Callable[[], Quantized]
+
+    @property
+    def nbytes(self) -> int:
+        """On disk."""
+        return sum(part.nbytes for part in self.parts)
+
+
+@contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Put `source` in front of a complaint. A wrong type in a file is a wrong value to whoever named the file."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else ValueError
+        raise kind(f"{source}: {error}") from error
+
+
+class Parts:
+    """The tensors whose names start with `prefix`. Those that are asked for are remembered as one layer's."""
+
+    def __init__(self, tensors: Mapping[str, Stored], prefix: str) -> None:
+        self._tensors, self._prefix = tensors, prefix
+        self._taken: dict[str, Stored] = {}
+
+    def __contains__(self, suffix: str) -> bool:
+        return self._prefix + suffix in self._tensors
+
+    @property
+    def taken(self) -> tuple[Stored, ...]:
+        return tuple(self._taken.values())
+
+    def take(self, suffix: str, dtypes: Collection[torch.dtype], *shapes: tuple[int | None, ...]) -> Stored:
+        """A tensor that has one of `dtypes` and one of `shapes`, in which None is any size but zero."""
+        name = self._prefix + suffix
+        if name not in self._tensors:
+            raise ValueError(f"{name} is missing")
+        stored = self._taken[name] = self._tensors[name]
+        if stored.dtype not in dtypes:
+            raise ValueError(f"{name} must have dtype {one_of(dtypes)}, got {stored.dtype}")
+        if not any(_fits(stored.shape, shape) for shape in shapes):
+            wanted = one_of(list(shape) for shape in dict.fromkeys(shapes)).replace("None", "*")
+            raise ValueError(f"{name} must have shape {wanted}, got {list(stored.shape)}")
+        return stored
+
+    def take_if_there(
+        self, suffix: str, dtypes: Collection[torch.dtype], *shapes: tuple[int | None, ...]
+    ) -> Stored | None:
+        return self.take(suffix, dtypes, *shapes) if suffix in self else None
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(wanted) and all(
+        size > 0 if goal is None else size == goal for size, goal in zip(shape, wanted, strict=True)
+    )

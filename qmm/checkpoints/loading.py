@@ -1,0 +1,52 @@
+"""`load`: finding a checkpoint's files, and the reader for them."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from qmm.checkpoints import hub, native
+from qmm.checkpoints.checkpoint import Checkpoint
+from qmm.checkpoints.layers import blaming
+from qmm.checkpoints.shards import open_tensors
+from qmm.tensors.bundle import Device
+
+
+def load(path: str | os.PathLike[str], *, device: Device = "cpu") -> Checkpoint:
+    """Open a folder, a safetensors file or a Hub name as a lazy mapping of names to `Quantized` or tensors.
+
+    A quantized layer is under `<layer>.weight`, whichever tool wrote it. Each lookup reads one entry onto `device`.
+    """
+    target, path = _as_device(device), _locate(path)
+    tensors, shards = open_tensors(path)
+    own = [shard for shard in shards if native.VERSION_KEY in shard.metadata]
+    for shard in own:
+        with blaming(shard.path):
+            version = shard.metadata[native.VERSION_KEY]
+            native.check_version(int(version) if version.isdecimal() else version)
+    layers = native.find_layers(tensors)
+    method = "qmm" if layers else None
+    taken = {part.name for layer in layers.values() for part in layer.parts}
+    plain = {name: stored for name, stored in tensors.items() if name not in taken}
+    for key in layers.keys() & plain.keys():
+        raise ValueError(f"{plain[key].shard.path} holds {key} both quantized and as a plain tensor")
+    return Checkpoint(path, method, layers, plain, target)
+
+
+def _as_device(device: Device) -> torch.device:
+    if not isinstance(device, Device):
+        raise TypeError(f"device must be a torch.device, its name or its index, got {device!r}")
+    try:
+        return torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device must name a torch device, such as 'cpu' or 'cuda:0', got {device!r}") from error
+
+
+def _locate(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a path, got {type(path).__name__}")
+    if path == "":
+        raise ValueError("path must name a folder, a safetensors file or a Hub model, got ''")
+    if isinstance(path, str) and not os.path.lexists(path) and hub.is_hub_name(path):
+        return hub.download(path)
+    return Path(path).expanduser().absolute()

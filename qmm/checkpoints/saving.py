@@ -1,0 +1,157 @@
+"""Writing qmm's own files, so that a failure leaves what was there."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from qmm.checkpoints import native
+from qmm.checkpoints.shards import DTYPES, INDEX_FILE, SINGLE_FILE
+from qmm.errors import check_tensor, check_type
+from qmm.tensors.quantized import Quantized
+
+SHARD_BYTES = 2 << 30
+_METADATA = {"format": "pt", native.VERSION_KEY: str(native.VERSION)}
+
+
+def save(path: str | os.PathLike[str], tensors: Mapping[str, Quantized | torch.Tensor]) -> None:
+    """Write a mapping of names to `Quantized` or tensors as one safetensors file, atomically."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a path, got {type(path).__name__}")
+    check_type("tensors", tensors, Mapping, "a mapping of names to qmm.Quantized or tensors")
+    path = Path(path).expanduser()
+    if path.exists() and not path.is_file():
+        raise OSError(f"{path} must be a file, got {'a folder' if path.is_dir() else 'a special file'}")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"{path} cannot be written, since the folder {path.parent} is missing")
+    names, stored = _Names(), {}
+    for key, value in tensors.items():
+        stored |= names.flatten(key, value)
+    names.check_spelled_out(stored)
+    _write_tensors(path, stored)
+
+
+class _Names:
+    """Turns entries into stored tensors, and refuses any two that would be confused on the way back."""
+
+    def __init__(self) -> None:
+        self._owners: dict[str, str] = {}
+
+    def flatten(self, key: str, value: Quantized | torch.Tensor) -> dict[str, torch.Tensor]:
+        check_type("each name in tensors", key, str, "a string")
+        if key == "__metadata__":
+            raise ValueError("tensors cannot have the name '__metadata__', which safetensors keeps for itself")
+        if not isinstance(value, Quantized | torch.Tensor):
+            raise TypeError(f"tensors[{key!r}] must be a qmm.Quantized or a torch.Tensor, got {type(value).__name__}")
+        if value.device.type == "meta":
+            raise ValueError(f"tensors[{key!r}] must hold values, got a meta tensor")
+        if isinstance(value, Quantized):
+            stored = native.flatten(key, value)
+        else:
+            stored = {key: check_tensor(f"tensors[{key!r}]", value, DTYPES.values())}
+        for name in {*stored, *native.described_keys(stored)}:
+            if name in self._owners:
+                raise ValueError(f"tensors[{self._owners[name]!r}] and tensors[{key!r}] both need the name {name!r}")
+            self._owners[name] = key
+        # Copies, since safetensors refuses tensors that share memory, and a caller may reuse its own.
+        return {name: _host_copy(tensor) for name, tensor in stored.items()}
+
+    def check_spelled_out(self, stored: Mapping[str, torch.Tensor]) -> None:
+        """A weight that came as its stored tensors, as in a state dict, will be read as one, so it must be one."""
+        for key in native.described_keys(stored):
+            if self._owners[key] != key:
+                native.unflatten(key, stored)
+
+
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A file to fill, which takes the place and the permissions of `path` only once it is whole and on disk."""
+    draft = path.with_name(f".qmm-{secrets.token_hex(8)}.tmp")
+    try:
+        draft.touch(exist_ok=False)
+        mode = (path if path.exists() else draft).stat().st_mode & 0o777
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)  # safetensors may have put a private file of its own there
+        draft.replace(path)
+    except (SafetensorError, OSError) as error:
+        raise OSError(f"{path} could not be written ({error})") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write_tensors(path: Path, stored: dict[str, torch.Tensor]) -> None:
+    with _replacing(path) as draft:
+        save_file(stored, draft, _METADATA)
+
+
+class ShardWriter:
+    """Fills `folder` with shards and their index, holding one shard in memory; use it in a `with` block.
+
+    Shards wait in a hidden folder and the index comes last, so a failure leaves nothing that looks like a checkpoint.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], shard_bytes: int = SHARD_BYTES) -> None:
+        self._folder, self._shard_bytes = Path(folder), shard_bytes
+        for name in (SINGLE_FILE, INDEX_FILE):
+            if (self._folder / name).exists():
+                raise FileExistsError(f"{self._folder} already holds a checkpoint ({name}): choose another folder")
+        self._drafts = self._folder / f".qmm-{secrets.token_hex(8)}.tmp"
+        self._names = _Names()
+        self._waiting: dict[str, torch.Tensor] = {}
+        self._written: list[list[str]] = []
+        self._waiting_bytes = self.nbytes = 0
+
+    def __enter__(self) -> Self:
+        self._drafts.mkdir(parents=True)
+        return self
+
+    def add(self, key: str, value: Quantized | torch.Tensor) -> None:
+        """One entry, whose tensors stay together in one shard."""
+        stored = self._names.flatten(key, value)
+        self._names.check_spelled_out(stored)
+        size = sum(tensor.nbytes for tensor in stored.values())
+        if self._waiting and self._waiting_bytes + size > self._shard_bytes:
+            self._flush()
+        self._waiting |= stored
+        self._waiting_bytes += size
+        self.nbytes += size
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        try:
+            if kind is None:
+                self._flush()
+                self._publish()
+        finally:
+            shutil.rmtree(self._drafts)
+
+    def _flush(self) -> None:
+        _write_tensors(self._drafts / str(len(self._written)), self._waiting)
+        self._written.append(list(self._waiting))
+        self._waiting, self._waiting_bytes = {}, 0
+
+    def _publish(self) -> None:
+        weight_map = {}
+        for number, names in enumerate(self._written):
+            file = f"model-{number + 1:05}-of-{len(self._written):05}.safetensors"
+            (self._drafts / str(number)).replace(self._folder / file)
+            weight_map |= dict.fromkeys(names, file)
+        index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
+        with _replacing(self._folder / INDEX_FILE) as draft:
+            draft.write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
