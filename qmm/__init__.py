@@ -1,11 +1,14 @@
 """Quantized matrix multiplication: `quantize` a weight, `pack` it once, then `matmul`."""
 
-from qmm import layouts, reference
+from typing import Any
+
+from qmm import layouts, nn, parallel, reference
 from qmm.api import explain, matmul, quantize_activations
 from qmm.backends.base import Config, Plan
 from qmm.checkpoints.loading import load
 from qmm.checkpoints.saving import save
 from qmm.errors import UnsupportedError
+from qmm.fuse import concat
 from qmm.layouts.packing import pack, unpack
 from qmm.reference import dequantize, quantize
 from qmm.tensors.activations import Activations
@@ -22,15 +25,27 @@ __all__ = [
     "Quantized",
     "Scales",
     "UnsupportedError",
+    "concat",
     "dequantize",
     "explain",
     "layouts",
     "load",
     "matmul",
+    "nn",
     "pack",
+    "parallel",
     "quantize",
     "quantize_activations",
     "reference",
     "save",
     "unpack",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`QmmConfig` needs transformers, which is an extra and takes seconds to import."""
+    if name != "QmmConfig":
+        raise AttributeError(f"module 'qmm' has no attribute {name!r}")
+    from qmm.transformers import QmmConfig
+
+    return QmmConfig

@@ -1,0 +1,7 @@
+"""Modules that multiply by quantized weights, and whole models made of them."""
+
+from qmm.nn.convert import Report, quantize_model
+from qmm.nn.linear import Linear
+from qmm.nn.loading import load_model
+
+__all__ = ["Linear", "Report", "load_model", "quantize_model"]

@@ -1,0 +1,88 @@
+"""Quantizing a model that is in memory."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from qmm.errors import check_type
+from qmm.formats import GroupSize
+from qmm.nn.linear import Linear
+from qmm.nn.recipe import Recipe
+from qmm.nn.selection import select
+
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Report:
+    """The names of the layers that were quantized, and the reason for each weight that was not."""
+
+    quantized: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        by_reason = defaultdict(list)
+        for name, reason in self.skipped.items():
+            by_reason[reason].append(name)
+        lines = [f"Skipped {some_of(names)}: {reason}." for reason, names in by_reason.items()]
+        return "\n".join([f"Quantized {len(self.quantized)} layer{'s' * (len(self.quantized) != 1)}.", *lines])
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+
+
+def quantize_model(
+    model: torch.nn.Module,
+    format: str,
+    *,
+    group_size: GroupSize | None = None,
+    symmetric: bool = True,
+    method: str = "search",
+    act: str | None = None,
+    skip: Sequence[str] = (),
+    quantize_head: bool = False,
+) -> Report:
+    """Replace each `torch.nn.Linear` of `model` by a `qmm.nn.Linear`, in place and on its device.
+
+    `skip` holds module names or glob patterns, such as "down_proj" or "layers.*.mlp". The output head of a
+    transformers model stays as it is unless `quantize_head`. The other options are `qmm.quantize`'s.
+    """
+    check_type("model", model, torch.nn.Module, "a torch.nn.Module")
+    if isinstance(model, torch.nn.Linear):
+        raise TypeError("model must contain the layers to replace, got a lone Linear; use qmm.nn.Linear.from_float")
+    recipe = Recipe(format, group_size, symmetric, method, act, skip, quantize_head)
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None or not isinstance(model, modeling.PreTrainedModel):
+        return _replace(model, recipe, select(model, skip, quantize_head))
+
+    from qmm.transformers import QmmConfig, names
+
+    report = _replace(model, recipe, names.select_savable(model, recipe))
+    if report.quantized:  # so that `from_pretrained` understands what `save_pretrained` writes
+        model.config.quantization_config = QmmConfig(**vars(recipe))
+    return report
+
+
+def _replace(model: torch.nn.Module, recipe: Recipe, verdicts: dict[str, str | None]) -> Report:
+    report, places = Report(), defaultdict(list)
+    for name, reason in verdicts.items():
+        if reason is None:
+            places[id(model.get_submodule(name))].append(name)  # by id, so that each dense layer is freed in its turn
+        else:
+            report.skipped[name] = reason
+    for names in places.values():
+        dense = model.get_submodule(names[0])
+        assert isinstance(dense, torch.nn.Linear)
+        try:
+            layer = Linear._replacing(dense, recipe.quantize(dense.weight))
+        except (ValueError, TypeError) as error:  # the options are sound, so it is about this weight
+            report.skipped.update(dict.fromkeys(names, str(error)))
+            continue
+        for name in names:
+            model.set_submodule(name, layer)
+        report.quantized.extend(names)
+    return report

@@ -1,0 +1,26 @@
+"""Opening a quantized checkpoint as a model."""
+
+import os
+from typing import Any
+
+import torch
+
+from qmm.checkpoints.loading import _as_device, load
+from qmm.errors import FLOAT_DTYPES, check_choice
+from qmm.formats import check_act
+from qmm.tensors.bundle import Device
+
+
+def load_model(
+    path: str | os.PathLike[str], *, device: Device = "cpu", dtype: torch.dtype | None = None, act: str | None = None
+) -> Any:
+    """The transformers model in any checkpoint that `qmm.load` reads, with each quantized layer a `qmm.nn.Linear`.
+
+    Layers are read and packed one at a time. `dtype` is that of everything else, by default the config's. `act`
+    overrides the checkpoint's activation scheme, and "none" keeps activations 16-bit.
+    """
+    check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
+    check_act(act)
+    from qmm.transformers.building import build
+
+    return build(load(path), _as_device(device), dtype, act)

@@ -1,0 +1,31 @@
+"""What `Linear.weight` gives to code that was written for `torch.nn.Linear`."""
+
+from typing import Any, NoReturn
+
+import torch
+
+_ADVICE = (
+    "the weight of a qmm.nn.Linear is packed and has only a shape, dtype and device, but was asked for {}; "
+    "call the layer, or use qmm.dequantize(layer.to_quantized())"
+)
+
+
+class SealedWeight:
+    """Answers questions about the weight, and refuses to be read or written, since a write would be lost."""
+
+    ndim = 2
+    requires_grad = False
+    _is_hf_initialized = True  # or transformers would try to fill it with random values
+
+    def __init__(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> None:
+        self.shape, self.dtype, self.device = torch.Size(shape), dtype, device
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_ADVICE.format(f".{name}"))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        raise TypeError(_ADVICE.format(f"{function.__name__}()"))
+
+    def __repr__(self) -> str:
+        return f"<packed weight of shape {list(self.shape)} on {self.device}>"

@@ -1,0 +1,106 @@
+"""Which layers of a model can be quantized, and why the others cannot."""
+
+import dis
+import fnmatch
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from qmm.nn.linear import Linear
+
+_HARMLESS = ("dtype", "device", "shape")  # what a packed weight still answers
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def select(model: torch.nn.Module, skip: Sequence[str], quantize_head: bool) -> dict[str, str | None]:
+    """For every name of every weight matrix: None if it can be quantized, else the reason. No value is looked at."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names, owners = defaultdict(list), defaultdict(list)
+    for name, module in modules.items():
+        names[module].append(name)
+        for parameter in module.parameters(recurse=False):
+            owners[parameter].append(name)
+    for pattern in skip:
+        if not any(_matches(name, pattern) for name in modules):
+            raise ValueError(
+                f"skip must hold names or patterns of the model's modules, got {pattern!r}, which fits none"
+            )
+    head = None if quantize_head or not hasattr(model, "get_output_embeddings") else model.get_output_embeddings()  # type: ignore[operator]
+    tied = getattr(model, "all_tied_weights_keys", {})  # transformers ties weights only once they are loaded
+    tied = tied | {source: target for target, source in tied.items()}
+    readers = {
+        modules.get(f"{name}.{path}".lstrip(".")): type(parent).__name__
+        for name, parent in modules.items()
+        for path in _weights_read_by(type(parent))  # type: ignore[arg-type]
+    }
+
+    def objection(layer: torch.nn.Linear) -> str | None:
+        if isinstance(layer, Linear):
+            return "it is quantized already"
+        if any(_matches(name, pattern) for name in names[layer] for pattern in skip):
+            return "it matches skip"
+        if layer in readers:
+            return f"{readers[layer]} reads its weight directly"
+        if type(layer) is not torch.nn.Linear:
+            return f"its class, {type(layer).__name__}, may compute something other than torch.nn.Linear does"
+        if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
+            return "it has hooks, which would be lost"
+        partners = [name for name in owners[layer.weight] if modules[name] is not layer]
+        partners += [
+            tied[f"{name}.weight"].removesuffix(".weight") for name in names[layer] if f"{name}.weight" in tied
+        ]
+        if partners:
+            return f"its weight is tied to {partners[0] or 'the model'}"
+        return "it is the output head" if layer is head else None
+
+    verdicts: dict[str, str | None] = {}
+    for name, module in modules.items():
+        if isinstance(module, torch.nn.Linear):
+            verdicts[name] = objection(module)
+            continue
+        for field, parameter in module.named_parameters(recurse=False):
+            if parameter.ndim >= 2:
+                is_stack = parameter.ndim == 3 and "expert" in f"{name} {type(module).__name__}".lower()
+                kind = "a stack of experts" if is_stack else f"a parameter of {type(module).__name__}"
+                key = name if name and field == "weight" else f"{name}.{field}".lstrip(".")
+                verdicts[key] = f"it is {kind}, not a torch.nn.Linear"
+    return verdicts
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whole dotted parts must match, so that "layers.1" covers its children but not "layers.10"."""
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+@functools.cache
+def _weights_read_by(kind: type) -> frozenset[str]:
+    """Each `a.b` for which `forward`, or a method that it calls, uses the values of `self.a.b.weight`."""
+    paths, methods = set(), ["forward"]
+    for method in methods:
+        functions = [vars(base)[method] for base in kind.__mro__ if inspect.isfunction(vars(base).get(method))]
+        for chain in (chain for function in functions for chain in _attribute_chains(inspect.unwrap(function))):
+            if chain[0] not in methods:
+                methods.append(chain[0])
+            if "weight" in chain[1:]:
+                end = chain.index("weight", 1)
+                if not any(name in _HARMLESS for name in chain[end + 1 : end + 2]):
+                    paths.add(".".join(chain[:end]))
+    return frozenset(paths)
+
+
+def _attribute_chains(function: object) -> Iterator[list[str]]:
+    """`self.a.b` gives ["a", "b"]. Bytecode is read because a notebook or a frozen program has no source."""
+    chain: list[str] | None = None
+    for step in dis.get_instructions(function):  # type: ignore[arg-type]
+        if step.opname == "EXTENDED_ARG":
+            continue
+        if chain is not None and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain.append(step.argval)
+            continue
+        if chain:
+            yield chain
+        loaded = step.argval[-1] if isinstance(step.argval, tuple) and step.argval else step.argval  # fused loads
+        chain = [] if ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and loaded == "self" else None

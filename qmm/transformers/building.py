@@ -1,0 +1,119 @@
+"""The transformers model that a checkpoint describes, made only of code that transformers ships."""
+
+import json
+import warnings
+from typing import Any
+
+import torch
+import transformers
+
+from qmm.checkpoints.checkpoint import Checkpoint
+from qmm.checkpoints.documents import brief, read_json
+from qmm.errors import FLOAT_DTYPES, UnsupportedError
+from qmm.layouts.packing import with_act
+from qmm.nn.convert import some_of
+from qmm.nn.linear import Linear, is_plain_linear
+from qmm.tensors.quantized import Quantized
+from qmm.transformers.quantizer import QmmConfig
+
+# The first would wake another tool's loader, and the others can name a kernel to download.
+_DROPPED_KEYS = ("quantization_config", "compression_config", "attn_implementation", "experts_implementation")
+_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
+
+
+def architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """The model's class and config."""
+
+    def keep(fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in fields.items() if not any(word in key.lower() for word in _DROPPED_KEYS)}
+
+    fields = json.loads(json.dumps(checkpoint.config), object_hook=keep)
+    if not fields:
+        raise FileNotFoundError(f"{checkpoint.folder} must hold a config.json that describes the model, got none")
+    model_type = fields.get("model_type")
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        raise UnsupportedError(
+            f"{checkpoint.folder}: model_type must be one that transformers {transformers.__version__} ships, "
+            f"since qmm runs no code from a checkpoint, got {brief(model_type)}"
+        )
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
+    if not config.architectures and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config
+    kind = getattr(transformers, str(config.architectures[0]), None) if config.architectures else None
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        raise UnsupportedError(
+            f"{checkpoint.folder}: architectures must name a model class of transformers, "
+            f"got {brief(config.architectures)}"
+        )
+    return kind, config
+
+
+class _Unread:
+    """Passes for a stored weight, but yields a meta parameter, which shows afterwards where transformers put it."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        self.shape = shape
+        self.parameter: torch.Tensor | None = None
+
+    def __getitem__(self, everything: object) -> "_Unread":
+        return self
+
+    def to(self, device: object, dtype: torch.dtype) -> torch.Tensor:
+        self.parameter = torch.nn.Parameter(torch.empty(self.shape, dtype=dtype, device="meta"))
+        return self.parameter
+
+
+def build(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None, act: str | None) -> Any:
+    kind, config = architecture(checkpoint)
+    if stacks := [key for key, layer in checkpoint.quantized.items() if len(layer.shape) == 3]:
+        raise _refusal(checkpoint, stacks)
+    if any(key.endswith("lm_head.weight") for key in checkpoint.quantized):
+        config.tie_word_embeddings = False
+    plain = {key: stored.read() for key, stored in checkpoint.plain.items() if not key.endswith(_CACHE_SCALES)}
+    if len(plain) < len(checkpoint.plain):
+        warnings.warn(f"{checkpoint.path} has scales for a quantized KV cache, which qmm does not use", stacklevel=3)
+    dtype = dtype or config.dtype or next((t.dtype for t in plain.values() if t.dtype in FLOAT_DTYPES), torch.bfloat16)
+    unread = {key: _Unread(checkpoint.shape(key)) for key in checkpoint.quantized}
+    model, found = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=plain | unread,
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+
+    owners = {id(module._parameters.get("weight")): name for name, module in model.named_modules()}
+    places = {key: owners.get(id(entry.parameter)) for key, entry in unread.items() if entry.parameter is not None}
+    # GPTQ's first writers gave every layer a bias, of zeros if the model has none.
+    for key, name in places.items():
+        if (bias := plain.get(key.removesuffix("weight") + "bias")) is not None and not bias.any():
+            found["unexpected_keys"].discard(f"{name}.bias")
+    _check_complete(checkpoint, kind.__name__, found)
+    if unfit := [key for key, name in places.items() if name is None or not is_plain_linear(model.get_submodule(name))]:
+        raise _refusal(checkpoint, unfit)
+    for key, name in places.items():
+        q = checkpoint[key]
+        assert isinstance(q, Quantized)
+        model.set_submodule(name, Linear._replacing(model.get_submodule(name), with_act(q, act).to(device)))
+
+    if places:
+        recorded = checkpoint.config.get("quantization_config") if checkpoint.method == "qmm" and act is None else None
+        model.config.quantization_config = QmmConfig.from_dict(recorded if isinstance(recorded, dict) else {})
+    if model.can_generate() and (file := checkpoint.folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_dict(read_json(file))
+    return model.to(device)
+
+
+def _refusal(checkpoint: Checkpoint, keys: list[str]) -> UnsupportedError:
+    return UnsupportedError(
+        f"{checkpoint.path}: only the weight of a torch.nn.Linear can be quantized in a model, not experts or other "
+        f"modules, got {some_of(keys)}; qmm.load reads them"
+    )
+
+
+def _check_complete(checkpoint: Checkpoint, model: str, found: dict[str, Any]) -> None:
+    resized = [f"{name} as {list(given)} for {list(wanted)}" for name, given, wanted in found["mismatched_keys"]]
+    faults = {"lacks": found["missing_keys"], "has the unexpected": found["unexpected_keys"], "holds": resized}
+    if told := [f"{fault} {some_of(sorted(names))}" for fault, names in faults.items() if names]:
+        raise ValueError(f"{checkpoint.path} does not fit {model}: it {', and '.join(told)}")

@@ -1,0 +1,266 @@
+"""Whole models: `from_pretrained`, `load_model` and `qmm quantize` all write and read one format."""
+
+import copy
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import qmm
+from qmm.cli import main
+from qmm.nn import Linear, load_model, quantize_model
+from tests.support import BF16, DEVICE, FP16, assert_same_weight, run_python
+
+transformers = pytest.importorskip("transformers")
+Auto, QmmConfig = transformers.AutoModelForCausalLM, qmm.QmmConfig
+TOKENS = torch.tensor([[5, 17, 3, 40, 9]])
+SIZES = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 2}
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+@pytest.fixture(autouse=True)
+def _reference(monkeypatch):
+    """These are about what is loaded, and most models here are on the CPU."""
+    monkeypatch.setenv("QMM_BACKEND", "reference")
+
+
+def tiny(model_type="llama", **fields):
+    fields = SIZES | {"vocab_size": 96, "num_key_value_heads": 1, "pad_token_id": 0, "initializer_range": 0.1} | fields
+    model = Auto.from_config(transformers.AutoConfig.for_model(model_type, **fields), dtype=BF16).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def layers(model):
+    return {name: module for name, module in model.named_modules() if isinstance(module, Linear)}
+
+
+@torch.no_grad()
+def logits(model):
+    return model(TOKENS.to(model.device)).logits.cpu()
+
+
+def assert_same_model(expected, model):
+    assert layers(expected).keys() == layers(model).keys() != set()
+    for name, layer in layers(model).items():
+        assert_same_weight(expected.get_submodule(name).to_quantized(), layer.to_quantized().to("cpu"))
+    assert torch.equal(logits(expected), logits(model.cpu()))
+
+
+def edit_config(folder, **fields):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("qwen2", {}),  # biases
+        ("gpt_neox", {}),  # a head with another name in the checkpoint
+        ("mixtral", {"num_local_experts": 2}),  # experts that are merged while loading
+    ],
+)
+def test_every_writer_meets_every_reader(model_type, fields, tmp_path):
+    source = saved(tiny(model_type, **fields), tmp_path / "source")
+    options = {"method": "absmax", "act": "nvfp4", "quantize_head": True}
+    expected = Auto.from_pretrained(source)
+    report = quantize_model(expected, "nvfp4", **options)
+    on_the_fly = Auto.from_pretrained(source, quantization_config=QmmConfig("nvfp4", **options))
+    assert_same_model(expected, on_the_fly)
+    assert on_the_fly.qmm_report == report and (model_type != "mixtral" or "stack of experts" in str(report))
+    flags = ["--format", "nvfp4", "--method", "absmax", "--act", "nvfp4", "--quantize-head"]
+    assert main(["quantize", str(source), "-o", str(tmp_path / "command"), *flags]) == 0
+    for folder in (
+        saved(expected, tmp_path / "in_place"),
+        saved(on_the_fly, tmp_path / "sharded", max_shard_size="9KB"),
+        tmp_path / "command",
+        saved(load_model(tmp_path / "command"), tmp_path / "again"),
+    ):
+        model, found = Auto.from_pretrained(folder, output_loading_info=True)
+        assert not any(found.values()) and model.config.quantization_config == QmmConfig("nvfp4", **options)
+        assert_same_model(expected, model)
+        assert_same_model(expected, load_model(folder, device=DEVICE))
+
+
+@pytest.fixture
+def source(tmp_path):
+    return saved(tiny(), tmp_path / "source")
+
+
+@pytest.fixture
+def quantized(source, tmp_path):
+    config = QmmConfig("int4", group_size=32, method="absmax", act="fp8")
+    return saved(Auto.from_pretrained(source, quantization_config=config), tmp_path / "quantized")
+
+
+def test_without_qmm_the_weights_are_missing(quantized, monkeypatch):
+    monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "qmm")
+    _, found = Auto.from_pretrained(quantized, output_loading_info=True)
+    assert len(found["missing_keys"]) == 14 and f"{DOWN}.weight" in found["missing_keys"]
+
+
+def test_dtype_changes_everything_but_the_quantized_layers(quantized):
+    expected = qmm.load(quantized)[f"{DOWN}.weight"]
+    for model in (
+        load_model(quantized, dtype=FP16),
+        Auto.from_pretrained(quantized, dtype=FP16),
+        load_model(quantized).half(),
+    ):
+        assert_same_weight(expected, model.get_submodule(DOWN).to_quantized())
+        assert logits(model).dtype == model.get_submodule(DOWN).weight.dtype == FP16
+
+
+def test_the_activation_scheme_is_honoured_unless_overridden(quantized):
+    models = [load_model(quantized), load_model(quantized, act="none")]
+    assert [{layer.to_quantized().act for layer in layers(model).values()} for model in models] == [{"fp8"}, {"none"}]
+    assert not torch.equal(*map(logits, models))
+
+
+def test_load_model_never_makes_a_dense_weight(quantized):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            y = function(*args, **(kwargs or {}))
+            assert not (torch.is_tensor(y) and y.shape == (64, 160) and y.is_floating_point() and not y.is_meta)
+            return y
+
+    with Watch():
+        model = load_model(quantized)
+    assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())) and not model.training
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda tensors: tensors.pop("model.norm.weight"), "it lacks model.norm.weight"),
+        (lambda tensors: tensors.pop(f"{DOWN}.weight"), f"it lacks {DOWN}.weight"),
+        (lambda tensors: tensors.update(stray=torch.ones(1)), "the unexpected stray"),
+        (lambda tensors: tensors.update({f"{DOWN}.bias": torch.ones(64)}), f"the unexpected {DOWN}.bias"),
+        (lambda tensors: tensors.update({"x.weight": tensors[f"{DOWN}.weight"]}), "the unexpected x.weight"),
+        (lambda tensors: tensors.update({"lm_head.weight": tensors[f"{DOWN}.weight"]}), r"\[64, 160\] for \[96, 64\]"),
+        (
+            lambda tensors: tensors.update({"model.embed_tokens.weight": qmm.quantize(torch.ones(96, 64), "int8")}),
+            "only the weight of a torch.nn.Linear .* got model.embed_tokens.weight",
+        ),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_its_model(quantized, spoil, message):
+    tensors = dict(qmm.load(quantized))
+    spoil(tensors)
+    qmm.save(quantized / "model.safetensors", tensors)
+    with pytest.raises(ValueError, match=message):
+        load_model(quantized)
+
+
+def test_quantized_experts_are_refused(tmp_path):
+    model = tiny("mixtral", num_local_experts=2)
+    tensors, stacked = load_file(saved(model, tmp_path) / "model.safetensors"), model.state_dict()
+    for state, suffix in [(tensors, "w2.weight"), (stacked, "experts.down_proj")]:
+        entries = {key: qmm.quantize(w, "int8") if key.endswith(suffix) else w for key, w in state.items()}
+        qmm.save(tmp_path / "model.safetensors", entries)
+        with pytest.raises(qmm.UnsupportedError, match=f"not experts .*{suffix}"):
+            load_model(tmp_path)
+
+
+def test_no_code_from_a_checkpoint_runs(quantized):
+    (quantized / "custom.py").write_text("raise SystemExit('this ran')")
+    auto_map = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    edit_config(quantized, auto_map=auto_map, attn_implementation="someone/kernel")
+    assert load_model(quantized).config._attn_implementation == "sdpa"
+    for fields, message in [
+        ({"architectures": ["pipeline"]}, "architectures"),
+        ({"model_type": "mine"}, "runs no code"),
+    ]:
+        edit_config(quantized, **fields)
+        with pytest.raises(qmm.UnsupportedError, match=message):
+            load_model(quantized)
+
+
+def test_generation_follows_the_checkpoints_settings(quantized):
+    (quantized / "generation_config.json").write_text('{"max_new_tokens": 3, "min_new_tokens": 3}')
+    assert load_model(quantized).generate(TOKENS).shape == (1, 8)
+
+
+def test_a_device_map_keeps_its_hooks_and_cannot_offload(source, monkeypatch):
+    modeling = pytest.importorskip("accelerate.utils.modeling")
+    monkeypatch.setattr(modeling, "check_device_same", lambda *devices: True)  # two CPUs stand in for two GPUs
+    config = QmmConfig("int8", method="absmax", quantize_head=True)
+    model = Auto.from_pretrained(source, quantization_config=config, device_map={"model": "cpu:0", "lm_head": "cpu:1"})
+    assert isinstance(model.lm_head, Linear) and model.lm_head._hf_hook.execution_device == "cpu:1"
+    assert torch.equal(logits(model), logits(Auto.from_pretrained(source, quantization_config=config)))
+    with pytest.raises(qmm.UnsupportedError, match="must not offload"):
+        Auto.from_pretrained(source, quantization_config=config, device_map={"model": "cpu", "lm_head": "disk"})
+
+
+def test_a_model_whose_code_touches_its_layers_weights(tmp_path):
+    config = transformers.T5Config(vocab_size=96, d_model=32, d_kv=16, d_ff=64, num_layers=1, num_heads=2)
+    source = saved(transformers.T5ForConditionalGeneration(config), tmp_path / "source")
+    model = transformers.T5ForConditionalGeneration.from_pretrained(source, quantization_config=QmmConfig("int8"))
+    assert "reads its weight" in model.qmm_report.skipped["encoder.block.0.layer.1.DenseReluDense.wo"]
+    again = load_model(saved(model, tmp_path / "quantized"))
+    assert torch.equal(*(each(TOKENS, decoder_input_ids=TOKENS).logits for each in (model, again)))
+
+
+def test_peft_trains_an_adapter(quantized):
+    peft = pytest.importorskip("peft")
+    base = load_model(quantized, act="none")
+    before = copy.deepcopy(base)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear"))
+    optimizer, losses = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=0.01), []
+    for _ in range(5):
+        optimizer.zero_grad()
+        losses.append(model(TOKENS, labels=TOKENS).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.7 * losses[0]
+    with pytest.raises(AttributeError, match="is packed"):
+        model.merge_adapter()
+    assert_same_model(before, model.unload())
+
+
+def test_the_command_reports_each_layer_and_copies_the_tokenizer(source, tmp_path, capsys):
+    (source / "tokenizer.json").write_text("{}")
+    (source / "pytorch_model.bin").write_text("another copy of the weights")
+    out = tmp_path / "new" / "folder"
+    assert main(["quantize", str(source), "--format", "int4", "--zeros", "--skip", "self_attn", "-o", str(out)]) == 0
+    printed, w = capsys.readouterr(), qmm.load(source)[f"{DOWN}.weight"]
+    q = qmm.load(out)[f"{DOWN}.weight"]
+    error = float(re.search(rf"{DOWN}.weight +64x160 +(\S+)", printed.out)[1])
+    assert q.zeros is not None and abs(error - (qmm.dequantize(q) - w).norm() / w.float().norm()) < 1e-4
+    assert "Quantized 6 layers" in printed.out and "it matches skip" in printed.out and "100%" in printed.err
+    names = {file.name for file in out.iterdir() if "safetensors" not in file.name}
+    assert names == {"config.json", "generation_config.json", "tokenizer.json"}
+
+
+def test_the_command_refuses_and_leaves_everything_as_it_was(source, quantized, tmp_path, capsys):
+    def refusal(model, out, *flags):
+        assert main(["quantize", str(model), "--format", "nvfp4", "-o", str(out), *flags]) == 2
+        return capsys.readouterr().err.splitlines()[-1]
+
+    before, out = {file: file.read_bytes() for file in source.iterdir()}, tmp_path / "out"
+    assert "new or empty folder" in refusal(source, source)
+    assert "quantized by qmm" in refusal(quantized, out)
+    assert "symmetric for nvfp4" in refusal(source, out, "--zeros")
+    assert "a linear layer to quantize" in refusal(source, out, "--skip", "layers")
+    assert before == {file: file.read_bytes() for file in source.iterdir()} and not out.exists()
+    tensors = load_file(source / "model.safetensors")
+    save_file(tensors | {f"{DOWN}.weight": torch.full((64, 160), torch.nan)}, source / "spoilt.safetensors")
+    assert f"{DOWN}.weight: w must be finite" in refusal(source / "spoilt.safetensors", out)
+    assert not any(out.iterdir())
+
+
+def test_transformers_is_imported_only_on_request():
+    code = (
+        "import sys, qmm, qmm.cli; qmm.nn.Linear, qmm.parallel.shard; assert 'transformers' not in sys.modules; "
+        "sys.modules['transformers'] = None; from qmm import QmmConfig"
+    )
+    assert "pip install 'qmm-kernels[transformers]'" in run_python("-c", code).stderr.splitlines()[-1]
