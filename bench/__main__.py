@@ -7,17 +7,17 @@ from pathlib import Path
 
 import torch
 
-from bench import chain, fit, matmul, overheads, report, tune
+from bench import chain, decode, fit, matmul, overheads, perplexity, report, tune
 from qmm.cli.info import versions
 
 _PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite")
-_ON_GPU = {"matmul": matmul, "chain": chain, "overheads": overheads, "tune": tune}
+_ON_GPU = {"matmul": matmul, "chain": chain, "decode": decode, "overheads": overheads, "tune": tune}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (_ON_GPU | {"report": report, "fit": fit}).items():
+    for name, module in (_ON_GPU | {"report": report, "fit": fit, "perplexity": perplexity}).items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         if name in _ON_GPU:
@@ -29,6 +29,8 @@ def main() -> int:
         return report.run(arguments)
     if arguments.command == "fit":
         return fit.run(arguments)
+    if arguments.command == "perplexity":
+        return perplexity.run(arguments)
     if getattr(arguments, "compile_only", False):
         return tune.compile_only(arguments)
     if not torch.cuda.is_available():
