@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import signal
 
@@ -218,3 +219,11 @@ def test_every_release_opens_version_1():
     for name, q in weights.items():
         assert torch.equal(qmm.dequantize(q), loaded[f"{name}.values"]), name
     assert (weights["calibrated"].act, weights["calibrated"].act_scale) == ("fp8", 0.25)
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/checkpoints.md").read_text(), re.DOTALL)), names)
+    exact = names["a"].float() @ names["w"].float().T
+    assert (names["y"] - exact).norm() < 0.15 * exact.norm()

@@ -39,4 +39,4 @@ def _regroup(fields: torch.Tensor, old: int, new: int) -> torch.Tensor:
             shift = source * old - target * new
             if -old < shift < new:
                 result[..., target] |= runs[..., source] << shift if shift > 0 else runs[..., source] >> -shift
-    return result.bitwise_and_(2**new - 1).flatten(-2)
+    return torch.flatten(result.bitwise_and_(2**new - 1), -2)

@@ -8,10 +8,9 @@ import torch
 
 from qmm.checkpoints.documents import read_json
 from qmm.checkpoints.layers import Layer, blaming
+from qmm.checkpoints.settings import CONFIG_FILE
 from qmm.checkpoints.shards import Stored
 from qmm.tensors.quantized import Quantized
-
-CONFIG_FILE = "config.json"
 
 
 class Checkpoint(Mapping[str, Quantized | torch.Tensor]):

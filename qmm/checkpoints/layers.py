@@ -27,6 +27,11 @@ class Layer:
         return sum(part.nbytes for part in self.parts)
 
 
+def untaken(tensors: Mapping[str, Stored], layers: Mapping[str, Layer]) -> dict[str, Stored]:
+    taken = {part.name for layer in layers.values() for part in layer.parts}
+    return {name: stored for name, stored in tensors.items() if name not in taken}
+
+
 @contextmanager
 def blaming(source: object) -> Iterator[None]:
     """Put `source` in front of a complaint. A wrong type in a file is a wrong value to whoever named the file."""

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from qmm.checkpoints import hub, native
+from qmm.checkpoints import hub, native, tools
 from qmm.checkpoints.checkpoint import Checkpoint
-from qmm.checkpoints.layers import blaming
+from qmm.checkpoints.layers import blaming, untaken
 from qmm.checkpoints.shards import open_tensors
 from qmm.tensors.bundle import Device
 
@@ -24,10 +24,11 @@ def load(path: str | os.PathLike[str], *, device: Device = "cpu") -> Checkpoint:
         with blaming(shard.path):
             version = shard.metadata[native.VERSION_KEY]
             native.check_version(int(version) if version.isdecimal() else version)
-    layers = native.find_layers(tensors)
-    method = "qmm" if layers else None
-    taken = {part.name for layer in layers.values() for part in layer.parts}
-    plain = {name: stored for name, stored in tensors.items() if name not in taken}
+    if own or native.described_keys(tensors):  # these describe themselves, whatever config lies beside them
+        layers = native.find_layers(tensors)
+        method, plain = "qmm" if layers else None, untaken(tensors, layers)
+    else:
+        method, layers, plain = tools.read(path, tensors)
     for key in layers.keys() & plain.keys():
         raise ValueError(f"{plain[key].shard.path} holds {key} both quantized and as a plain tensor")
     return Checkpoint(path, method, layers, plain, target)
@@ -37,9 +38,12 @@ def _as_device(device: Device) -> torch.device:
     if not isinstance(device, Device):
         raise TypeError(f"device must be a torch.device, its name or its index, got {device!r}")
     try:
-        return torch.device(device)
+        target = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"device must name a torch device, such as 'cpu' or 'cuda:0', got {device!r}") from error
+    if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device must be one of this machine's {torch.cuda.device_count()} GPUs, got {device!r}")
+    return target
 
 
 def _locate(path: str | os.PathLike[str]) -> Path:

@@ -33,7 +33,8 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Quantized | torch.T
         raise OSError(f"{path} must be a file, got {'a folder' if path.is_dir() else 'a special file'}")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path} cannot be written, since the folder {path.parent} is missing")
-    names, stored = _Names(), {}
+    names = _Names()
+    stored: dict[str, torch.Tensor] = {}
     for key, value in tensors.items():
         stored |= names.flatten(key, value)
     names.check_spelled_out(stored)
@@ -147,7 +148,7 @@ class ShardWriter:
         self._waiting, self._waiting_bytes = {}, 0
 
     def _publish(self) -> None:
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(self._written):
             file = f"model-{number + 1:05}-of-{len(self._written):05}.safetensors"
             (self._drafts / str(number)).replace(self._folder / file)

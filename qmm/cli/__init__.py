@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 
 import qmm
-from qmm.cli import demo, info, precompile
+from qmm.cli import demo, info, inspect, precompile
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="qmm", description="Quantized matrix multiplication.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"qmm {qmm.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (("demo", demo), ("info", info), ("precompile", precompile)):
+    for name, module in (("demo", demo), ("info", info), ("inspect", inspect), ("precompile", precompile)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -1,0 +1,124 @@
+"""What a compressed-tensors config says of each layer."""
+
+from dataclasses import dataclass
+
+from qmm.checkpoints.patterns import Matcher, Patterns
+from qmm.checkpoints.settings import Settings
+from qmm.checkpoints.tools.common import Scheme, read_block, read_group_size
+from qmm.errors import UnsupportedError
+from qmm.formats import FORMATS, GroupSize, activation_group
+
+# Whether each `format` packs its codes into `weight_packed`. With None, the tensors tell.
+_PACKED = {
+    "pack-quantized": True,
+    "nvfp4-pack-quantized": True,
+    "mxfp4-pack-quantized": True,
+    "int-quantized": False,
+    "float-quantized": False,
+    "naive-quantized": False,
+    "mxfp8-quantized": False,
+    "mixed-precision": None,
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    """An entry of `config_groups`."""
+
+    scheme: Scheme
+    packed: bool | None
+    symmetric: bool | None
+    reordered: bool
+
+
+class Config:
+    def __init__(self, settings: Settings) -> None:
+        _check_transforms(settings)
+        sparsity = settings.section("sparsity_config").choice("format", ("dense", "sparse-24-bitmask"), "dense")
+        self.has_bitmasks = sparsity != "dense"
+        patterns, ignored = Patterns(settings.file), settings.strings("ignore")
+        self._ignored_names = set(ignored)
+        self._ignored = [patterns.regex(entry[3:]) for entry in ignored if entry.startswith("re:")]
+        self._named: dict[str, Group] = {}
+        for entry in settings.sections("config_groups").values():
+            if entry.section("weights"):
+                group = _group(entry, settings)
+                self._named |= dict.fromkeys(entry.strings("targets") or ["Linear"], group)
+        self._matched: list[tuple[Matcher, Group]] = [
+            (patterns.regex(target[3:]), self._named[target])
+            for target in sorted(self._named)
+            if target.startswith("re:")
+        ]
+        self._classes = [target for target in self._named if target.isidentifier() and target[0].isupper()]
+
+    def ignores(self, name: str) -> bool:
+        return name in self._ignored_names or any(matches(name) for matches in self._ignored)
+
+    def group(self, name: str) -> Group:
+        """As in the tool, a name beats a pattern, which beats a class. A file has no classes, so the name stands in."""
+        if group := self._named.get(name) or next((group for matches, group in self._matched if matches(name)), None):
+            return group
+        if not self._classes:
+            raise ValueError(f"{name} is quantized, but no entry of config_groups targets it")
+        likely = "Embedding" if "embed" in name.rpartition(".")[2] else "Linear"
+        return self._named.get(likely) or self._named[self._classes[0]]
+
+
+def _check_transforms(settings: Settings) -> None:
+    """Rotations that are folded into the weights need nothing of us. The others would have to run in the model."""
+    for transform in settings.section("transform_config").sections("config_groups").values():
+        for use in transform.listed_sections("apply"):
+            if (location := use.get("location", str) or "").lower() not in ("weight_input", "weight_output"):
+                raise UnsupportedError(
+                    f"{use.file}: transform_config rotates at {location!r} at run time, which qmm does not do"
+                )
+
+
+def _group(entry: Settings, settings: Settings) -> Group:
+    weights, inputs = entry.section("weights"), entry.section("input_activations")
+    layout = (entry if entry.get("format", str) else settings).choice("format", _PACKED, "mixed-precision")
+    format, group_size = _format(
+        weights, ("tensor", "channel", "group", "tensor_group", "block"), layout.startswith("mx")
+    )
+    if isinstance(group_size, tuple) and format != "fp8":
+        raise UnsupportedError(f"{entry.file}: strategy 'block' is read for 8-bit floats only, got it with {format}")
+    if entry.section("output_activations"):
+        raise UnsupportedError(f"{entry.file}: output_activations must be null, since qmm does not quantize results")
+    act, calibrated = _activations(inputs, group_size) if inputs else (None, False)
+    order = weights.choice("actorder", ("group", "dynamic", "weight", "static", True, False), False)
+    scheme = Scheme(format, group_size, act, calibrated)
+    return Group(scheme, _PACKED[layout], weights.get("symmetric", bool), order in ("group", "dynamic", True))
+
+
+def _format(arguments: Settings, strategies: tuple[str, ...], mx: bool) -> tuple[str, GroupSize]:
+    integer, bits = arguments.choice("type", ("int", "float"), "int") == "int", arguments.choice("num_bits", (4, 8), 8)
+    size = read_group_size(arguments)
+    implied = "tensor" if size is None else "channel" if size == "channel" else "group"
+    strategy = arguments.choice("strategy", strategies, implied)
+    if strategy == "block":
+        size = read_block(arguments, "block_structure")
+    elif strategy in ("tensor", "channel", "token"):
+        size = "tensor" if strategy == "tensor" else "channel"
+    elif size is None:
+        raise ValueError(f"{arguments.file} lacks group_size, which strategy {strategy!r} needs")
+    if integer:
+        return f"int{bits}", size
+    if bits == 4:
+        return "nvfp4" if arguments.choice("group_size", (16, 32)) == 16 else "mxfp4", size
+    byte_scales = mx or (arguments.get("scale_dtype", str) or "").endswith("uint8")
+    return "mxfp8" if size == 32 and byte_scales else "fp8", size
+
+
+def _activations(inputs: Settings, weight_group: GroupSize) -> tuple[str, bool]:
+    """The format, and whether its scale is stored. Where the tool computes one a tensor, qmm computes one a token."""
+    act, size = _format(inputs, ("tensor", "token", "group", "tensor_group"), mx=True)
+    static = inputs.choice("dynamic", (False, True, "local"), size != "tensor" and act != "nvfp4") is not True
+    if not FORMATS[act].activations or inputs.get("symmetric", bool) is False:
+        kind = "asymmetric" if FORMATS[act].activations else act
+        raise UnsupportedError(f"{inputs.file}: input_activations are {kind}, which qmm cannot quantize to")
+    if isinstance(size, int) and size != activation_group(act, weight_group):
+        raise UnsupportedError(
+            f"{inputs.file}: input_activations are {act} in groups of {size}, "
+            f"which qmm does not pair with a weight of group_size {weight_group!r}"
+        )
+    return act, static and FORMATS[act].scale != "e8m0"

@@ -1,0 +1,142 @@
+"""compressed-tensors, as llm-compressor writes it."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+
+from qmm.checkpoints.bits import unpack_bits
+from qmm.checkpoints.layers import Layer, Parts
+from qmm.checkpoints.settings import Settings
+from qmm.checkpoints.shards import Stored
+from qmm.checkpoints.tools import common
+from qmm.checkpoints.tools.compressed_config import Config, Group
+from qmm.errors import FLOAT_DTYPES, check_range
+from qmm.formats import FORMATS, ceil_div, scale_shape
+from qmm.tensors.checks import check_positive
+from qmm.tensors.quantized import Quantized
+
+_Reader = Callable[[], torch.Tensor]
+_INDICES = (torch.int32, torch.int64)
+
+
+def find_layers(tensors: Mapping[str, Stored], settings: Settings) -> dict[str, Layer]:
+    config = Config(settings)
+
+    def describe(name: str, parts: Parts) -> Layer:
+        return _layer(parts, config.group(name), config.has_bitmasks and "bitmask" in parts)
+
+    return common.collect(tensors, settings, (".weight_scale", ".weight_packed"), describe, config.ignores)
+
+
+def _layer(parts: Parts, group: Group, sparse: bool) -> Layer:
+    scheme = group.scheme
+    (n, k), codes = _take_sparse_codes(parts, scheme) if sparse else _take_codes(parts, group)
+    scales = common.take_scales(parts, "weight_scale", scheme, n, k)
+    zeros = _take_zeros(parts, group, scale_shape(scheme.group_size, n, k))
+    g_idx = (parts.take if group.reordered else parts.take_if_there)("weight_g_idx", _INDICES, (k,))
+    global_scale = _take_divisor(parts, "weight_global_scale") if scheme.format == "nvfp4" else None
+    act_scale = None
+    if scheme.calibrated:
+        nvfp4 = scheme.act == "nvfp4"
+        act_scale = (
+            _take_divisor(parts, "input_global_scale") if nvfp4 else common.take_scalar(parts, "input_scale").read
+        )
+
+    def read() -> Quantized:
+        group_index = g_idx.read() if g_idx else None
+        if group_index is not None:  # the tool fills an index that it never computed with -1
+            unused = not group.reordered and (group_index == -1).all()
+            group_index = None if unused else common.unless_in_order(group_index, scheme.group_size)
+        values = codes()
+        return Quantized(
+            scheme.format,
+            _unsigned("weight", values, scheme.bits) if values.dtype == torch.int8 else values,
+            scales(),
+            group_size=scheme.group_size,
+            zeros=zeros(),
+            global_scale=global_scale() if global_scale else None,
+            group_index=group_index,
+            act=scheme.act,
+            act_scale=act_scale() if act_scale else None,
+        )
+
+    return scheme.layer((n, k), parts, read)
+
+
+def _unsigned(name: str, values: torch.Tensor, bits: int) -> torch.Tensor:
+    half = 1 << (bits - 1)
+    check_range(name, values, -half, half - 1)
+    return values.view(torch.uint8) + half
+
+
+def _take_divisor(parts: Parts, suffix: str) -> _Reader:
+    """The tool's global scales divide, and qmm's multiply."""
+    stored = common.take_scalar(parts, suffix)
+
+    def read() -> torch.Tensor:
+        divisor = stored.read().float().reshape(())
+        check_positive(suffix, divisor)
+        return divisor.reciprocal()
+
+    return read
+
+
+def _take_shape(parts: Parts, suffix: str) -> tuple[int, int]:
+    stored = parts.take(suffix, _INDICES, (2,), (2, 1))
+    n, k = stored.read().flatten().tolist()
+    if min(n, k) < 1:
+        raise ValueError(f"{stored.name} must hold positive sizes, got {[n, k]}")
+    return n, k
+
+
+def _take_codes(parts: Parts, group: Group) -> tuple[tuple[int, int], _Reader]:
+    scheme = group.scheme
+    packed = "weight_packed" in parts if group.packed is None else group.packed
+    if not (packed and FORMATS[scheme.format].element.is_integer):
+        return common.take_codes(parts, "weight_packed" if packed else "weight", scheme)
+    n, k = _take_shape(parts, "weight_shape")
+    words = parts.take("weight_packed", (torch.int32,), (n, ceil_div(k * scheme.bits, 32)))
+    return (n, k), lambda: unpack_bits(words.read(), scheme.bits, k)
+
+
+def _take_sparse_codes(parts: Parts, scheme: common.Scheme) -> tuple[tuple[int, int], _Reader]:
+    """A 2:4 weight, with its zeros put back."""
+    n, k = _take_shape(parts, "shape")
+    bitmask = parts.take("bitmask", (torch.uint8,), (n, ceil_div(k, 8)))
+    kept = parts.take("compressed", (FORMATS[scheme.format].element.dtype,), (n, k // 2))
+
+    def read() -> torch.Tensor:
+        mask = unpack_bits(bitmask.read(), 1, k)
+        if k % 4 or (mask.view(-1, 4).sum(-1, dtype=torch.uint8) != 2).any():
+            raise ValueError("bitmask must have two bits set in every four")
+        return torch.zeros_like(mask).masked_scatter_(mask.bool(), kept.read().view(torch.uint8)).view(kept.dtype)
+
+    return (n, k), read
+
+
+def _take_zeros(parts: Parts, group: Group, shape: tuple[int, int]) -> Callable[[], torch.Tensor | None]:
+    """Zero points are packed along N, or signed and unpacked. Early releases stored them for symmetric weights too."""
+    element, (rows, groups) = FORMATS[group.scheme.format].element, shape
+    if "weight_zero_point" not in parts and group.symmetric is not False:
+        return lambda: None
+    dtypes = (torch.int32, torch.int8) if element.is_integer else (element.dtype, *FLOAT_DTYPES)
+    packed_shape = (ceil_div(rows * element.bits, 32), groups)
+    plain_shapes = (shape, *common.SCALAR_SHAPES) if shape == (1, 1) else (shape,)
+    packed = parts.take("weight_zero_point", dtypes, packed_shape, *plain_shapes).dtype == torch.int32
+    stored = parts.take("weight_zero_point", dtypes, *([packed_shape] if packed else plain_shapes))
+
+    def read() -> torch.Tensor | None:
+        if not element.is_integer:
+            if stored.read().float().any():
+                raise ValueError("weight_zero_point must be zero for a float weight")
+            return None
+        if packed:
+            points = unpack_bits(stored.read().T, element.bits, rows).T.contiguous()
+        else:
+            points = _unsigned("weight_zero_point", stored.read().reshape(shape), element.bits)
+        zeros = common.unless_central(points, element.bits)
+        if zeros is not None and group.symmetric:
+            raise ValueError("symmetric is true, but weight_zero_point is not zero")
+        return zeros
+
+    return read
