@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import qmm
 from qmm.cli import main
 from qmm.nn import Linear, load_model, quantize_model
-from tests.support import BF16, DEVICE, FP16, assert_same_weight, run_python
+from tests.support import BF16, DEVICE, FP16, assert_same_weight, run_python, shared
 
 transformers = pytest.importorskip("transformers")
 Auto, QmmConfig = transformers.AutoModelForCausalLM, qmm.QmmConfig
@@ -161,14 +161,72 @@ def test_a_checkpoint_that_does_not_fit_its_model(quantized, spoil, message):
         load_model(quantized)
 
 
+def as_gptq(w):
+    """With activation order, and the bias of zeros that the first writers added."""
+    order = torch.randperm(w.shape[1])
+    q = qmm.quantize(w[:, order], "int4", group_size=32, symmetric=False, method="absmax", scale_dtype=FP16)
+    codes, index = q.codes[:, order.argsort()], (order.argsort() // 32).int()
+
+    def words(nibbles):
+        return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).contiguous().view(torch.int32)
+
+    parts = {"qweight": words(codes).T, "qzeros": words(q.zeros.T), "scales": q.scales.T, "g_idx": index}
+    return q._replace(codes=codes, group_index=index), parts | {"bias": torch.zeros(len(w), dtype=FP16)}
+
+
+def as_modelopt(w):
+    q = qmm.quantize(w, "fp8", group_size="tensor", method="absmax", act="fp8")._replace(act_scale=torch.tensor(0.02))
+    parts = {"weight": q.codes.view(torch.float8_e4m3fn), "weight_scale": q.scales[0, 0], "input_scale": q.act_scale}
+    return q, {name: part.clone() for name, part in parts.items()} | {"k_scale": torch.tensor(1.0)}
+
+
+@pytest.mark.filterwarnings("ignore:.*KV cache")
+@pytest.mark.parametrize(
+    ("write", "config"),
+    [
+        (as_gptq, {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": 32, "sym": False}),
+        (as_modelopt, {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]}),
+    ],
+)
+def test_another_tools_checkpoint_loads_and_saves_as_qmms(write, config, source, tmp_path):
+    expected, tensors = Auto.from_pretrained(source), load_file(source / "model.safetensors")
+    for name in [key.removesuffix(".weight") for key in tensors if key.endswith("_proj.weight")]:
+        q, parts = write(tensors.pop(f"{name}.weight"))
+        expected.set_submodule(name, Linear.from_quantized(q))
+        tensors |= {f"{name}.{field}": part.contiguous() for field, part in parts.items()}
+    (source / "model.safetensors").unlink()
+    save_file(tensors, source / "model.safetensors")
+    edit_config(source, quantization_config=config)
+    model = load_model(source)
+    assert_same_model(expected, model)
+    assert_same_model(expected, Auto.from_pretrained(saved(model, tmp_path / "converted")))
+
+
+@pytest.mark.parametrize("case", ["awq_gemm_w4_g128", "ct_nvfp4", "deepseek_fp8_block_ragged_n"])
+def test_layers_that_the_tools_themselves_wrote(case, tmp_path):
+    folder = shared(f"conformance/checkpoints/{case}")
+    theirs, fields = qmm.load(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    del fields["quantization_config"]
+    dense = Auto.from_config(transformers.AutoConfig.for_model(**fields))
+    rest = {key: tensor.clone() for key, tensor in dense.state_dict().items() if key not in theirs}
+    save_file(rest | load_file(folder / "model.safetensors"), tmp_path / "model.safetensors")
+    found = layers(load_model(tmp_path))
+    assert {f"{name}.weight" for name in found} == theirs.quantized.keys() != set()
+    for name, layer in found.items():
+        assert_same_weight(theirs[f"{name}.weight"], layer.to_quantized())
+
+
 def test_quantized_experts_are_refused(tmp_path):
     model = tiny("mixtral", num_local_experts=2)
     tensors, stacked = load_file(saved(model, tmp_path) / "model.safetensors"), model.state_dict()
     for state, suffix in [(tensors, "w2.weight"), (stacked, "experts.down_proj")]:
         entries = {key: qmm.quantize(w, "int8") if key.endswith(suffix) else w for key, w in state.items()}
         qmm.save(tmp_path / "model.safetensors", entries)
-        with pytest.raises(qmm.UnsupportedError, match=f"not experts .*{suffix}"):
-            load_model(tmp_path)
+        edit_config(tmp_path, quantization_config={"quant_method": "qmm"})
+        for read in (load_model, Auto.from_pretrained):
+            with pytest.raises(qmm.UnsupportedError, match=f"not experts .*{suffix}"):
+                read(tmp_path)
 
 
 def test_no_code_from_a_checkpoint_runs(quantized):
@@ -256,6 +314,18 @@ def test_the_command_refuses_and_leaves_everything_as_it_was(source, quantized, 
     save_file(tensors | {f"{DOWN}.weight": torch.full((64, 160), torch.nan)}, source / "spoilt.safetensors")
     assert f"{DOWN}.weight: w must be finite" in refusal(source / "spoilt.safetensors", out)
     assert not any(out.iterdir())
+
+
+def test_the_example_quantizes_saves_reloads_and_generates(capsys):
+    from examples import quantize_and_generate
+
+    try:
+        folder = qmm.load(quantize_and_generate.MODEL).folder
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    prompt = "Name the capital of France in one word."
+    quantize_and_generate.main(["--model", str(folder), "--format", "int8", "--method", "absmax", "--prompt", prompt])
+    assert "Paris" in capsys.readouterr().out
 
 
 def test_transformers_is_imported_only_on_request():

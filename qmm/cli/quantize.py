@@ -46,7 +46,7 @@ def _plan(checkpoint: Checkpoint, recipe: Recipe) -> Report:
     verdicts, modules = names.select_savable(model, recipe), names.modules_of(model, checkpoint)
     report = Report()
     for key in (key for key in checkpoint if len(checkpoint.shape(key)) >= 2):
-        name = modules.get(key, key)
+        name = modules.get(key) or key
         reason = verdicts.get(name, "it is part of a stack of experts, or of no torch.nn.Linear in the model")
         if reason is None:
             report.quantized.append(key)

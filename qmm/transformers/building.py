@@ -14,6 +14,7 @@ from qmm.layouts.packing import with_act
 from qmm.nn.convert import some_of
 from qmm.nn.linear import Linear, is_plain_linear
 from qmm.tensors.quantized import Quantized
+from qmm.transformers.names import not_linear
 from qmm.transformers.quantizer import QmmConfig
 
 # The first would wake another tool's loader, and the others can name a kernel to download.
@@ -66,7 +67,7 @@ class _Unread:
 def build(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None, act: str | None) -> Any:
     kind, config = architecture(checkpoint)
     if stacks := [key for key, layer in checkpoint.quantized.items() if len(layer.shape) == 3]:
-        raise _refusal(checkpoint, stacks)
+        raise not_linear(checkpoint.path, stacks)
     if any(key.endswith("lm_head.weight") for key in checkpoint.quantized):
         config.tie_word_embeddings = False
     plain = {key: stored.read() for key, stored in checkpoint.plain.items() if not key.endswith(_CACHE_SCALES)}
@@ -91,25 +92,20 @@ def build(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | Non
             found["unexpected_keys"].discard(f"{name}.bias")
     _check_complete(checkpoint, kind.__name__, found)
     if unfit := [key for key, name in places.items() if name is None or not is_plain_linear(model.get_submodule(name))]:
-        raise _refusal(checkpoint, unfit)
+        raise not_linear(checkpoint.path, unfit)
     for key, name in places.items():
         q = checkpoint[key]
         assert isinstance(q, Quantized)
         model.set_submodule(name, Linear._replacing(model.get_submodule(name), with_act(q, act).to(device)))
 
+    model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     if places:
-        recorded = checkpoint.config.get("quantization_config") if checkpoint.method == "qmm" and act is None else None
-        model.config.quantization_config = QmmConfig.from_dict(recorded if isinstance(recorded, dict) else {})
+        record: Any = checkpoint.config.get("quantization_config")
+        is_ours = isinstance(record, dict) and record.get("quant_method") == "qmm"
+        model.config.quantization_config = QmmConfig.from_dict(record) if is_ours and act is None else QmmConfig()
     if model.can_generate() and (file := checkpoint.folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(file))
     return model.to(device)
-
-
-def _refusal(checkpoint: Checkpoint, keys: list[str]) -> UnsupportedError:
-    return UnsupportedError(
-        f"{checkpoint.path}: only the weight of a torch.nn.Linear can be quantized in a model, not experts or other "
-        f"modules, got {some_of(keys)}; qmm.load reads them"
-    )
 
 
 def _check_complete(checkpoint: Checkpoint, model: str, found: dict[str, Any]) -> None:

@@ -60,7 +60,8 @@ class QmmConfig(QuantizationConfigMixin):
         return super().from_dict(known, return_unused_kwargs, **kwargs)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, QmmConfig) and vars(self) == vars(other)
+        """The base class's compares only `quant_method`."""
+        return isinstance(other, QmmConfig) and self.to_json_string() == other.to_json_string()
 
     def _recipe(self) -> Recipe:
         return Recipe(**{name: getattr(self, name) for name in Recipe.__dataclass_fields__})
@@ -118,7 +119,9 @@ class _Quantizer(HfQuantizer):
         verdicts = names.select_savable(model, self._recipe)
         report = Report(skipped={name: reason for name, reason in verdicts.items() if reason is not None})
         report.quantized.extend(name for name, reason in verdicts.items() if reason is None)
-        size = sum(half.nbytes for half in pack(self._recipe.quantize(torch.empty(1024, 1024)))) / 1024**2
+        with torch.device("cpu"):
+            sample = torch.ones(64, 1024)
+            size = sum(half.nbytes for half in pack(self._recipe.quantize(sample))) / sample.numel()
         self._wanted = {f"{name}.weight": size for name in report.quantized}
         model.qmm_report = report
         logging.get_logger("transformers.quantizers.qmm").warning(str(report))
@@ -128,20 +131,15 @@ class _Quantizer(HfQuantizer):
             raise UnsupportedError(f"a qmm checkpoint must be in safetensors files, got {files or 'a state_dict'}")
         tensors = {name: stored for file in files for name, stored in open_tensors(Path(file))[0].items()}
         layers = native.find_layers(tensors)
-        modules = names.modules_of(model, layers)
-        for key, layer in layers.items():
-            if key not in modules:
-                continue  # transformers reports it as unexpected, as it does the head that a base model lacks
-            module = model.get_submodule(modules[key])
-            if not is_plain_linear(module) or module.weight.shape != layer.shape:
-                raise UnsupportedError(f"{key} must belong to a torch.nn.Linear of {list(layer.shape)}, got {module}")
-            _stage(
-                module,
-                {
-                    "weight" + part.name.removeprefix(key): torch.empty(part.shape, dtype=part.dtype, device="meta")
-                    for part in layer.parts
-                },
-            )
+        # A key with no place, such as the head that a base model lacks, is left for transformers to report.
+        for key, name in names.modules_of(model, layers).items():
+            module = None if name is None else model.get_submodule(name)
+            if module is None or not is_plain_linear(module):
+                raise names.not_linear(Path(files[0]).parent, [key])
+            if module.weight.shape != layers[key].shape:
+                raise ValueError(f"{key} must have shape {list(module.weight.shape)}, got {list(layers[key].shape)}")
+            parts = {f"weight{part.name.removeprefix(key)}": part for part in layers[key].parts}
+            _stage(module, {name: torch.empty(p.shape, dtype=p.dtype, device="meta") for name, p in parts.items()})
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._wanted
