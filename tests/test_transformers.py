@@ -67,6 +67,7 @@ def edit_config(folder, **fields):
         ("llama", {"tie_word_embeddings": True}),
         ("qwen2", {}),  # biases
         ("gpt_neox", {}),  # a head with another name in the checkpoint
+        ("jamba", {"num_experts": 2, "attn_layer_offset": 1}),  # code that asks whether it is quantized
         ("mixtral", {"num_local_experts": 2}),  # experts that are merged while loading
     ],
 )

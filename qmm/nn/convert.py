@@ -59,11 +59,12 @@ def quantize_model(
     if modeling is None or not isinstance(model, modeling.PreTrainedModel):
         return _replace(model, recipe, select(model, skip, quantize_head))
 
-    from qmm.transformers import QmmConfig, names
+    from qmm.transformers.names import select_savable
+    from qmm.transformers.quantizer import QmmConfig, mark_quantized
 
-    report = _replace(model, recipe, names.select_savable(model, recipe))
-    if report.quantized:  # so that `from_pretrained` understands what `save_pretrained` writes
-        model.config.quantization_config = QmmConfig(**vars(recipe))
+    report = _replace(model, recipe, select_savable(model, recipe))
+    if report.quantized:
+        mark_quantized(model, QmmConfig(**vars(recipe)))
     return report
 
 

@@ -1,13 +1,15 @@
 """The transformers model that a checkpoint describes, made only of code that transformers ships."""
 
 import json
+import tempfile
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from qmm.checkpoints.checkpoint import Checkpoint
+from qmm.checkpoints.checkpoint import CONFIG_FILE, Checkpoint
 from qmm.checkpoints.documents import brief, read_json
 from qmm.errors import FLOAT_DTYPES, UnsupportedError
 from qmm.layouts.packing import with_act
@@ -15,7 +17,7 @@ from qmm.nn.convert import some_of
 from qmm.nn.linear import Linear, is_plain_linear
 from qmm.tensors.quantized import Quantized
 from qmm.transformers.names import not_linear
-from qmm.transformers.quantizer import QmmConfig
+from qmm.transformers.quantizer import QmmConfig, mark_quantized
 
 # The first would wake another tool's loader, and the others can name a kernel to download.
 _DROPPED_KEYS = ("quantization_config", "compression_config", "attn_implementation", "experts_implementation")
@@ -37,7 +39,9 @@ def architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
             f"{checkpoint.folder}: model_type must be one that transformers {transformers.__version__} ships, "
             f"since qmm runs no code from a checkpoint, got {brief(model_type)}"
         )
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
+    with tempfile.TemporaryDirectory() as folder:  # only from a file does transformers apply all of its rules
+        Path(folder, CONFIG_FILE).write_text(json.dumps(fields))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if not config.architectures and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config
     kind = getattr(transformers, str(config.architectures[0]), None) if config.architectures else None
@@ -102,7 +106,7 @@ def build(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | Non
     if places:
         record: Any = checkpoint.config.get("quantization_config")
         is_ours = isinstance(record, dict) and record.get("quant_method") == "qmm"
-        model.config.quantization_config = QmmConfig.from_dict(record) if is_ours and act is None else QmmConfig()
+        mark_quantized(model, QmmConfig.from_dict(record) if is_ours and act is None else QmmConfig())
     if model.can_generate() and (file := checkpoint.folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(file))
     return model.to(device)

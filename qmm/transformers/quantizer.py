@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from transformers.core_model_loading import ConversionOps
+from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
@@ -65,6 +66,14 @@ class QmmConfig(QuantizationConfigMixin):
 
     def _recipe(self) -> Recipe:
         return Recipe(**{name: getattr(self, name) for name in Recipe.__dataclass_fields__})
+
+
+def mark_quantized(model: Any, config: QmmConfig) -> None:
+    """For a model that `from_pretrained` did not quantize, so that it opens what `save_pretrained` writes."""
+    model.config.quantization_config = config
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.config._is_quantized = True  # some models then call a layer instead of reading its weight
 
 
 def _stage(layer: torch.nn.Module, stored: dict[str, torch.Tensor]) -> None:
