@@ -112,6 +112,7 @@ def header(**tensors):
 
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
+EMPTY = header(x={"dtype": "F32", "shape": [0, 2**63], "data_offsets": [0, 0]})
 HUGE = header(x={"dtype": "F32", "shape": [2**20, 2**20], "data_offsets": [0, 2**42]})
 
 
@@ -125,6 +126,7 @@ HUGE = header(x={"dtype": "F32", "shape": [2**20, 2**20], "data_offsets": [0, 2*
         (lambda f: os.truncate(f / SECOND, 0), f"{SECOND} is cut short"),
         (lambda f: (f / SECOND).write_bytes(HUGE), f"{SECOND} is cut short"),
         (lambda f: (f / SECOND).write_bytes(b"\xff" * 16), f"{SECOND} is cut short or is not a safetensors file"),
+        (lambda f: (f / SECOND).write_bytes(EMPTY), f"{SECOND}: x has shape .* which torch cannot hold"),
         (lambda f: (f / SECOND).write_bytes(LFS), f"{SECOND} is a Git LFS pointer"),
         (lambda f: (f / INDEX).write_bytes(LFS), f"{INDEX} is a Git LFS pointer"),
         (lambda f: ((f / SECOND).unlink(), os.mkfifo(f / SECOND)), f"{SECOND} is not a regular file"),

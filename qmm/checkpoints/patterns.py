@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import regex
-
 from qmm.checkpoints.documents import brief
 
 MOST_LENGTH = 20_000  # of one pattern, since some compile in quadratic time
@@ -56,6 +54,8 @@ class Patterns:
             )
 
     def _compile(self, shown: object, source: str, length: int) -> Matcher:
+        import regex  # unlike `re` it has timeouts; most configs have no pattern, and need not wait for the import
+
         self._charge(shown, length + 20)  # even an empty pattern takes as long to compile as that many characters
         if self._seconds > MOST_SECONDS:
             raise ValueError(f"{self._file}: its patterns take too long to compile")

@@ -1,5 +1,6 @@
 """The safetensors files of a checkpoint: their headers at once, and their tensors on request."""
 
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -56,6 +57,8 @@ class Shard:
             header = self._file.get_slice(name)
             if header.get_dtype() not in DTYPES:
                 raise ValueError(f"{self.path}: {name} has dtype {header.get_dtype()}, which qmm does not read")
+            if math.prod(filter(None, header.get_shape())) >= 2**63:  # an empty tensor's bytes bound none of its sizes
+                raise ValueError(f"{self.path}: {name} has shape {brief(header.get_shape())}, which torch cannot hold")
             found[name] = Stored(self, name, DTYPES[header.get_dtype()], tuple(header.get_shape()))
         return found
 
