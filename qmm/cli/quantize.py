@@ -9,9 +9,10 @@ import torch
 from tqdm import tqdm
 
 import qmm
-from qmm.checkpoints.checkpoint import CONFIG_FILE, Checkpoint
+from qmm.checkpoints.checkpoint import Checkpoint
 from qmm.checkpoints.layers import blaming
 from qmm.checkpoints.saving import ShardWriter
+from qmm.checkpoints.settings import CONFIG_FILE
 from qmm.cli import options
 from qmm.formats import ACTIVATION_FORMATS, FORMATS
 from qmm.nn.convert import Report

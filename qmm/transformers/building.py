@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from qmm.checkpoints.checkpoint import CONFIG_FILE, Checkpoint
+from qmm.checkpoints.checkpoint import Checkpoint
 from qmm.checkpoints.documents import brief, read_json
+from qmm.checkpoints.settings import CONFIG_FILE
 from qmm.errors import FLOAT_DTYPES, UnsupportedError
 from qmm.layouts.packing import with_act
 from qmm.nn.convert import some_of

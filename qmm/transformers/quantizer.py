@@ -58,7 +58,7 @@ class QmmConfig(QuantizationConfigMixin):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         known = {name: value for name, value in config_dict.items() if name in Recipe.__dataclass_fields__}
-        return super().from_dict(known, return_unused_kwargs, **kwargs)
+        return super().from_dict(known, return_unused_kwargs, **kwargs)  # type: ignore[no-untyped-call]
 
     def __eq__(self, other: object) -> bool:
         """The base class's compares only `quant_method`."""
