@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qmm
+from qmm.checkpoints.shards import Stored
 from qmm.cli import main
 from qmm.nn import Linear, load_model, quantize_model
 from tests.support import BF16, DEVICE, FP16, assert_same_weight, run_python, shared
@@ -298,6 +300,19 @@ def test_the_command_reports_each_layer_and_copies_the_tokenizer(source, tmp_pat
     assert "Quantized 6 layers" in printed.out and "it matches skip" in printed.out and "100%" in printed.err
     names = {file.name for file in out.iterdir() if "safetensors" not in file.name}
     assert names == {"config.json", "generation_config.json", "tokenizer.json"}
+
+
+def test_the_command_holds_one_source_tensor_at_a_time(source, tmp_path, monkeypatch):
+    read, tensors, alive = Stored.read, [], []
+
+    def watched(stored):
+        alive.append(sum(tensor() is not None for tensor in tensors))
+        tensors.append(weakref.ref(tensor := read(stored)))
+        return tensor
+
+    monkeypatch.setattr(Stored, "read", watched)
+    assert main(["quantize", str(source), "--format", "int8", "--method", "absmax", "-o", str(tmp_path / "out")]) == 0
+    assert len(alive) == 21 and max(alive) <= 1
 
 
 def test_the_command_refuses_and_leaves_everything_as_it_was(source, quantized, tmp_path, capsys):

@@ -87,6 +87,7 @@ def build(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | Non
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
+        use_kernels=False,  # those are code from the Hub
     )
 
     owners = {id(module._parameters.get("weight")): name for name, module in model.named_modules()}
