@@ -1,3 +1,4 @@
+import re
 import weakref
 
 import pytest
@@ -6,7 +7,7 @@ import torch.nn.functional as F
 
 import qmm
 from qmm.nn import Linear, quantize_model
-from tests.support import DEVICE, assert_same_weight
+from tests.support import DEVICE, ROOT, assert_same_weight
 
 
 class Doubled(torch.nn.Linear):
@@ -102,3 +103,10 @@ def test_a_bad_option_changes_nothing(options, message):
 def test_a_lone_layer_cannot_be_replaced_in_place():
     with pytest.raises(TypeError, match="from_float"):
         quantize_model(torch.nn.Linear(8, 8), "int4")
+
+
+def test_the_manuals_examples_run(monkeypatch):
+    monkeypatch.setenv("QMM_BACKEND", "reference")
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)), names)
+    assert [isinstance(layer, Linear) for layer in names["model"]] == [True, False, False]
