@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from bench import chain, fit, loops, matmul, overheads, report, tune
+from bench import chain, decode, fit, loops, matmul, overheads, perplexity, report, tune
 from qmm.cli.info import versions
 
 _PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite")
-_ON_GPU = {"matmul": matmul, "chain": chain, "overheads": overheads, "tune": tune}
-_ANYWHERE = {"report": report, "fit": fit, "loops": loops}
+_ON_GPU = {"matmul": matmul, "chain": chain, "decode": decode, "overheads": overheads, "tune": tune}
+_ANYWHERE = {"perplexity": perplexity, "loops": loops, "report": report, "fit": fit}
 
 
 def main() -> int:

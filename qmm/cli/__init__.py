@@ -5,14 +5,21 @@ import sys
 from collections.abc import Sequence
 
 import qmm
-from qmm.cli import demo, info, precompile, selftest
+from qmm.cli import demo, info, inspect, precompile, quantize, selftest
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="qmm", description="Quantized matrix multiplication.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"qmm {qmm.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (("demo", demo), ("info", info), ("precompile", precompile), ("selftest", selftest)):
+    for name, module in (
+        ("demo", demo),
+        ("info", info),
+        ("inspect", inspect),
+        ("precompile", precompile),
+        ("quantize", quantize),
+        ("selftest", selftest),
+    ):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
