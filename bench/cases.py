@@ -1,5 +1,6 @@
 """What is timed: formats, shapes and Gaussian operands."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import qmm
 from qmm.backends.base import Problem, Target
 from qmm.dispatch import resolve_act
 from qmm.formats import FORMATS, GroupSize, activation_group, scale_shape
-from qmm.layouts.packing import describe
+from qmm.tensors.packed import Spec
 
 SHAPES = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672))
 BANDS = {"decode": (1, 16), "mid": (64, 128, 256), "prefill": (1024, 4096)}
@@ -75,18 +76,13 @@ def ideal_bytes(cell: Cell) -> int:
 @functools.cache
 def problem_of(case: Case, n: int, k: int, m: int) -> Problem:
     """As a planner sees it on an H100."""
-    spec = describe(_quantize(case, torch.empty(n, k, dtype=case.dtype, device="meta")))
+    spec = Spec.usual(case.format, n, k, case.group_size, case.dtype, case.act)
+    spec = dataclasses.replace(spec, zeros=not case.symmetric)
     return Problem(spec, m, case.dtype, case.dtype, Target.named("sm_90"), *resolve_act(spec, None, None))
 
 
 def problem(cell: Cell) -> Problem:
     return problem_of(CASES[cell.case], cell.n, cell.k, cell.m)
-
-
-def _quantize(case: Case, w: torch.Tensor) -> qmm.Quantized:
-    return qmm.quantize(
-        w, case.format, group_size=case.group_size, symmetric=case.symmetric, method="absmax", act=case.act
-    )
 
 
 def gaussian(rows: int, columns: int, dtype: torch.dtype, device: str = "cuda") -> torch.Tensor:
@@ -96,7 +92,11 @@ def gaussian(rows: int, columns: int, dtype: torch.dtype, device: str = "cuda") 
 
 @functools.lru_cache(maxsize=1)
 def weight(name: str, n: int, k: int) -> qmm.Quantized:
-    return _quantize(CASES[name], gaussian(n, k, CASES[name].dtype) * 0.02)
+    case = CASES[name]
+    w = gaussian(n, k, case.dtype) * 0.02
+    return qmm.quantize(
+        w, case.format, group_size=case.group_size, symmetric=case.symmetric, method="absmax", act=case.act
+    )
 
 
 @functools.lru_cache(maxsize=1)

@@ -93,9 +93,9 @@ def _shared_bytes(instruction: sass.Instruction) -> int:
     return 32 * (int(bits[1]) if bits else 32) // 8
 
 
-def per_mma(binary: bytes) -> tuple[float, float]:
+def per_mma(code: list[sass.Instruction]) -> tuple[float, float]:
     """Instructions and shared-memory bytes."""
-    loop = sass.main_loop(sass.disassemble(binary))
+    loop = sass.main_loop(code)
     count = sum(instruction.is_mma for instruction in loop)
     return len(loop) / count, sum(map(_shared_bytes, loop)) / count
 
@@ -105,7 +105,7 @@ def run(arguments: argparse.Namespace) -> int:
     for format, tile_k in (("nvfp4", 128), ("nvfp4", 256), ("mxfp8", 64), ("mxfp8", 128)):
         for source in (_cute, _triton, _b12x):
             for name, binary in source(format, tile_k):
-                instructions, nbytes = per_mma(binary)
+                instructions, nbytes = per_mma(sass.disassemble(binary))
                 rows.append([f"`{format}`", f"128x128x{tile_k}", name, f"{instructions:.2f}", f"{nbytes:.0f}"])
     print(markdown(("Pair", "Tile", "Kernel", "Instructions per MMA", "Shared bytes per MMA"), rows))
     return 0

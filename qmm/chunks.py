@@ -6,8 +6,8 @@ _FEWEST_ELEMENTS = 1 << 18  # below this, launches cost more than the memory is 
 _MOST_ELEMENTS = 1 << 23
 
 
-def row_chunks(rows: int, columns: int, multiple: int = 1) -> list[slice]:
+def row_chunks(rows: int, columns: int, multiple: int = 1, *, meta: bool = False) -> list[slice]:
     """About a twentieth each, so that several fp32 temporaries weigh less than a 16-bit matrix."""
     elements = min(max(rows * columns // 20, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
-    step = round_up(max(1, elements // columns), multiple)
+    step = round_up(rows if meta else max(1, elements // columns), multiple)  # meta tensors are slow, and weigh nothing
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]

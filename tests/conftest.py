@@ -81,3 +81,5 @@ def _fill_cache(request, monkeypatch):
     monkeypatch.setattr(cute, "launcher", launcher)
     monkeypatch.setattr(cute, "vouch", lambda problem, plan, device: True)
     monkeypatch.setattr(dispatch, "_prepared", {})
+    quantize = dispatch.quantize_activations
+    monkeypatch.setattr(dispatch, "quantize_activations", lambda *arguments: quantize(*arguments[:-1], "reference"))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import qmm
 from qmm.formats import BLOCK, FORMATS, scale_shape
+from qmm.tensors.packed import Spec
 
 HAS_GPU = torch.cuda.is_available()
 HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0) and not torch.version.hip
@@ -171,6 +172,13 @@ def guarded_matmul(a, packed, dtype, **options):
     buffer[1:-1, 8:-8] = torch.nan
     assert buffer.isnan().all()
     return y
+
+
+def meta_call(format, m, n, k, group_size=None, act=None):
+    """Arguments for `explain`, which looks at no tensor's values."""
+    key, nothing = Spec.usual(format, n, k, group_size, BF16, act).key, torch.empty(0, device="meta")
+    a = torch.empty(m, k, dtype=BF16, device="meta")
+    return a, qmm.Packed._build(_key=key, _words=nothing), qmm.Scales._build(_key=key, _groups=nothing)
 
 
 def assert_same_weight(one, other):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import qmm
 from qmm.backends.cute import cache
 from qmm.formats import FORMATS
-from tests.support import BF16, DEVICE, FP16, FP32, HAS_GPU, Kind, activations, ones
+from tests.support import DEVICE, FP16, FP32, HAS_GPU, Kind, activations, meta_call, ones
 
 CODES = torch.zeros(4, 256, dtype=torch.uint8)
 SCALES = torch.ones(4, 2)
@@ -28,11 +28,6 @@ def with_compiler(monkeypatch):
     monkeypatch.setattr(cache, "missing_compiler", lambda: None)
 
 
-def meta_call(format, m, n, k, **options):
-    q = qmm.quantize(torch.empty(n, k, dtype=BF16, device="meta"), format, method="absmax", **options)
-    return torch.empty(m, k, dtype=BF16, device="meta"), *qmm.pack(q)
-
-
 def test_the_variable_is_read_at_each_call_and_the_argument_wins(packed, monkeypatch):
     a = ones(1, 128, dtype=FP32)  # which only the reference takes
     assert qmm.matmul(a, *packed).dtype == FP32
@@ -47,13 +42,13 @@ def test_the_variable_is_read_at_each_call_and_the_argument_wins(packed, monkeyp
 
 def test_auto_takes_the_fastest_and_says_why(with_compiler):
     call = meta_call("int4", 1, 4096, 4096)
-    plans = {arch: qmm.explain(*call, arch=arch) for arch in ("sm_90a", "sm_80", "gfx942", "cpu")}
+    plans = {arch: qmm.explain(*call, arch=arch) for arch in ("sm_90a", "sm_100", "gfx942", "cpu")}
     assert [plan.backend for plan in plans.values()] == ["cute", "triton", "triton", "reference"]
-    assert plans["sm_90a"].passed_over == {} and "Hopper" in plans["sm_80"].passed_over["cute"]
+    assert plans["sm_90a"].passed_over == {} and "got sm_100" in plans["sm_100"].passed_over["cute"]
     assert list(plans["cpu"].passed_over) == ["cute", "triton"]
     assert qmm.explain(*meta_call("int4", 4096, 4096, 4096), arch="sm_90").kernel == "wgmma"
-    with pytest.raises(qmm.UnsupportedError, match="Hopper"):
-        qmm.explain(*call, arch="sm_80", backend="cute")
+    with pytest.raises(qmm.UnsupportedError, match="needs a GPU of sm_80"):
+        qmm.explain(*call, arch="sm_100", backend="cute")
 
 
 def test_explain_says_what_is_emulated(with_compiler):
@@ -70,7 +65,7 @@ def test_explain_says_what_is_emulated(with_compiler):
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
 def test_a_named_backend_never_falls_back(packed):
-    with pytest.raises(qmm.UnsupportedError, match=r"cute backend cannot serve this call: it needs a Hopper GPU"):
+    with pytest.raises(qmm.UnsupportedError, match=r"cute backend cannot serve this call: it needs a GPU of"):
         qmm.matmul(ones(1, 128), *packed, backend="cute")
 
 
@@ -79,7 +74,7 @@ def test_a_named_backend_never_falls_back(packed):
     [
         (qmm.Config(tile_m=12), "tile_m must be .* got 12"),
         (qmm.Config(tile_k=256), "tile_k must be 128"),
-        (qmm.Config(kernel="dot"), "kernel must be 'mma' or 'wgmma'"),
+        (qmm.Config(kernel="dot"), "kernel must be 'mma', 'multistage' or 'wgmma'"),
         (qmm.Config(tile_m=256, tile_n=128, stages=8), r"needs [\d,]+ bytes of shared memory, and 232,448 are"),
         (qmm.Config(tile_m=256, tile_n=256, warps=8), "registers a thread"),
         (qmm.Config(kernel="wgmma", split_k=9), "split_k must be"),
@@ -97,7 +92,7 @@ def test_a_config_that_cannot_work_is_refused_and_selects_no_other_backend(with_
 def test_every_shape_has_a_plan_that_can_be_forced(with_compiler, format, m, n, k, data):
     call, arch = meta_call(format, m, n, k), data.draw(st.sampled_from(["sm_80", "sm_89", "sm_90", "sm_120", "gfx942"]))
     plan = qmm.explain(*call, arch=arch)
-    assert plan.backend == ("cute" if arch == "sm_90" else "triton")
+    assert plan.backend == ("triton" if arch == "gfx942" else "cute")
     assert qmm.explain(*call, arch=arch, config=plan.config) == plan
 
 

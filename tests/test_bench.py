@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from bench import report, timing
+from bench import loops, report, sass, timing
 
 
 @pytest.mark.parametrize("fault", [math.nan, 100.0])
@@ -37,3 +37,12 @@ def test_a_band_is_the_geometric_mean_against_each_cells_best_peer(tmp_path):
     assert "| `int4` | cute | best peer | 2.00 |  | 0.90 | 1.53 | 0.90 |" in text
     assert "90.0 machete* | **0.90**" in text and "gemlite, `int4` 4096x4096: wrong result" in text
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_loop_is_counted_without_its_barriers_retries():
+    lines = [
+        ("IMAD", None), ("LDS.128", None), ("LDSM.16.M88.4", None), ("LDS.U8", None), ("OMMA.SF", None), ("BRA", 8),
+        ("NANOSLEEP", None), ("SYNCS.PHASECHK", None), ("OMMA.SF", None), ("BRA", 1), ("STG", None), ("BRA", 0),
+    ]  # fmt: skip
+    code = [sass.Instruction(True, name, "", target) for name, target in lines]
+    assert loops.per_mma(code) == (7 / 2, (512 + 512 + 32) / 2)

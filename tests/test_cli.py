@@ -4,7 +4,7 @@ from safetensors.torch import save_file
 
 import qmm
 from qmm.cli import main
-from tests.support import run_python
+from tests.support import HAS_GPU, run_python
 
 
 @pytest.fixture
@@ -78,3 +78,19 @@ def test_precompile_fills_tritons_cache(tmp_path):
 def test_precompile_refuses_before_compiling(capsys, arguments, message):
     assert main(["precompile", "--format", "nvfp4", "--shape", "64x64", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.skipif(HAS_GPU, reason="is about a machine without a GPU")
+def test_selftest_needs_a_gpu(capsys):
+    assert main(["selftest"]) == 2 and "needs a GPU" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_selftest_reports_each_weight_and_fails_on_a_wrong_kernel(capsys, monkeypatch):
+    arguments = ["selftest", "--format", "nvfp4", "--shape", "192x1536", "--m", "1", "50", "--jobs", "2"]
+    assert main(arguments) == 0
+    report = capsys.readouterr().out
+    assert torch.cuda.get_device_name() in report and "nvfp4 x nvfp4" in report and "FAILED" not in report
+    monkeypatch.setattr("qmm.cli.kernels.compile_all", lambda *work: None)
+    monkeypatch.setattr("qmm.backends.trial.allowed_error", lambda problem: 0)
+    assert main(arguments) == 1 and "FAILED nvfp4" in capsys.readouterr().out

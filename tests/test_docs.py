@@ -16,9 +16,9 @@ ARCHES = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "sm_121", "gfx942")
 def support_table():
     rows = [["Weights", "`act`", *ARCHES], ["---"] * (2 + len(ARCHES))]
     for format, act in [*((format, "none") for format in FORMATS), *PAIRS]:
-        a = torch.empty(64, 512, dtype=BF16, device="meta")
-        packed = qmm.pack(qmm.quantize(a, format, method="absmax"))
-        plans = [qmm.explain(a, *packed, act=act, arch=arch) for arch in ARCHES]
+        a = torch.ones(64, 512, dtype=BF16)
+        packed = qmm.pack(qmm.quantize(a, format, method="absmax"), act=act)
+        plans = [qmm.explain(a, *packed, arch=arch) for arch in ARCHES]
         rows.append([f"`{format}`", f"`{act}`", *("emulated" if plan.emulated else plan.backend for plan in plans)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 

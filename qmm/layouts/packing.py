@@ -97,7 +97,7 @@ def _pack_sorted(q: Quantized, spec: Spec) -> tuple[torch.Tensor, ...]:
     if q.scales is None and q.offsets is not None:
         given["scales"] = torch.ones_like(q.offsets)
     measured = []
-    for rows in row_chunks(spec.n, padded_k, BLOCK_ROWS):
+    for rows in row_chunks(spec.n, padded_k, BLOCK_ROWS, meta=q.codes.is_meta):
         count = rows.stop - rows.start
         spare_rows, span = -count % BLOCK_ROWS, slice(rows.start // BLOCK_ROWS, ceil_div(rows.stop, BLOCK_ROWS))
         sections = {

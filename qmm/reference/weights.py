@@ -128,7 +128,7 @@ def _fit(
     if group == "tensor":
         batches = [_Groups(w, row_chunks(n, k), None, k)]
     else:
-        batches = [_Groups(w, [rows], height, min(width, k)) for rows in row_chunks(n, k, height)]
+        batches = [_Groups(w, [rows], height, min(width, k)) for rows in row_chunks(n, k, height, meta=w.is_meta)]
     codes = torch.empty((n, k), dtype=torch.uint8, device=w.device)
     all_scales, all_zeros = [], []
     while batches:

@@ -326,17 +326,12 @@ class BlockScaled(WarpTiled):
 
     @property
     def token_warps(self) -> int:
-        """As many as leave a warp four strips, whose outputs are a whole line of memory; fewer if they must widen."""
-        return max(1, min(self.tile_m // (64 if self.widens else 32), 4 * self.team_warps // self.strips))
+        """As many as leave a warp four strips, whose outputs are a whole line of memory."""
+        return max(1, min(self.tile_m // 32, 4 * self.team_warps // self.strips))
 
     @property
     def teams(self) -> int:
-        return 2 if self.tile_m == self.tile_n == 128 and not (self.promotes or self.widens) else 1
-
-    @property
-    def widens(self) -> bool:
-        """Whether the weight's codes are narrower than the MMA's bytes."""
-        return self.encoding.kind.element.bits < self.operand_bits
+        return 2 if self.tile_m == self.tile_n == 128 and not self.promotes else 1
 
     @property
     def step_k(self) -> int:
@@ -411,4 +406,4 @@ class BlockScaled(WarpTiled):
 
     @property
     def register_budget(self) -> int:
-        return 232 if self.donates_registers else _register_share(self.resident, self.warps + 1)
+        return 240 if self.donates_registers else _register_share(self.resident, self.warps + 1)

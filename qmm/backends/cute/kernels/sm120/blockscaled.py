@@ -15,7 +15,7 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 from qmm.backends.cute.kernels import partial_sums, ptx, warp_tile
 from qmm.backends.cute.kernels.sm120 import multiply, stages
 
-_PRODUCER_REGISTERS = 40
+_PRODUCER_REGISTERS = 24
 
 
 def _round(v, warp, job, at, held, sums, at_end=None):

@@ -24,16 +24,22 @@ class Fragments(NamedTuple):
     token_scales: list
 
 
+def _is_boxed_fp4(v):
+    """Whether each four-bit code gets a byte of the MMA to itself."""
+    return v.encoding.kind.element.bits == 4 and v.operand_bits == 8
+
+
 def _load_codes(v, warp, stage, column):
-    chunk, within = divmod(column % v.tile_k, CHUNK_K)
+    chunk, step = divmod(column % v.tile_k // v.step_k, CHUNK_K // v.step_k)
     size, codes = v.encoding.chunk_bytes, []
     for i in range(v.warp_strips):
-        place = stages.codes(v, stage) + warp_tile.strip_place(v, warp, i, v.code_bytes, size)
-        place += 4 * chunk * size
-        if v.widens:
+        place = stages.codes(v, stage) + warp_tile.strip_place(v, warp, i, v.code_bytes, size) + 4 * chunk * size
+        if _is_boxed_fp4(v):  # both steps of the chunk
             codes.append(decode.load_codes(v.encoding, place, warp.lane))
+        elif v.encoding.kind.element.bits == 6:
+            codes.append([ptx.load("shared", place + 8 * warp.lane + (256 * j + 4 * step), 4)[0] for j in range(3)])
         else:
-            codes.append(ptx.load("shared", place + 16 * warp.lane + 512 * (within // v.step_k), 16))
+            codes.append(ptx.load("shared", place + 16 * warp.lane + 512 * step, 16))
     return codes
 
 
@@ -83,7 +89,7 @@ def load(v, warp, job, stage, step, held):
     """`held` is the step before's, or None at the start of a round."""
     column = step * v.step_k
     codes, weight_scales, _, token_scales = held or Fragments([], [], [], [])
-    if column % CHUNK_K == 0 or not v.widens:
+    if column % CHUNK_K == 0 or not _is_boxed_fp4(v):
         codes = _load_codes(v, warp, stage, column)
     tokens = warp_tile.load_tokens(v, warp, stage, step % v.steps_per_stage)
     if v.promotes:
@@ -97,10 +103,13 @@ def load(v, warp, job, stage, step, held):
 
 
 def _weights(v, words, step):
-    if not v.widens:
+    """In a byte of the MMA, a narrower code ends at bit 5."""
+    if _is_boxed_fp4(v):
+        return [ptx.shift_right(x, 2) & 0x3C * BYTES for x in words[4 * (step % 2) : 4 * (step % 2) + 4]]
+    if v.encoding.kind.element.bits != 6:
         return words
-    mask = 0x3F if v.encoding.kind.element.bits == 6 else 0x3C  # both end at bit 5
-    return [ptx.shift_right(x, 2) & mask * BYTES for x in words[4 * (step % 2) : 4 * (step % 2) + 4]]
+    dealt = ptx.select_bits(0x0F * BYTES, ptx.select_bits(0x03 * BYTES, words[0], words[1] << 2), words[2] << 4)
+    return [x & 0x3F * BYTES for x in (*(ptx.shift_right(x, 2) for x in words), dealt)]
 
 
 def _scale_words(v, held, step):

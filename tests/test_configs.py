@@ -1,0 +1,64 @@
+"""Listing, forcing and refusing tiles. Nothing here compiles."""
+
+import pytest
+
+import qmm
+from qmm.backends.cute import cache
+from tests.support import meta_call
+from tests.tilings import SM120_PAIRS
+
+
+@pytest.fixture(autouse=True)
+def _with_a_compiler(monkeypatch):
+    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
+
+
+def explain(format, act, arch="sm_120", group_size=None, m=300, **options):
+    return qmm.explain(*meta_call(format, m, 512, 2048, group_size, act), arch=arch, **options)
+
+
+@pytest.mark.parametrize("arch", ["sm_120", "sm_121"])
+@pytest.mark.parametrize("kind", SM120_PAIRS, ids=str)
+def test_each_pair_is_native_with_square_and_narrow_tiles(kind, arch):
+    for m in (1, 64, 5000):
+        plan = explain(kind.format, kind.act, arch, kind.group_size, m)
+        assert (plan.backend, plan.kernel, plan.emulated) == ("cute", "blockscaled", False)
+    configs = qmm.supported_configs(kind.format, act=kind.act, arch=arch, group_size=kind.group_size)
+    wanted = {(16, 128), (32, 128), (64, 128), (128, 128)} | (set() if kind.group_size else {(256, 128), (128, 256)})
+    assert wanted <= {(config.tile_m, config.tile_n) for config in configs}
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
+@pytest.mark.parametrize(("format", "act"), [("int4", None), ("fp8", "fp8"), ("mxfp4", "mxfp8")])
+def test_every_listed_config_is_accepted_as_it_is(format, act, arch):
+    configs = qmm.supported_configs(format, act=act, arch=arch)
+    assert configs
+    for config in configs[::5]:
+        assert config._given().items() <= explain(format, act, arch, config=config).config._given().items()
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"tile_m": 256, "tile_n": 128, "tile_k": 128}, r"2 stages needs 102,400 bytes .* and 101,376 are available"),
+        ({"tile_m": 96}, "tile_m must be 16, 32, 64, 128 or 256"),
+        ({"tile_m": 256, "tile_n": 256, "tile_k": 64}, r"needs about \d+ registers a thread"),
+        ({"kernel": "wgmma"}, "kernel must be 'blockscaled' on sm_120 with act='mxfp8'"),
+    ],
+)
+def test_a_refusal_gives_the_reason_and_the_tiles_that_work(fields, reason):
+    with pytest.raises(qmm.UnsupportedError, match=f"{reason}.* these work: 16x64x64/128/256, .*256x128x64$"):
+        explain("mxfp8", "mxfp8", config=qmm.Config(**fields))
+
+
+def test_a_weight_that_was_packed_for_16_bits_is_told_to_repack():
+    plan = qmm.explain(*meta_call("nvfp4", 1, 512, 2048), act="nvfp4", arch="sm_120")
+    assert plan.backend == "triton" and "repack with act='nvfp4'" in plan.passed_over["cute"]
+
+
+def test_listing_checks_its_arguments():
+    assert qmm.supported_configs("int4", arch="cpu") == []
+    assert {config.kernel for config in qmm.supported_configs("int4", arch="sm_120", backend="triton")} == {"dot"}
+    for options in ({"format": "int3"}, {"act": "int4"}, {"arch": "sm_75"}, {"group_size": 7}):
+        with pytest.raises(ValueError, match=f"{next(iter(options))}.* must be"):
+            qmm.supported_configs(**{"format": "int4"} | options)
