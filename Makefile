@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+CASES ?= int4
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -18,7 +19,7 @@ lint: $(VENV)/.installed
 
 bench: $(VENV)/.installed
 	$(INSTALL) --editable '.[bench]'
-	$(BIN)/python -m bench matmul
+	set -f; $(BIN)/python -m bench matmul --case $(CASES)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

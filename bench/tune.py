@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import multiprocessing
 import statistics
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -62,10 +63,10 @@ def _product(a: contenders.Input, backend: str, config: Config, packed: Any) -> 
     return qmm.matmul(a, *packed, backend=backend, config=config)
 
 
-def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     if arguments.jobs > 1:
         compile_only(arguments)
-    rows, regrets = [], []
+    regrets = []
     for cell in matmul.cells(arguments):
         weights, a, times = _weights(cell.case, cell.n, cell.k), cases.activations(cell), []
         expected, least = (
@@ -80,11 +81,10 @@ def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
                 "tiling": dataclasses.asdict(tiling),
                 "us": us,
             }
-            rows.append(row if error <= timing.CONTRACT_ERROR else row | {"failed": "wrong result"})
+            yield row if error <= timing.CONTRACT_ERROR else row | {"failed": "wrong result"}
             times.append((us, tiling.config))
         best = min(times, key=lambda timed: timed[0])
         regrets.append(times[0][0] / best[0])
         if regrets[-1] > 1.03:
             print(f"{cell}: planned {times[0][0]:.1f} us, best {best[0]:.1f} us with {best[1]}")
     print(f"planned over best: {statistics.geometric_mean(regrets):.3f} on average, {max(regrets):.3f} at worst")
-    return rows

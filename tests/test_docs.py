@@ -37,3 +37,9 @@ def test_examples_run(page, backend, monkeypatch):
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
     exact = names["a"].float() @ names["w"].float().T
     assert (names["y"] - exact).norm() < 0.15 * exact.norm()
+
+
+def test_the_example_of_configs_runs(capsys, monkeypatch):
+    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/backends.md").read_text(), re.DOTALL)[1])
+    assert "Config(kernel='blockscaled', tile_m=128, tile_n=128" in capsys.readouterr().out
