@@ -89,7 +89,8 @@ class Kind:
         if self.zeros:
             extras["zeros"] = torch.randint(2 * element.high_bit, shape)
         if self.offsets is not None:
-            extras["offsets"] = torch.randn(shape).to(self.offsets)
+            # One large offset for all would make weights that are far from Gaussian, which the contract's bound needs.
+            extras["offsets"] = (torch.randn(shape) * (0.25 if shape == (1, 1) else 1)).to(self.offsets)
         if self.global_scale is not None:
             extras["global_scale"] = torch.rand((n,) if self.global_scale == "rows" else ()) + 0.5
         if self.group_index is not None:

@@ -55,7 +55,9 @@ def test_sm120_kernels(arch, kind, tile):
     variant, code = compiled(problem_on(arch, kind), dataclasses.replace(tile, split_k=1))
     native = {None: "HMMA.16816", "nvfp4": "OMMA.SF.16864", "mxfp4": "OMMA.SF.16864"}.get(kind.act, "QMMA.SF.16832")
     assert {instruction.name[: len(native)] for instruction in code if instruction.is_mma} == {native}
-    assert ("UTMALDG" in {instruction.mnemonic for instruction in code}) == (kind.act is not None)
+    if kind.act is not None:
+        mnemonics = {instruction.mnemonic for instruction in code}
+        assert "UTMALDG" in mnemonics and ("USETMAXREG" in mnemonics) == variant.donates_registers
     assert not sass.spills(code)
     assert variant.shared_bytes <= 101_376
 
@@ -97,6 +99,7 @@ def test_hopper_kernels(kind, dtype, act, config, m):
     assert {mnemonic for mnemonic in mnemonics if mnemonic.endswith("MMA")} == {expected}
     assert not sass.spills(code)
     assert not mnemonics & {"ATOM", "ATOMG", "ATOMS", "RED", "REDG"}
+    assert not any("desc[UR1]" in instruction.operands for instruction in code)  # see tests/model/retarget.py
     if variant.name == "wgmma":
         assert "UTMALDG" in mnemonics
         assert not hazards.clobbered_operands(code)

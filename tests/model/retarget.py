@@ -37,6 +37,8 @@ def _call(mma):
 def retarget(ptx, swapped=False):
     ptx = re.sub(r"\.version \S+\s+\.target \w+", ".version 8.7\n.target sm_90a", ptx.rstrip("\0"))
     ptx = re.sub(r"setmaxnreg[^;]*;", "", ptx)  # which cannot stand beside calls
+    # Triton's ptxas can turn `cp.async` with a cache hint into an illegal instruction; the DSL's own does not.
+    ptx = re.sub(r"(cp\.async\.cg\.shared\.global)\.L2::cache_hint ([^;]*), %\w+;", r"\1 \2;", ptx)
     forms = {
         (*(f"{name}={mma[name]}" for name in ("A", "B", "SCALE", "SCALES")), f"PACKED={int(mma['k'] == '64')}")
         for mma in _SCALED_MMA.finditer(ptx)

@@ -106,11 +106,15 @@ def decode_float(codes, element: tl.constexpr):
 def encode_float(x, element: tl.constexpr):
     """fp32 to int32 codes of a minifloat: to nearest even, saturating."""
     magnitude = tl.minimum(tl.abs(x), element.largest)
-    binade = tl.maximum(bits_of(magnitude) & 0x7F800000, (128 - element.bias) << 23)
-    rounder = binade + ((23 - element.mantissa_bits) << 23)  # its last place is the step between codes
-    steps = bits_of(magnitude + float_of(rounder)) - rounder
-    exponent = (binade >> (23 - element.mantissa_bits)) - ((128 - element.bias) << element.mantissa_bits)
-    return (steps + exponent) | ((bits_of(x) >> 31) & element.high_bit)
+    if element.bits == 4:  # codes lie on the lowest of three lines, and adding 2^23 rounds each into the low bits
+        lines = tl.minimum(bits_of(2 * magnitude + 2.0**23), bits_of(magnitude + (2.0**23 + 2)))
+        codes = tl.minimum(lines, bits_of(0.5 * magnitude + (2.0**23 + 4))) & 7
+    else:
+        binade = tl.maximum(bits_of(magnitude) & 0x7F800000, (128 - element.bias) << 23)
+        rounder = binade + ((23 - element.mantissa_bits) << 23)  # its last place is the step between codes
+        steps = bits_of(magnitude + float_of(rounder)) - rounder
+        codes = steps + (binade >> (23 - element.mantissa_bits)) - ((128 - element.bias) << element.mantissa_bits)
+    return codes | ((bits_of(x) >> 31) & element.high_bit)
 
 
 @triton.jit

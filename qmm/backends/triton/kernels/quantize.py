@@ -24,9 +24,9 @@ def tiled_groups(k, v: tl.constexpr):
 
 @triton.jit
 def tiled_place(token, group, k, v: tl.constexpr):
-    """Where a one-byte scale is in the 128x4 tiles."""
+    """Where a one-byte scale is in the 128x4 tiles. With `//` and `%`, Triton computes scales twice to pair them."""
     row = (token >> 7) * (tiled_groups(k, v) // 4) * 512 + (token & 31) * 16 + ((token >> 5) & 3) * 4
-    return row + (group // 4 * 512 + group % 4)
+    return row + ((group >> 2) * 512 + (group & 3))
 
 
 @triton.jit
@@ -88,16 +88,14 @@ def _scale_groups(x, amax, token_scale, v: tl.constexpr):
 
 
 @triton.jit
-def _emit(x, start, sound, token_scale, codes, group_scales, m, k, v: tl.constexpr):
+def _emit(x, start, token_scale, codes, group_scales, m, k, v: tl.constexpr):
     runs: tl.constexpr = v.width // 16
     token, run = tl.program_id(0).to(tl.int64), start // 16 + tl.arange(0, runs)
-    amax = tl.where(sound, _run_magnitudes(x), 0)
-    x = tl.where(sound, x, 0.0)
     if v.tokens.scale is None:
         units = _divide(x, token_scale)
     else:
         together: tl.constexpr = v.tokens.group // 16
-        amax = tl.max(amax.reshape(runs // together, together), axis=1, keep_dims=True)
+        amax = tl.max(_run_magnitudes(x).reshape(runs // together, together), axis=1, keep_dims=True)
         amax = tl.broadcast_to(amax, (runs // together, together)).reshape(runs)
         stored, units = _scale_groups(x, numbers.float_of(amax), token_scale, v)
         group, groups = run // together, tl.cdiv(k, v.tokens.group)
@@ -156,6 +154,10 @@ def quantize(a, calibrated, codes, token_scales, group_scales, a_stride, m, k, v
     else:
         token_scale = tl.full((), 1.0, tl.float32)
     tl.store(token_scales + tl.program_id(0), tl.where(sound, token_scale, float("nan")))
-    _emit(first, 0, sound, token_scale, codes, group_scales, m, k, v)
-    for start in range(v.width, k, v.width):
-        _emit(_load(row, start, k, v), start, sound, token_scale, codes, group_scales, m, k, v)
+    if sound:
+        _emit(first, 0, token_scale, codes, group_scales, m, k, v)
+        for start in range(v.width, k, v.width):
+            _emit(_load(row, start, k, v), start, token_scale, codes, group_scales, m, k, v)
+    else:  # zeros, from a load of no columns
+        for start in range(0, k, v.width):
+            _emit(_load(row, start, 0 * k, v), start, token_scale, codes, group_scales, m, k, v)

@@ -24,7 +24,7 @@ def _round(v, warp, job, at, held, sums, at_end=None):
     for step in range(1, steps + 1):
         following, goes_on = None, step < steps or at_end is None
         if step % v.steps_per_stage == 0:
-            at = stages.move_on(v, at, warp.lane, goes_on)
+            at = stages.move_on(v, at, goes_on)
         if goes_on:
             following = multiply.load(v, warp, job, at.stage, step % steps, held if step < steps else None)
         else:
@@ -68,7 +68,7 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
         with cute.arch.elect_one():
             for i in cutlass.range_constexpr(v.stages):
                 cute.arch.mbarrier_init(stages.full(v, stages.first_stage() + i * v.slot_bytes), 1)
-                cute.arch.mbarrier_init(stages.empty(v, stages.first_stage() + i * v.slot_bytes), v.team_warps)
+                cute.arch.mbarrier_init(stages.empty(v, stages.first_stage() + i * v.slot_bytes), 32 * v.team_warps)
             stages.prefetch(p, v, warp_tile.locate_job(p, v, cute.arch.block_idx()[0]))
         cute.arch.mbarrier_init_fence()
     cute.arch.barrier()

@@ -60,15 +60,14 @@ def empty(v, stage):
     return full(v, stage) + 1
 
 
-def move_on(v, at, lane, waits):
-    """Tell the producer that a warp has read this stage, and wait for the next if it is to be read too."""
+def move_on(v, at, waits):
+    """Tell the producer that this thread has read this stage, and wait for the next if it is to be read too."""
     following = advance(v, at)
     # Before the wait, the fence stalls on the last reads, and a team's warp has no other beside it to hide that.
     if waits and v.teams > 1:
         cute.arch.mbarrier_wait(full(v, following.stage), following.phase)
     ptx.fence_before_refill()
-    cute.arch.sync_warp()
-    ptx.arrive(ptx.address(empty(v, at.stage)), lane == 0)
+    cute.arch.mbarrier_arrive(empty(v, at.stage))
     if waits and v.teams == 1:
         cute.arch.mbarrier_wait(full(v, following.stage), following.phase)
     return following
