@@ -86,13 +86,13 @@ def test_scale_padding_is_written(monkeypatch):
 def test_the_model_with_swapped_scale_lanes_fails(kind, monkeypatch, request):
     model.install(monkeypatch, "sm_120", swapped=True)
     monkeypatch.setattr(passes, "has_passed", lambda *kernel: True)
-    if request.config.getoption("--fill-cache"):
-        return check(kind, TILE, 37, 200, 700)
-    with pytest.raises(AssertionError, match=r"worst relative error 0\.[1-9]|error \d\.\d+,"):
-        check(kind, TILE, 37, 200, 700)
-    monkeypatch.setattr(passes, "has_passed", lambda *kernel: False)
-    with pytest.raises(qmm.UnsupportedError, match="on a trial input"):
-        check(kind, TILE, 38, 200, 700)
+    q, a = kind.random(200, 700), activations(37, 700)
+    y, exact = qmm.matmul(a, *qmm.pack(q), backend="cute", config=TILE), qmm.reference.matmul(a, q)
+    if not request.config.getoption("--fill-cache"):  # where the reference stands in
+        assert y.isfinite().all() and (y - exact).norm() > 0.1 * exact.norm()
+        monkeypatch.setattr(passes, "has_passed", lambda *kernel: False)
+        with pytest.raises(qmm.UnsupportedError, match="on a trial input"):
+            qmm.matmul(a[1:], *qmm.pack(q), backend="cute", config=TILE)
 
 
 @pytest.mark.parametrize("config", [MMA, multistage(32, 128, 4, 3)], ids=name)
