@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,8 +35,8 @@ def _forward(x: torch.Tensor, calls: Sequence[contenders.Call], layers: Sequence
     return x
 
 
-def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    case, rows = CASES[arguments.case], []
+def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    case = CASES[arguments.case]
     quantized = [cases.weight(arguments.case, *shape) for shape in _PROJECTIONS]
     dense = [[cases.dense_weight(arguments.case, *shape) for shape in _PROJECTIONS]] * _LAYERS
     for name in ("cute", "triton", "humming", "humming_pdl", "cublas"):
@@ -53,6 +53,5 @@ def run(arguments: argparse.Namespace) -> list[dict[str, Any]]:
             us = replay_us(graph, burst_ms=20) / _LAYERS
             error = timing.relative_error([y], _forward(x.float(), [F.linear] * 4, dense))
             row = {"contender": name, "m": m, "us_per_block": round(us, 1), "error": error}
-            rows.append(row if error <= _ALLOWED_ERROR else row | {"failed": "wrong result"})
-            print(rows[-1])
-    return rows
+            print(row, flush=True)
+            yield row if error <= _ALLOWED_ERROR else row | {"failed": "wrong result"}

@@ -61,15 +61,27 @@ def _time(name: str, group: list[Cell]) -> Iterator[dict[str, Any]]:
     weight = contender.load(case, cases.weight(group[0].case, group[0].n, group[0].k))
     copies = [contenders.clone(weight) for _ in range(copies_needed(contenders.nbytes(weight)))]
     for cell in (cell for cell in group if cell.m <= contender.most_tokens):
-        a = cases.activations(cell)
-        least = timing.floor_us(contenders.nbytes(weight), 2 * cell.m * cell.n * cell.k, case.act is not None)
-        us, error = timing.measure(contender.call(case, a, weight), copies, cases.expected(cell), least)
-        row = dataclasses.asdict(cell) | {"contender": name, "us": round(us, 2), "error": error}
-        if not error <= (_PEER_ERROR if contender.is_peer else timing.CONTRACT_ERROR):
-            row["failed"] = f"wrong result, with relative error {error:.3g}"
-        if name in ("cute", "triton"):
-            row |= {"plan": str(qmm.explain(a, *weight, backend=name)), "bytes": contenders.nbytes(weight)}
-        yield row
+        try:
+            yield _time_cell(name, cell, copies)
+        except _FAILURES as error:
+            yield _failure(name, cell, error)
+
+
+def _time_cell(name: str, cell: Cell, copies: list[Any]) -> dict[str, Any]:
+    contender, case, a, weight = CONTENDERS[name], CASES[cell.case], cases.activations(cell), copies[0]
+    least = timing.floor_us(contenders.nbytes(weight), 2 * cell.m * cell.n * cell.k, case.act is not None)
+    us, error = timing.measure(contender.call(case, a, weight), copies, cases.expected(cell), least)
+    row = dataclasses.asdict(cell) | {"contender": name, "us": round(us, 2), "error": error}
+    if not error <= (_PEER_ERROR if contender.is_peer else timing.CONTRACT_ERROR):
+        row["failed"] = f"wrong result, with relative error {error:.3g}"
+    if name in ("cute", "triton"):
+        row |= {"plan": str(qmm.explain(a, *weight, backend=name)), "bytes": contenders.nbytes(weight)}
+    return row
+
+
+def _failure(name: str, cell: Cell, error: Exception) -> dict[str, Any]:
+    traceback.print_exc()
+    return dataclasses.asdict(cell) | {"contender": name, "failed": f"{type(error).__name__}: {error}"[:300]}
 
 
 def _time_reader(cell: Cell) -> dict[str, Any]:
@@ -95,6 +107,5 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         try:
             yield from _time(name, group)
         except _FAILURES as error:
-            traceback.print_exc()
-            yield dataclasses.asdict(group[0]) | {"contender": name, "failed": f"{type(error).__name__}: {error}"[:300]}
+            yield _failure(name, group[0], error)
         torch.cuda.empty_cache()

@@ -93,7 +93,7 @@ def cells(times: Times, case: str) -> str:
     rows, columns = [], [name for name in OURS + _YARDSTICKS if name in timed]
     for cell, measured in times.items():
         if cell.case == case and cell.m > 0:
-            ours, peer = measured.get("cute") or measured.get("triton"), best_peer(measured)
+            ours, peer = next((measured[name] for name in OURS if name in measured), None), best_peer(measured)
             floor = floor_us(ideal_bytes(cell), 2 * cell.m * cell.n * cell.k, CASES[case].act is not None)
             read = times.get(Cell(case, cell.n, cell.k, 0), {})
             shown = [f"{us:.1f}" if (us := (measured | read).get(name)) else "" for name in columns]
@@ -117,7 +117,7 @@ def plot(times: Times, card: str, path: Path) -> None:
     if not shown:
         return
     columns = min(3, len(shown))
-    figure = Figure(figsize=(4.2 * columns + 1.4, 3 * -(-len(shown) // columns)), layout="constrained")
+    figure = Figure(figsize=(3.8 * columns + 3.4, 2.8 * -(-len(shown) // columns) + 0.8), layout="constrained")
     for index, (case, ratios) in enumerate(shown):
         axes = figure.add_subplot(-(-len(shown) // columns), columns, index + 1, title=case.replace("*", " x "))
         for n, k in dict.fromkeys((cell.n, cell.k) for cell in ratios):
@@ -128,7 +128,7 @@ def plot(times: Times, card: str, path: Path) -> None:
         axes.set(xscale="log", xlabel="tokens (M)", ylabel="best peer's time / qmm's")
         axes.set_xticks(tokens, map(str, tokens), fontsize=8)
         axes.minorticks_off()
-    figure.legend(title="NxK", loc="outside right upper")
+    figure.legend(title="NxK", loc="outside right center")
     figure.suptitle(f"{card}: above 1, qmm is faster")
     figure.savefig(path, dpi=90)
 

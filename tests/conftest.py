@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -55,8 +56,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
+def pytest_runtest_makereport(item, call):
     report = yield
+    if call.excinfo and call.excinfo.errisinstance(torch.AcceleratorError) and "PYTEST_XDIST_WORKER" in os.environ:
+        print(report.longreprtext, file=sys.__stderr__, flush=True)
+        os._exit(1)  # the GPU's context is lost, and every later test would fail; xdist starts a new worker
     if HOPPER and report.skipped and item.get_closest_marker("cute"):
         report.outcome, report.longrepr = "failed", f"a CuTe test may not be skipped on Hopper: {report.longrepr}"
     return report

@@ -18,7 +18,7 @@ from qmm.backends.candidates import (
 from qmm.elements import E2M1, E4M3, E5M2, INT4
 from qmm.errors import UnsupportedError
 from qmm.formats import FORMATS, ceil_div, round_up
-from qmm.layouts.groups import TILE_K
+from qmm.layouts.groups import TILE_K, is_block_scaled_pair
 from qmm.tensors.packed import dtype_name
 
 Mma = Literal["bfloat16", "float16", "int8", "fp8", "scaled"]
@@ -28,7 +28,7 @@ _TILE_MS, _TILE_NS = (16, 32, 64, 128, 256), (64, 128, 256)
 def _has_block_scaled_mma(problem: Problem) -> bool:
     weight, act = problem.encoding.kind, FORMATS[str(problem.act)]
     if (
-        weight.scale != act.scale
+        not is_block_scaled_pair(weight, act)
         or problem.encoding.scale_dtype is None
         or {weight.element, act.element} - {E2M1, E4M3, E5M2}
     ):

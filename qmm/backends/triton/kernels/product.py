@@ -25,7 +25,7 @@ def _load_scales(group_scales, token, step, m, k, v: tl.constexpr):
     if v.tokens.scale == "float32":
         return tl.load(group_scales + group[None, :].to(tl.int64) * (tl.cdiv(m, 4) * 4) + token[:, None])
     else:
-        return tl.load(group_scales + tiled_place(token[:, None], group[None, :], k, v))
+        return tl.load(group_scales + tiled_place(token[:, None], group[None, :], k, v, v.mma == "scaled"))
 
 
 @triton.jit
@@ -77,8 +77,11 @@ def _narrow_dot(blocks, records, stored, step, v: tl.constexpr):
 def _scaled_dot(blocks, records, stored, token_scales, step, sums, v: tl.constexpr):
     """One step on a block-scaled MMA."""
     weights = decode.codes(blocks, step, v, False).to(tl.uint8)
-    if v.weight.element.bits == 4:
+    if v.tokens.element.bits == 4:  # in the tokens' order, which is not that of K but is the same on both sides
         weights = pack_nibbles(weights)
+    elif v.weight.element.bits == 4:
+        low, high = tl.split(weights.reshape(v.tile_n, v.tile_k // 2, 2))
+        weights = low | (high << 4)
     scales = decode.section(records, step, v, 0, "uint8")
     if v.weight.scale == "e4m3":
         scales, token_scales = scales.to(tl.float8e4nv, bitcast=True), token_scales.to(tl.float8e4nv, bitcast=True)

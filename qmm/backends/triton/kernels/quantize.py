@@ -23,10 +23,13 @@ def tiled_groups(k, v: tl.constexpr):
 
 
 @triton.jit
-def tiled_place(token, group, k, v: tl.constexpr):
-    """Where a one-byte scale is in the 128x4 tiles. With `//` and `%`, Triton computes scales twice to pair them."""
+def tiled_place(token, group, k, v: tl.constexpr, in_words: tl.constexpr = False):
+    """Where a one-byte scale is in the 128x4 tiles. `in_words` lets Triton see that four are neighbours."""
     row = (token >> 7) * (tiled_groups(k, v) // 4) * 512 + (token & 31) * 16 + ((token >> 5) & 3) * 4
-    return row + ((group >> 2) * 512 + (group & 3))
+    if in_words:
+        return row + (group // 4 * 512 + group % 4)
+    else:  # or the quantizer would compute its scales twice, to store them in pairs
+        return row + ((group >> 2) * 512 + (group & 3))
 
 
 @triton.jit
