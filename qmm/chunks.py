@@ -3,7 +3,7 @@
 from qmm.formats import round_up
 
 _FEWEST_ELEMENTS = 1 << 18  # below this, launches cost more than the memory is worth
-_MOST_ELEMENTS = 1 << 23
+_MOST_ELEMENTS = 1 << 24
 
 
 def row_chunks(rows: int, columns: int, multiple: int = 1, *, meta: bool = False) -> list[slice]:

@@ -216,6 +216,7 @@ def run(
             bias if bias is None else bias.contiguous(),
             y,
             stride,
+            None,
         )
     if out is None:
         return y

@@ -29,6 +29,11 @@ class Format:
     rounded_to: Element | None = None  # what `element * scale` is rounded to
     activations: bool = True  # whether activations can take this format
 
+    @property
+    def sparse_unit(self) -> int:
+        """A sparse weight keeps two of every four runs of this many columns."""
+        return 2 if self.element == E2M1 else 1
+
     def decode_scales(self, scales: torch.Tensor) -> torch.Tensor:
         if self.scale == "e4m3":
             return E4M3.decode(scales)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -9,6 +11,7 @@ from typing import Protocol
 import torch
 
 from qmm.errors import check_choice
+from qmm.formats import ceil_div
 from qmm.layouts.columns import sorted_spec
 from qmm.layouts.groups import Encoding
 from qmm.tensors.activations import Activations
@@ -83,6 +86,33 @@ class Problem:
     def encoding(self) -> Encoding:
         return Encoding.of(self.weight)
 
+    @property
+    def grouped(self) -> bool:
+        """Whether the M rows are shared out among a stack of experts."""
+        return self.spec.experts is not None
+
+    def most_token_tiles(self, tile_m: int) -> int:
+        """Under any routing. Each expert's rows start a tile."""
+        return (self.m + min(self.spec.experts or 1, self.m) * (tile_m - 1)) // tile_m
+
+    def token_tiles(self, tile_m: int) -> int:
+        """Those to expect if rows go to experts at random."""
+        if self.spec.experts in (None, 1):
+            return ceil_div(self.m, tile_m)
+        return _expected_tiles(self.m, self.spec.experts, tile_m)
+
+
+@functools.lru_cache(maxsize=4096)
+def _expected_tiles(m: int, experts: int, tile_m: int) -> int:
+    """An expert takes one more tile for each multiple of `tile_m` that its count of rows, nearly normal, passes."""
+    mean = m / experts
+    spread = math.sqrt(mean * (1 - 1 / experts))
+    if spread > tile_m:
+        return round(m / tile_m + experts * (tile_m - 1) / (2 * tile_m))
+    sure, rows = max(1, int((mean - 4 * spread) / tile_m)), statistics.NormalDist(mean, spread)
+    tiles = sure - (1 - 1 / experts) ** m + sum(1 - rows.cdf((sure + i) * tile_m + 0.5) for i in range(10))
+    return max(1, round(experts * tiles))
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Config:
@@ -144,9 +174,10 @@ class Plan:
 
 Input = torch.Tensor | Activations
 
-# (a, its row stride, b_packed, scales, bias, out, its row stride), with strides in elements. Rows are contiguous. Those
-# of a tensor `a` start on 16 bytes and have zeros up to a multiple of 8 elements. The tensors' device is current.
-Launcher = Callable[[Input, int, Packed, Scales, torch.Tensor | None, torch.Tensor, int], None]
+# (a, its row stride, b_packed, scales, bias, out, its row stride, ends), with strides in elements. Rows are contiguous,
+# as are `bias` and `ends`, which is None unless the weight is a stack. The rows of a tensor `a` start on 16 bytes and
+# have zeros up to a multiple of 8 elements. The tensors' device is current.
+Launcher = Callable[[Input, int, Packed, Scales, torch.Tensor | None, torch.Tensor, int, torch.Tensor | None], None]
 
 
 class Backend(Protocol):

@@ -43,6 +43,7 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
         bias: torch.Tensor | None,
         out: torch.Tensor,
         out_stride: int,
+        ends: torch.Tensor | None,
     ) -> None:
         q = unpack(b_packed._replace(_key=key), scales._replace(_key=key, _columns=None))
         out.copy_(reference.matmul(a, q, bias=bias, act="none", out_dtype=out.dtype).view(out.shape))

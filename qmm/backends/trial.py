@@ -64,5 +64,5 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
     with torch.cuda.device(out.get_device()):
         launch = backend.launcher(small, dataclasses.replace(plan, config=tiling.config))
         stride = k if isinstance(a, torch.Tensor) else a._codes.shape[1]
-        launch(a.to(device), stride, b_packed.to(device), scales.to(device), bias.to(device), out, n)
+        launch(a.to(device), stride, b_packed.to(device), scales.to(device), bias.to(device), out, n, None)
     return float(((out.cpu() - exact).norm(dim=1) / exact.norm(dim=1)).max())

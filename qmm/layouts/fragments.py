@@ -14,6 +14,9 @@ in its low half and the odd one in its high half, so decoders treat both halves 
 - `int4_fp8`: a word a step, with a half for each row, which is the selector of a look-up in that row's table.
 - E2M1 that is packed for a block-scaled MMA: that MMA's registers, a word for each 32 columns and row. A word lies
   within one run of 16 columns, so it is the codes of two neighbouring `t`, a nibble of each byte for each.
+
+A sparse weight's kept codes are laid out as a matrix of half the width, so one chunk covers 128 columns. Integers are
+as above. Floats are in the registers of the sparse MMA, each a run of neighbouring codes.
 """
 
 import torch
@@ -33,7 +36,11 @@ E2M1_BITS = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 14, 10, 11, 13)
 _MATRIX_AXES = ("block", "strip", "g", "row", "chunk", "step1", "step0", "upper", "t1", "t0", "odd")
 
 
-def _axes(kind: Format, block_scaled: bool) -> tuple[str, ...]:
+def _axes(kind: Format, block_scaled: bool, sparse: bool) -> tuple[str, ...]:
+    if sparse and kind.element == E2M1:
+        return ("block", "chunk", "strip", "g", "step0", "upper", "step1", "row", "t1", "t0", "odd")
+    if sparse and not kind.element.is_integer:
+        return ("block", "chunk", "strip", "g", "upper", "t1", "step1", "step0", "row", "t0", "odd")
     if block_scaled and kind.element == E2M1:
         return ("block", "chunk", "strip", "g", "step0", "t1", "step1", "row", "odd", "upper", "t0")
     by_row = kind.element.bits > 4 or kind.rounded_to is not None
@@ -48,14 +55,14 @@ def _move_bits(halves: torch.Tensor, moves: list[tuple[int, int]]) -> torch.Tens
     return moved
 
 
-def pack_codes(codes: torch.Tensor, kind: Format, block_scaled: bool) -> torch.Tensor:
+def pack_codes(codes: torch.Tensor, kind: Format, block_scaled: bool, sparse: bool = False) -> torch.Tensor:
     """`codes` is uint8, and whole blocks by whole chunks."""
     blocks, chunks, element = codes.shape[0] // BLOCK_ROWS, codes.shape[1] // CHUNK_K, kind.element
     matrix = codes.reshape(blocks, 4, 8, 2, chunks, *[2] * 6)
-    lanes = matrix.permute([_MATRIX_AXES.index(axis) for axis in _axes(kind, block_scaled)]).reshape(-1, 32, 32)
+    lanes = matrix.permute([_MATRIX_AXES.index(axis) for axis in _axes(kind, block_scaled, sparse)]).reshape(-1, 32, 32)
     if element.bits == 4:
         packed = lanes[..., ::2] | lanes[..., 1::2] << 4
-        if element == E2M1 and not block_scaled:
+        if element == E2M1 and not (block_scaled or sparse):
             packed = _move_bits(packed.view(torch.int16), list(enumerate(E2M1_BITS)))
     elif element.bits == 8:
         packed = (lanes ^ element.zero_code).view(-1, 32, 2, 16).transpose(1, 2)
@@ -65,10 +72,10 @@ def pack_codes(codes: torch.Tensor, kind: Format, block_scaled: bool) -> torch.T
     return packed.reshape(blocks, chunks, 4, -1).view(torch.int32)
 
 
-def unpack_codes(words: torch.Tensor, kind: Format, block_scaled: bool) -> torch.Tensor:
+def unpack_codes(words: torch.Tensor, kind: Format, block_scaled: bool, sparse: bool = False) -> torch.Tensor:
     (blocks, chunks), element = words.shape[:2], kind.element
     if element.bits == 4:
-        if element == E2M1 and not block_scaled:
+        if element == E2M1 and not (block_scaled or sparse):
             words = _move_bits(words.view(torch.int16), [(target, source) for source, target in enumerate(E2M1_BITS)])
         packed = words.view(torch.uint8)
         lanes = torch.stack((packed & 15, packed >> 4), dim=-1)
@@ -78,6 +85,6 @@ def unpack_codes(words: torch.Tensor, kind: Format, block_scaled: bool) -> torch
         kept = words.view(torch.uint8).view(-1, 3, 32, 2, 4).unbind(1)
         dealt = (kept[0] & 3) | (kept[1] & 3) << 2 | (kept[2] & 3) << 4
         lanes = torch.stack([*(word >> 2 for word in kept), dealt], dim=3)
-    order = [_axes(kind, block_scaled).index(axis) for axis in _MATRIX_AXES]
+    order = [_axes(kind, block_scaled, sparse).index(axis) for axis in _MATRIX_AXES]
     matrix = lanes.reshape(blocks, chunks, 4, 8, *[2] * 7).permute(order)
     return matrix.reshape(blocks * BLOCK_ROWS, chunks * CHUNK_K)

@@ -35,6 +35,7 @@ class Encoding:
     offset_dtype: str | None
     zeros: bool
     block_scaled: bool = False  # packed for an MMA that applies the scales itself
+    sparse: bool = False
 
     @staticmethod
     def of(spec: Spec) -> "Encoding":
@@ -46,7 +47,9 @@ class Encoding:
         grouped = not whole_rows and (scale_dtype is not None or spec.zeros)
         group = math.gcd(group_extent(spec.group_size, spec.n, spec.k)[1], TILE_K) if grouped else TILE_K
         block_scaled = spec.act in FORMATS and is_block_scaled_pair(spec.kind, FORMATS[spec.act])
-        return Encoding(spec.format, group, scale_dtype, spec.offset_dtype, spec.zeros, block_scaled)
+        if spec.sparse:  # whose codes have one order, whatever `act` is
+            block_scaled = spec.kind.scale != "float"
+        return Encoding(spec.format, group, scale_dtype, spec.offset_dtype, spec.zeros, block_scaled, spec.sparse)
 
     @property
     def kind(self) -> Format:
@@ -73,9 +76,23 @@ class Encoding:
         return sum(16 * self.groups_per_tile * dtype.itemsize for _, dtype in self.sections.values())
 
     @property
-    def chunk_bytes(self) -> int:
-        """The codes of one strip of one chunk."""
+    def chunks(self) -> int:
+        """In a K tile."""
+        return 1 if self.sparse else 2
+
+    @property
+    def metadata_start(self) -> int:
         return 128 * self.kind.element.bits
+
+    @property
+    def chunk_bytes(self) -> int:
+        """One strip of one chunk: its codes, then any metadata."""
+        return self.metadata_start + (256 // self.kind.sparse_unit if self.sparse else 0)
+
+    @property
+    def tile_bytes(self) -> int:
+        """The chunks of one block in one K tile."""
+        return 4 * self.chunks * self.chunk_bytes
 
 
 def record_tiles(spec: Spec) -> int:

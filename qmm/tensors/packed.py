@@ -31,6 +31,8 @@ class Spec:
     group_index: str | None = None  # "even" if every group has its nominal size, else "uneven"
     act: str | None = None
     act_scale: bool = False
+    sparse: bool = False
+    experts: int | None = None  # E, for a stack
 
     @staticmethod
     def usual(format: str, n: int, k: int, group_size: GroupSize | None, dtype: torch.dtype, act: str | None) -> "Spec":

@@ -91,6 +91,7 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
         bias: torch.Tensor | None,
         out: torch.Tensor,
         out_stride: int,
+        ends: torch.Tensor | None,
     ) -> None:
         if isinstance(a, torch.Tensor):
             tokens = (a.data_ptr(), 2 * a_stride, 0, 0)

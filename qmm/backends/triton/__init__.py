@@ -106,6 +106,7 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
         bias: torch.Tensor | None,
         out: torch.Tensor,
         out_stride: int,
+        ends: torch.Tensor | None,
     ) -> None:
         aligned = n % 8 == 0 and out_stride % 8 == 0 and out.data_ptr() % 16 == 0
         product, *summation = for_call(None if bias is None else bias.dtype, aligned)
