@@ -3,7 +3,7 @@
 from typing import Any
 
 from qmm import layouts, nn, parallel, reference
-from qmm.api import explain, matmul, quantize_activations, supported_configs
+from qmm.api import explain, grouped_matmul, matmul, quantize_activations, supported_configs
 from qmm.backends.base import Config, Plan
 from qmm.checkpoints.loading import load
 from qmm.checkpoints.saving import save
@@ -28,6 +28,7 @@ __all__ = [
     "concat",
     "dequantize",
     "explain",
+    "grouped_matmul",
     "layouts",
     "load",
     "matmul",

@@ -72,24 +72,62 @@ def matmul(
     """`a @ w.T + bias` for `a` of shape [..., K] and the packed weight `w` of shape [N, K].
 
     The result has `out`'s dtype, else `out_dtype`, else `a`'s. `act` is the format that `a` is quantized to on the way
-    in: "none" keeps it as it is, and None follows the weight. `backend` overrides QMM_BACKEND.
+    in: "none" keeps it as it is, and None follows the weight. `backend` overrides QMM_BACKEND. A stack of
+    [E, N, K] takes `a` of [E, M, K] and `bias` of [E, N], and gives the batched product.
     """
+    return _product(a, b_packed, scales, None, bias, act, out, out_dtype, backend, config)
+
+
+def grouped_matmul(
+    a: torch.Tensor | Activations,
+    b_packed: Packed,
+    scales: Scales,
+    ends: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    act: str | None = None,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+    config: Config | None = None,
+) -> torch.Tensor:
+    """Rows `ends[e - 1]:ends[e]` of `a`, which is [M, K], times expert `e` of a packed stack of [E, N, K].
+
+    `ends` is int32 [E] on the weight's device, and only kernels read it. Rows past `ends[-1]` come back as zeros.
+    `bias` is [E, N]; the other keywords are as in `matmul`.
+    """
+    check_type("ends", ends, torch.Tensor, "a torch.Tensor")
+    return _product(a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config)
+
+
+def _product(
+    a: torch.Tensor | Activations,
+    b_packed: Packed,
+    scales: Scales,
+    ends: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    act: str | None,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    backend: str | None,
+    config: Config | None,
+) -> torch.Tensor:
     dtype = _check(a, b_packed, scales, bias, act, out, out_dtype, backend, config)
     x = a if isinstance(a, torch.Tensor) else a._token_scales
     wants_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     if out is not None and (wants_gradient or (out.requires_grad and torch.is_grad_enabled())):
         raise ValueError("out must be None when a gradient is wanted, got a tensor; drop it or use torch.no_grad()")
     if not (wants_gradient or _is_observed(x) or type(b_packed._words) is not torch.Tensor):
-        return dispatch.run(a, b_packed, scales, bias, act, out, dtype, backend, config_key(config))
+        return dispatch.run(a, b_packed, scales, ends, bias, act, out, dtype, backend, config_key(config))
 
     check_pair(b_packed, scales)
     weight, options = ops.weight_arguments(b_packed, scales), (dtype, backend, config_key(config))
     if isinstance(a, torch.Tensor):
-        y: torch.Tensor = torch.ops.qmm.matmul(a, bias, *weight, act, *options)
+        y: torch.Tensor = torch.ops.qmm.matmul(a, bias, ends, *weight, act, *options)
     else:
         dispatch.check_given_act(act, a.format)
-        parts = (a._codes, a._token_scales, a._group_scales, a.format, a.group_size or 0, a._k)
-        y = torch.ops.qmm.matmul_quantized(bias, *weight, *parts, *options)
+        parts = (a._codes, a._token_scales, a._group_scales, a.format, a.group_size or 0, a._k, a._natural)
+        y = torch.ops.qmm.matmul_quantized(bias, ends, *weight, *parts, *options)
     if out is None:
         return y
     dispatch.check_out(out, a, y.shape[-1])
@@ -103,6 +141,7 @@ def explain(
     scales: Scales,
     *,
     arch: str | None = None,
+    ends: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     act: str | None = None,
     out: torch.Tensor | None = None,
@@ -110,12 +149,15 @@ def explain(
     backend: str | None = None,
     config: Config | None = None,
 ) -> Plan:
-    """What `matmul` would run, here or on `arch` (such as "sm_90"), and why faster backends were passed over."""
+    """What `matmul` would run, here or on `arch` (such as "sm_90"), and why faster backends were passed over.
+
+    With `ends`, the same for `grouped_matmul`. A plan does not depend on their values.
+    """
     dtype = _check(a, b_packed, scales, bias, act, out, out_dtype, backend, config)
     check_pair(b_packed, scales)
-    dispatch.check_operands(a, b_packed._spec, b_packed.device, bias)
+    dispatch.check_operands(a, b_packed._spec, b_packed.device, bias, ends)
     if out is not None:
-        dispatch.check_out(out, a, b_packed.shape[0])
+        dispatch.check_out(out, a, b_packed.shape[-2])
     target = Target.of(b_packed.device) if arch is None else Target.named(arch)
     problem = dispatch.describe(a, b_packed._spec, act, dtype, target)
     return backends.choose(problem, backends.requested(backend), config or Config())
@@ -127,11 +169,13 @@ def supported_configs(
     act: str | None = None,
     arch: str | None = None,
     group_size: GroupSize | None = None,
+    sparse: bool = False,
+    experts: int | None = None,
     backend: str | None = None,
 ) -> list[Config]:
     """The tiles that `config=` can force for such a weight, on the backend that would serve it here or on `arch`."""
     check_act(act)
-    spec, dtype = Spec.usual(format, 4096, 4096, group_size, torch.bfloat16, act), torch.bfloat16
+    spec, dtype = Spec.usual(format, 4096, 4096, group_size, torch.bfloat16, act, sparse, experts), torch.bfloat16
     here = torch.device("cuda", torch.cuda.current_device()) if arch is None and torch.cuda.is_available() else None
     target = Target.of(here) if here else Target.named("cpu" if arch is None else arch)
     problem = Problem(spec, 4096, dtype, dtype, target, *dispatch.resolve_act(spec, act, None))
@@ -144,15 +188,18 @@ def quantize_activations(
     *,
     group_size: int | str | None = None,
     global_scale: torch.Tensor | float | None = None,
+    sparse: bool = False,
 ) -> Activations:
     """Quantize `a` of shape [..., K] row by row, once for several products. No gradient flows through the result.
 
-    `group_size=128` gives fp8 or int8 a scale for every 128 columns. A calibrated `global_scale` replaces each
-    token's own scale.
+    `group_size=128` gives fp8 or int8 a scale for every 128 columns. A calibrated `global_scale`, a scalar or one value
+    a token, replaces each token's own scale. `sparse=True` lays the result out for a sparse weight, and doubles the
+    default group of NVFP4 and MX formats.
     """
-    group, scale = check_arguments(a, format, group_size, global_scale)
+    group, natural, scale = check_arguments(a, format, group_size, global_scale, sparse)
     if not _is_observed(a):
-        return dispatch.quantize_activations(a.detach(), format, group, scale, backends.requested(None))
-    tensors = torch.ops.qmm.quantize_activations(a.detach(), format, group or 0, scale)
+        return dispatch.quantize_activations(a.detach(), format, group, natural, scale, backends.requested(None))
+    tensors = torch.ops.qmm.quantize_activations(a.detach(), format, group or 0, natural, scale)
     fields = dict(zip(Activations._tensor_fields, tensors, strict=False))
-    return Activations._build(format=format, group_size=group, dtype=a.dtype, _k=a.shape[-1], **fields)
+    static = {"format": format, "group_size": group, "dtype": a.dtype, "_k": a.shape[-1], "_natural": natural}
+    return Activations._build(**fields, **static)

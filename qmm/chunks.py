@@ -1,4 +1,6 @@
-"""Row ranges for working through a large matrix in little memory."""
+"""Row ranges for working through a large matrix, or a stack of them, in little memory."""
+
+import itertools
 
 from qmm.formats import round_up
 
@@ -6,8 +8,23 @@ _FEWEST_ELEMENTS = 1 << 18  # below this, launches cost more than the memory is 
 _MOST_ELEMENTS = 1 << 24
 
 
-def row_chunks(rows: int, columns: int, multiple: int = 1, *, meta: bool = False) -> list[slice]:
-    """About a twentieth each, so that several fp32 temporaries weigh less than a 16-bit matrix."""
+def _step(rows: int, columns: int, meta: bool) -> int:
+    """About a twentieth of the rows, so that several fp32 temporaries weigh less than a 16-bit matrix."""
     elements = min(max(rows * columns // 20, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
-    step = round_up(rows if meta else max(1, elements // columns), multiple)  # meta tensors are slow, and weigh nothing
-    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+    return rows if meta else max(1, elements // columns)  # meta tensors are slow, and weigh nothing
+
+
+def _ranges(count: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def row_chunks(rows: int, columns: int) -> list[slice]:
+    return _ranges(rows, _step(rows, columns, False))
+
+
+def stack_chunks(
+    experts: int, rows: int, columns: int, multiple: int = 1, *, meta: bool = False
+) -> list[tuple[slice, slice]]:
+    """Experts and their rows, in order: several whole experts at a time, or a `multiple` of the rows of one."""
+    step = round_up(_step(experts * rows, columns, meta), multiple)
+    return list(itertools.product(_ranges(experts, max(1, step // round_up(rows, multiple))), _ranges(rows, step)))

@@ -10,24 +10,28 @@ import torch
 from qmm import backends, reference
 from qmm.backends.base import Input, Launcher, Problem, Target, parse_config
 from qmm.errors import FLOAT_DTYPES, UnsupportedError, check_tensor
-from qmm.formats import FORMATS, activation_group, check_act, round_up
+from qmm.formats import FORMATS, activation_group, ceil_div, check_act, round_up
 from qmm.layouts.columns import gather_columns
 from qmm.layouts.packing import check_pair
 from qmm.tensors.activations import Activations, empty_activations
 from qmm.tensors.packed import Packed, Scales, Spec
+from qmm.tensors.routing import check_rows, row_experts
 
 
-def check_operands(a: Input, spec: Spec, device: torch.device, bias: torch.Tensor | None) -> None:
+def check_operands(
+    a: Input, spec: Spec, device: torch.device, bias: torch.Tensor | None, ends: torch.Tensor | None
+) -> None:
     if not isinstance(a, Activations):
         check_tensor("a", a, FLOAT_DTYPES)
     if a.device != device:
         raise ValueError(f"a must be on {device} like the weight, got {a.device}")
     if len(a.shape) == 0 or a.shape[-1] != spec.k:
         raise ValueError(
-            f"a must have shape [..., {spec.k}] to match a weight of [{spec.n}, {spec.k}], got {list(a.shape)}"
+            f"a must have shape [..., {spec.k}] to match a weight of {list(spec.shape)}, got {list(a.shape)}"
         )
+    check_rows(a.shape, spec.shape, ends, device)
     if bias is not None:
-        check_tensor("bias", bias, FLOAT_DTYPES, shape=(spec.n,), device=device)
+        check_tensor("bias", bias, FLOAT_DTYPES, shape=spec.shape[:-1], device=device)
 
 
 def check_out(out: torch.Tensor, a: Input, n: int) -> None:
@@ -47,7 +51,9 @@ def resolve_act(spec: Spec, act: str | None, given: tuple[str, int | None] | Non
     act = act or spec.act
     if given is None and (act is None or act == "none"):
         return None, None
-    name, group = given or (str(act), activation_group(str(act), spec.group_size))
+    name, group = given or (str(act), activation_group(str(act), spec.group_size, spec.format if spec.sparse else None))
+    if FORMATS[name].scale != "float" and not spec.sparse:  # a doubled group is split, which is exact
+        group = FORMATS[name].resolve_activation_group(None)
     if group is not None and spec.group_index is not None:
         raise UnsupportedError(
             f"a weight with group_index takes activations with one scale a token, got {name} in groups of {group}"
@@ -56,7 +62,7 @@ def resolve_act(spec: Spec, act: str | None, given: tuple[str, int | None] | Non
 
 
 def quantize_activations(
-    a: torch.Tensor, format: str, group: int | None, scale: torch.Tensor | None, backend: str
+    a: torch.Tensor, format: str, group: int | None, natural: bool, scale: torch.Tensor | None, backend: str
 ) -> Activations:
     """One Triton kernel, unless the reference is asked for or is all that runs here."""
     target = Target.of(a.device)
@@ -64,14 +70,14 @@ def quantize_activations(
     if wanted and (reason := backends.get("triton").unavailable(target)) is None:
         from qmm.backends.triton.activations import quantize
 
-        result = empty_activations(a, format, group)
+        result = empty_activations(a, format, group, natural)
         if a.numel() > 0:
             with torch.cuda.device(a.get_device()):
                 quantize(*aligned_rows(a, a.numel() // a.shape[-1], a.shape[-1]), scale, result, target)
         return result
     if wanted and backend != "auto":
         raise UnsupportedError(f"the triton backend cannot quantize activations: {reason}")
-    return reference.quantize_activations(a, format, group_size=group, global_scale=scale)
+    return reference.quantize_activations(a, format, group_size=group, global_scale=scale, sparse=natural)
 
 
 def aligned_rows(a: torch.Tensor, m: int, k: int) -> tuple[torch.Tensor, int]:
@@ -96,10 +102,14 @@ def _as_rows(x: torch.Tensor, m: int, width: int) -> torch.Tensor | None:
     return x.as_strided((m, width), (stride, 1)) if even and stride >= width and x.stride(-1) == 1 else None
 
 
-def _gather_activations(a: Activations, columns: torch.Tensor) -> Activations:
-    kind = FORMATS[a.format]
-    codes = gather_columns(a._to_plain()[0], columns, kind.element.zero_code)
-    return Activations._from_plain(kind, codes, None, a._token_scales, None, a.dtype)
+def _rearranged(a: Activations, columns: torch.Tensor | None, problem: Problem) -> Activations:
+    """A copy in the order and the groups that the kernel reads."""
+    kind, group, (codes, scales) = FORMATS[a.format], problem.act_group, a._to_plain()
+    if columns is not None:
+        codes = gather_columns(codes, columns, kind.element.zero_code)
+    if scales is not None and group is not None and group != a.group_size:
+        scales = scales.repeat_interleave(2, 1)[:, : ceil_div(a._k, group)]
+    return Activations._from_plain(kind, codes, scales, a._token_scales, group, a.dtype, problem.spec.sparse)
 
 
 def _writable_rows(out: torch.Tensor, m: int, n: int, a: Input, bias: torch.Tensor | None) -> torch.Tensor | None:
@@ -134,6 +144,7 @@ class _Prepared(NamedTuple):
     m: int
     shape: tuple[int, ...]  # of the result
     gpu: int | None
+    experts: int | None
 
 
 _prepared: dict[tuple[object, ...], _Prepared] = {}
@@ -146,6 +157,7 @@ def _prepare(
     a: Input,
     b_packed: Packed,
     scales: Scales,
+    ends: torch.Tensor | None,
     bias: torch.Tensor | None,
     act: str | None,
     out_dtype: torch.dtype,
@@ -155,22 +167,34 @@ def _prepare(
     """Also whether it may be kept for later calls."""
     spec, device = b_packed._spec, b_packed.device
     check_pair(b_packed, scales)
-    check_operands(a, spec, device, bias)
+    check_operands(a, spec, device, bias, ends)
     problem = describe(a, spec, act, out_dtype, Target.of(device))
     plan, final = backends.choose_and_try(problem, backends.requested(backend), parse_config(config), device)
     launch, gpu = backends.get(plan.backend).launcher(problem, plan), device.index if device.type == "cuda" else None
-    return _Prepared(problem, plan.backend, launch, math.prod(a.shape[:-1]), (*a.shape[:-1], spec.n), gpu), final
+    m, shape = math.prod(a.shape[:-1]), (*a.shape[:-1], spec.n)
+    return _Prepared(problem, plan.backend, launch, m, shape, gpu, spec.experts), final
 
 
-def _kernel_input(a: Input, scales: Scales, prepared: _Prepared) -> tuple[Input, int]:
+def _by_row(values: torch.Tensor, ends: torch.Tensor, m: int) -> torch.Tensor:
+    """For each row, its expert's entry of `values`. Rows of no expert take the last one's."""
+    return values.index_select(0, row_experts(ends, m).clamp_max_(len(ends) - 1))
+
+
+def _kernel_input(a: Input, scales: Scales, ends: torch.Tensor | None, prepared: _Prepared) -> tuple[Input, int]:
     problem, columns = prepared.problem, scales._columns
+    if columns is not None and ends is not None:
+        columns = _by_row(columns.long(), ends, problem.m)
     if problem.act is None and isinstance(a, torch.Tensor):
         a = a if columns is None else gather_columns(a.reshape(problem.m, -1), columns)
         return aligned_rows(a, problem.m, problem.weight.k)
     if isinstance(a, torch.Tensor):
         calibrated = scales._act_scale if problem.spec.act in (None, problem.act) else None
-        a = quantize_activations(a, str(problem.act), problem.act_group, calibrated, prepared.backend)
-    a = a if columns is None else _gather_activations(a, columns)
+        if ends is not None and calibrated is not None and calibrated.ndim:
+            calibrated = _by_row(calibrated, ends, problem.m).view(a.shape[:-1])
+        natural = problem.spec.sparse
+        a = quantize_activations(a, str(problem.act), problem.act_group, natural, calibrated, prepared.backend)
+    if columns is not None or a._natural != problem.spec.sparse:
+        a = _rearranged(a, columns, problem)
     return a, a._codes.shape[1]
 
 
@@ -178,6 +202,7 @@ def run(
     a: Input,
     b_packed: Packed,
     scales: Scales,
+    ends: torch.Tensor | None,
     bias: torch.Tensor | None,
     act: str | None,
     out: torch.Tensor | None,
@@ -191,32 +216,37 @@ def run(
         (a.layout if isinstance(a, torch.Tensor) else (a.format, a.group_size), a.shape, a.dtype, a.device),
         (b_packed._key, scales._key, words.device, scales._rows.device),
         bias is None or (bias.layout, bias.shape, bias.dtype, bias.device),
+        ends is None or (ends.layout, ends.shape, ends.dtype, ends.device),
         (act, out_dtype, backend, _environment.get(_BACKEND_VARIABLE), config),
     )
     if (prepared := _prepared.get(signature)) is None:
         if len(_prepared) >= _MOST_PREPARED:
             _prepared.clear()
-        prepared, final = _prepare(a, b_packed, scales, bias, act, out_dtype, backend, config)
+        prepared, final = _prepare(a, b_packed, scales, ends, bias, act, out_dtype, backend, config)
         if final:
             _prepared[signature] = prepared
-    _, _, launch, m, shape, gpu = prepared
+    _, _, launch, m, shape, gpu, experts = prepared
     if gpu is not None and gpu != torch._C._cuda_getDevice():
         with torch.cuda.device(gpu):
-            return run(a, b_packed, scales, bias, act, out, out_dtype, backend, config)
+            return run(a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config)
 
     if out is not None:
         check_out(out, a, shape[-1])
     rows = None if out is None or m == 0 else _writable_rows(out, m, shape[-1], a, bias)
     y, stride = (words.new_empty(shape, dtype=out_dtype), shape[-1]) if rows is None else (rows, rows.stride(0))
     if m > 0:
+        if ends is not None:
+            ends = ends.contiguous()
+        elif experts is not None:  # a batch
+            ends = torch.arange(m // experts, m + 1, m // experts, dtype=torch.int32, device=words.device)
         launch(
-            *_kernel_input(a, scales, prepared),
+            *_kernel_input(a, scales, ends, prepared),
             b_packed,
             scales,
             bias if bias is None else bias.contiguous(),
             y,
             stride,
-            None,
+            ends,
         )
     if out is None:
         return y

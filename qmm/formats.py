@@ -41,13 +41,23 @@ class Format:
             return power_of_two(scales.int() - 127)
         return scales.float()
 
-    def resolve_group_size(self, group_size: object) -> GroupSize:
-        """Check a weight's `group_size`, and fill in the default."""
-        if group_size is None:
+    def default_group(self, sparse: bool) -> GroupSize:
+        """A sparse MMA takes one block scale for the usual number of kept codes, which span twice the columns."""
+        check_choice("sparse", sparse, (False, True))
+        if sparse and self.rounded_to is not None:
+            raise ValueError(f"format must be {one_of(SPARSE_FORMATS)} with sparse=True, got {self.name!r}")
+        if not sparse or self.scale == "float":
             return self.group_size
+        assert isinstance(self.group_size, int)
+        return 2 * self.group_size
+
+    def resolve_group_size(self, group_size: object, sparse: bool = False) -> GroupSize:
+        """Check a weight's `group_size`, and fill in the default."""
+        choices: list[GroupSize] = [self.default_group(sparse)]
+        if group_size is None:
+            return choices[0]
         if isinstance(group_size, list):
             group_size = tuple(group_size)
-        choices: list[GroupSize] = [self.group_size]
         also = ""
         if self.scale == "float":
             if type(group_size) is int and group_size > 0 and group_size % 16 == 0:
@@ -57,12 +67,15 @@ class Format:
         for choice in choices:
             if type(choice) is type(group_size) and choice == group_size:
                 return choice
-        raise ValueError(f"group_size for {self.name} must be {also}{one_of(choices)}, got {group_size!r}")
+        name = "sparse " * sparse + self.name
+        raise ValueError(f"group_size for {name} must be {also}{one_of(choices)}, got {group_size!r}")
 
-    def resolve_activation_group(self, group_size: object) -> int | None:
+    def resolve_activation_group(self, group_size: object, sparse: bool = False) -> int | None:
         """Check the `group_size` of activations; None stands for one scale a token."""
+        default = self.default_group(sparse)
         if self.scale != "float":
-            group = self.resolve_group_size(group_size)
+            group = default if group_size is None else group_size
+            check_choice(f"group_size for {self.name} activations", group, (self.group_size, self.default_group(True)))
             assert isinstance(group, int)
             return group
         check_choice(f"group_size for {self.name} activations", group_size, (None, "channel", 128))
@@ -86,6 +99,7 @@ FORMATS = {
     )
 }
 ACTIVATION_FORMATS = tuple(name for name, format in FORMATS.items() if format.activations)
+SPARSE_FORMATS = tuple(name for name, format in FORMATS.items() if format.rounded_to is None)
 
 
 def weight_format(name: str) -> Format:
@@ -103,10 +117,11 @@ def check_act(act: str | None) -> None:
         check_choice("act", act, ("none", *ACTIVATION_FORMATS))
 
 
-def activation_group(act: str, weight_group: GroupSize) -> int | None:
-    """The group that `act` is quantized in on its way to a weight with these groups."""
+def activation_group(act: str, weight_group: GroupSize, sparse_format: str | None = None) -> int | None:
+    """The group that `act` is quantized in on its way to a weight with these groups and, if sparse, this format."""
     tied = FORMATS[act].scale == "float" and weight_group == BLOCK
-    return FORMATS[act].resolve_activation_group(BLOCK[1] if tied else None)
+    doubled = sparse_format is not None and FORMATS[sparse_format].scale != "float"
+    return FORMATS[act].resolve_activation_group(BLOCK[1] if tied else None, doubled)
 
 
 def group_extent(group_size: GroupSize, n: int, k: int) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from qmm import backends, dispatch, reference
+from qmm import backends, dispatch, gradients, reference
 from qmm.layouts.packing import unpack
 from qmm.tensors.activations import Activations, empty_activations
 from qmm.tensors.packed import Packed, Scales, Spec
@@ -14,7 +14,9 @@ _WEIGHT = (
     "Tensor? columns, Tensor? group_index, Tensor? act_scale, str key"
 )
 _OPTIONS = "ScalarType out_dtype, str? backend, str config"
-_QUANTIZED = "Tensor codes, Tensor token_scales, Tensor? group_scales, str format, int group_size, SymInt k"
+_QUANTIZED = (
+    "Tensor codes, Tensor token_scales, Tensor? group_scales, str format, int group_size, SymInt k, bool natural"
+)
 _WEIGHT_ARGUMENTS = 8
 
 _library = torch.library.Library("qmm", "DEF")
@@ -32,39 +34,38 @@ def _weight(arguments: tuple[Any, ...]) -> tuple[Packed, Scales]:
     )
 
 
-def _matmul(a: torch.Tensor, bias: torch.Tensor | None, *rest: Any) -> torch.Tensor:
+def _matmul(a: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     act, out_dtype, backend, config = rest[_WEIGHT_ARGUMENTS:]
     b_packed, scales = _weight(rest[:_WEIGHT_ARGUMENTS])
-    return dispatch.run(a, b_packed, scales, bias, act, None, out_dtype, backend, config)
+    return dispatch.run(a, b_packed, scales, ends, bias, act, None, out_dtype, backend, config)
 
 
-def _matmul_shape(a: torch.Tensor, bias: torch.Tensor | None, *rest: Any) -> torch.Tensor:
+def _matmul_shape(a: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     spec, (act, out_dtype, backend, _) = Spec.parse(rest[_WEIGHT_ARGUMENTS - 1]), rest[_WEIGHT_ARGUMENTS:]
-    dispatch.check_operands(a, spec, rest[0].device, bias)
+    dispatch.check_operands(a, spec, rest[0].device, bias, ends)
     dispatch.resolve_act(spec, act, None)
     backends.requested(backend)
     return a.new_empty((*a.shape[:-1], spec.n), dtype=out_dtype)
 
 
 def _activations(
-    codes: torch.Tensor, token_scales: torch.Tensor, group_scales: Any, format: str, group: int, k: int
+    codes: torch.Tensor, token_scales: torch.Tensor, group_scales: Any, format: str, group: int, k: int, natural: bool
 ) -> Activations:
     tensors = {"_codes": codes, "_token_scales": token_scales, "_group_scales": group_scales}
-    return Activations._build(format=format, group_size=group or None, dtype=torch.bfloat16, _k=k, **tensors)
+    static = {"format": format, "group_size": group or None, "dtype": torch.bfloat16, "_k": k, "_natural": natural}
+    return Activations._build(**tensors, **static)
 
 
-def _matmul_quantized(bias: torch.Tensor | None, *rest: Any) -> torch.Tensor:
-    (b_packed, scales), (*parts, out_dtype, backend, config) = (
-        _weight(rest[:_WEIGHT_ARGUMENTS]),
-        rest[_WEIGHT_ARGUMENTS:],
-    )
-    return dispatch.run(_activations(*parts), b_packed, scales, bias, None, None, out_dtype, backend, config)
+def _matmul_quantized(bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
+    b_packed, scales = _weight(rest[:_WEIGHT_ARGUMENTS])
+    *parts, out_dtype, backend, config = rest[_WEIGHT_ARGUMENTS:]
+    return dispatch.run(_activations(*parts), b_packed, scales, ends, bias, None, None, out_dtype, backend, config)
 
 
-def _matmul_quantized_shape(bias: torch.Tensor | None, *rest: Any) -> torch.Tensor:
+def _matmul_quantized_shape(bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     key, (*parts, out_dtype, _, _) = rest[_WEIGHT_ARGUMENTS - 1], rest[_WEIGHT_ARGUMENTS:]
     a = _activations(*parts)
-    dispatch.check_operands(a, Spec.parse(key), rest[0].device, bias)
+    dispatch.check_operands(a, Spec.parse(key), rest[0].device, bias, ends)
     return a._codes.new_empty((*a.shape[:-1], Spec.parse(key).n), dtype=out_dtype)
 
 
@@ -73,61 +74,95 @@ def _dequantize(dtype: torch.dtype, *weight: Any) -> torch.Tensor:
 
 
 def _dequantize_shape(dtype: torch.dtype, *weight: Any) -> torch.Tensor:
-    spec, words = Spec.parse(weight[-1]), weight[0]
-    return words.new_empty((spec.n, spec.k), dtype=dtype)  # type: ignore[no-any-return]
+    return weight[0].new_empty(Spec.parse(weight[-1]).shape, dtype=dtype)  # type: ignore[no-any-return]
 
 
-def _quantize(a: torch.Tensor, format: str, group: int, scale: torch.Tensor | None) -> list[torch.Tensor]:
-    return list(
-        dispatch.quantize_activations(a, format, group or None, scale, backends.requested(None))._tensors().values()
-    )
+def _grouped_input_gradient(grad: torch.Tensor, ends: torch.Tensor, *weight: Any) -> torch.Tensor:
+    return gradients.grouped_input(grad, ends, *_weight(weight))
 
 
-def _quantize_shape(a: torch.Tensor, format: str, group: int, scale: torch.Tensor | None) -> list[torch.Tensor]:
-    return list(empty_activations(a, format, group or None)._tensors().values())
+def _grouped_input_gradient_shape(grad: torch.Tensor, ends: torch.Tensor, *weight: Any) -> torch.Tensor:
+    return grad.new_empty((grad.shape[0], Spec.parse(weight[-1]).k))
 
 
-def _bias_gradient(grad: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32).to(dtype)
+def _quantize(a: torch.Tensor, format: str, group: int, natural: bool, scale: Any) -> list[torch.Tensor]:
+    quantized = dispatch.quantize_activations(a, format, group or None, natural, scale, backends.requested(None))
+    return list(quantized._tensors().values())
+
+
+def _quantize_shape(a: torch.Tensor, format: str, group: int, natural: bool, scale: Any) -> list[torch.Tensor]:
+    return list(empty_activations(a, format, group or None, natural)._tensors().values())
+
+
+def _save(ctx: Any, bias: torch.Tensor | None, ends: torch.Tensor | None, weight: tuple[Any, ...]) -> None:
+    *tensors, ctx.key = weight[:_WEIGHT_ARGUMENTS]
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(ends, *tensors)
+
+
+def _bias_gradient(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+    if (ends := ctx.saved_tensors[0]) is not None:
+        return gradients.grouped_bias(grad, ends).to(ctx.bias_dtype)
+    rows = grad.reshape(-1, grad.shape[-1]) if Spec.parse(ctx.key).experts is None else grad
+    return rows.sum(-2, dtype=torch.float32).to(ctx.bias_dtype)
+
+
+def _only(ctx: Any, *first: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    return (*first, *[None] * (len(ctx.needs_input_grad) - len(first)))
 
 
 def _save_matmul(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    a, bias, *tensors, ctx.key = inputs[: 2 + _WEIGHT_ARGUMENTS]
-    ctx.dtype, ctx.bias_dtype = a.dtype, None if bias is None else bias.dtype
-    ctx.save_for_backward(*tensors)
+    ctx.dtype = inputs[0].dtype
+    _save(ctx, inputs[1], inputs[2], inputs[3:])
 
 
 def _matmul_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    gradients: list[torch.Tensor | None] = [None] * len(ctx.needs_input_grad)
+    (ends, *weight), for_a = ctx.saved_tensors, None
     if ctx.needs_input_grad[0]:
         dtype = torch.bfloat16 if ctx.dtype == torch.bfloat16 else torch.float32  # fp16 cannot hold every weight
-        gradients[0] = (grad.to(dtype) @ torch.ops.qmm.dequantize(dtype, *ctx.saved_tensors, ctx.key)).to(ctx.dtype)
-    if ctx.needs_input_grad[1]:
-        gradients[1] = _bias_gradient(grad, ctx.bias_dtype)
-    return tuple(gradients)
+        if ends is None:
+            for_a = grad.to(dtype) @ torch.ops.qmm.dequantize(dtype, *weight, ctx.key)
+        else:
+            for_a = torch.ops.qmm.grouped_input_gradient(grad.to(dtype), ends, *weight, ctx.key)
+        for_a = for_a.to(ctx.dtype)
+    return _only(ctx, for_a, _bias_gradient(ctx, grad) if ctx.needs_input_grad[1] else None)
 
 
 def _save_matmul_quantized(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.bias_dtype = None if inputs[0] is None else inputs[0].dtype
+    _save(ctx, inputs[0], inputs[1], inputs[2:])
 
 
 def _matmul_quantized_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return (
-        _bias_gradient(grad, ctx.bias_dtype) if ctx.needs_input_grad[0] else None,
-        *[None] * (len(ctx.needs_input_grad) - 1),
-    )
+    return _only(ctx, _bias_gradient(ctx, grad) if ctx.needs_input_grad[0] else None)
+
+
+def _save_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    _save(ctx, None, inputs[1], inputs[2:])
+
+
+def _gradient_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return _only(ctx, torch.ops.qmm.matmul(grad, None, *ctx.saved_tensors, ctx.key, "none", grad.dtype, "auto", ""))
 
 
 for _schema, _real, _shape in (
-    (f"matmul(Tensor a, Tensor? bias, {_WEIGHT}, str? act, {_OPTIONS}) -> Tensor", _matmul, _matmul_shape),
     (
-        f"matmul_quantized(Tensor? bias, {_WEIGHT}, {_QUANTIZED}, {_OPTIONS}) -> Tensor",
+        f"matmul(Tensor a, Tensor? bias, Tensor? ends, {_WEIGHT}, str? act, {_OPTIONS}) -> Tensor",
+        _matmul,
+        _matmul_shape,
+    ),
+    (
+        f"matmul_quantized(Tensor? bias, Tensor? ends, {_WEIGHT}, {_QUANTIZED}, {_OPTIONS}) -> Tensor",
         _matmul_quantized,
         _matmul_quantized_shape,
     ),
     (f"dequantize(ScalarType dtype, {_WEIGHT}) -> Tensor", _dequantize, _dequantize_shape),
     (
-        "quantize_activations(Tensor a, str format, int group_size, Tensor? scale) -> Tensor[]",
+        f"grouped_input_gradient(Tensor grad, Tensor ends, {_WEIGHT}) -> Tensor",
+        _grouped_input_gradient,
+        _grouped_input_gradient_shape,
+    ),
+    (
+        "quantize_activations(Tensor a, str format, int group_size, bool natural, Tensor? scale) -> Tensor[]",
         _quantize,
         _quantize_shape,
     ),
@@ -135,7 +170,9 @@ for _schema, _real, _shape in (
     _name = _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qmm::{_name}", _shape, lib=_library)
-torch.library.register_autograd("qmm::matmul", _matmul_backward, setup_context=_save_matmul, lib=_library)
-torch.library.register_autograd(
-    "qmm::matmul_quantized", _matmul_quantized_backward, setup_context=_save_matmul_quantized, lib=_library
-)
+for _name, _backward, _setup in (
+    ("matmul", _matmul_backward, _save_matmul),
+    ("matmul_quantized", _matmul_quantized_backward, _save_matmul_quantized),
+    ("grouped_input_gradient", _gradient_backward, _save_gradient),
+):
+    torch.library.register_autograd(f"qmm::{_name}", _backward, setup_context=_setup, lib=_library)

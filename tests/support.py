@@ -1,9 +1,10 @@
 """Random weights, the contract's tolerances, and the lists that enrol formats and backends in tests."""
 
+import itertools
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ import torch
 from hypothesis import strategies as st
 
 import qmm
-from qmm.formats import BLOCK, FORMATS, scale_shape
+from qmm.formats import BLOCK, FORMATS, SPARSE_FORMATS, scale_shape
 from qmm.tensors.packed import Spec
+from qmm.tensors.sparsity import zero_points
 
 HAS_GPU = torch.cuda.is_available()
 HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0) and not torch.version.hip
@@ -63,6 +65,7 @@ class Kind:
     global_scale: object = None  # "scalar" or "rows"
     group_index: object = None  # "even" or "uneven"
     act: object = None
+    sparse: bool = False
 
     def __str__(self):
         parts = [f"{name}={value}" for name, value in vars(self).items() if value != getattr(Kind, name, value)]
@@ -72,7 +75,7 @@ class Kind:
         """Every finite code, under scales that keep the weights near 1."""
         torch.manual_seed(seed)
         kind = FORMATS[self.format]
-        element, group = kind.element, kind.resolve_group_size(self.group_size)
+        element, group = kind.element, kind.resolve_group_size(self.group_size, self.sparse)
         shape, extras = scale_shape(group, n, k), {}
         if element.is_integer:
             codes = torch.randint(2 * element.high_bit, (n, k))
@@ -96,9 +99,26 @@ class Kind:
         if self.group_index is not None:
             even = (torch.arange(k) // group)[torch.randperm(k)]
             extras["group_index"] = even if self.group_index == "even" else torch.randint(shape[1], (k,))
-        return qmm.Quantized(self.format, codes.to(torch.uint8), scales, group_size=group, act=self.act, **extras).to(
-            device
-        )
+        if self.sparse:  # any two units of each four, and sometimes fewer
+            ranks = torch.rand(n, k // 4 + 1, 4).argsort(-1)
+            kept = ((ranks < 2) & (torch.rand(ranks.shape) < 0.9)).flatten(1).repeat_interleave(kind.sparse_unit, 1)
+            zero = zero_points(extras["zeros"], group, n, k, slice(0, n)) if self.zeros else element.zero_code
+            codes = torch.where(kept[:, :k], codes, zero)
+        options = {"group_size": group, "sparse": self.sparse, "act": self.act}
+        return qmm.Quantized(self.format, codes.to(torch.uint8), scales, **options, **extras).to(device)
+
+    def stack(self, experts, n, k, seed=0, device=DEVICE):
+        """Experts that share nothing: a "scalar" global scale is one for each."""
+        return stacked([self.random(n, k, seed + expert, "cpu") for expert in range(experts)]).to(device)
+
+
+def stacked(experts):
+    first = experts[0]
+    fields = {name: torch.stack([getattr(q, name) for q in experts]) for name in first._tensors()}
+    if "global_scale" in fields:
+        fields["global_scale"] = fields["global_scale"].reshape(len(experts), -1)
+    options = {"group_size": first.group_size, "sparse": first.sparse, "act": first.act}
+    return qmm.Quantized(first.format, **{"scales": None} | options | fields)
 
 
 @st.composite
@@ -118,6 +138,10 @@ def kinds(draw, format):
         global_scale=global_scale,
         group_index=draw(st.sampled_from([None, None, "even", "uneven"])) if isinstance(group, int) else None,
     )
+
+
+def sparse_kinds(format):
+    return kinds(format).map(lambda kind: replace(kind, offsets=None, group_index=None, sparse=True))
 
 
 # Between them, these take every path through each backend's decoders. Every format is here by construction.
@@ -145,6 +169,15 @@ BLOCK_SCALED_KINDS = [
     Kind("mxfp6_e3m2", act="mxfp8"),
     Kind("mxfp8", act="mxfp8"),
 ]
+SPARSE_KINDS = [
+    *(Kind(format, global_scale="scalar", sparse=True) for format in SPARSE_FORMATS),
+    Kind("int4", 16, FP16, zeros=True, global_scale="rows", sparse=True),
+    Kind("int4", "channel", FP32, zeros=True, sparse=True),
+    Kind("int8", 32, FP16, zeros=True, sparse=True),
+    Kind("fp8", BLOCK, FP32, sparse=True),
+    Kind("fp8_e5m2", 64, FP16, sparse=True),
+    Kind("nvfp4", scales=None, sparse=True),
+]
 seeds = st.integers(0, 2**31)
 
 
@@ -159,9 +192,9 @@ def assert_within_contract(y, a, q, *, bias=None, act=None):
     quantized = isinstance(a, qmm.Activations) or (act or q.act or "none") != "none"
     bound = 2.0**-7 if quantized or BF16 in (a.dtype, y.dtype) else 2.0**-10
     size = exact.norm(dim=-1)
-    if q.shape[0] < 64:
+    if q.shape[-2] < 64:
         x = qmm.dequantize(a, torch.float64) if isinstance(a, qmm.Activations) else a.double()
-        size = torch.maximum(size, 2 * (x.square() @ qmm.dequantize(q, torch.float64).square().T).sum(-1).sqrt())
+        size = torch.maximum(size, 2 * (x.square() @ qmm.dequantize(q, torch.float64).square().mT).sum(-1).sqrt())
     errors = (y - exact).norm(dim=-1)
     assert (errors <= bound * size).all(), f"worst relative error {(errors / size).max():.3g}, allowed {bound:.3g}"
 
@@ -175,14 +208,78 @@ def guarded_matmul(a, packed, dtype, **options):
     return y
 
 
-def meta_call(format, m, n, k, group_size=None, act=None):
-    """Arguments for `explain`, which looks at no tensor's values."""
-    key, nothing = Spec.usual(format, n, k, group_size, BF16, act).key, torch.empty(0, device="meta")
+@dataclass(frozen=True)
+class Routing:
+    counts: tuple  # of each expert's rows
+    tail: int = 0  # rows of no expert
+
+    @property
+    def m(self):
+        return sum(self.counts) + self.tail
+
+    @property
+    def ends(self):
+        return torch.tensor(self.counts).cumsum(0).to(DEVICE, torch.int32)
+
+    @property
+    def ranges(self):
+        return [slice(*pair) for pair in itertools.pairwise([0, *itertools.accumulate(self.counts)])]
+
+
+@st.composite
+def routings(draw, tile_m=16, experts=None):
+    """Empty experts, sizes one off a tile, all rows with one expert, no rows at all, and rows past the last end."""
+    experts = experts or draw(st.integers(1, 5))
+    sizes = st.sampled_from([tile_m + 1, 0, 1, tile_m - 1, tile_m, 0, 2 * tile_m + 1]) | st.integers(0, tile_m)
+    counts = draw(st.lists(sizes, min_size=experts, max_size=experts))
+    if draw(st.integers(0, 4)) == 4:
+        only = draw(st.integers(0, experts))
+        counts = [sum(counts) * (expert == only) for expert in range(experts)]
+    return Routing(tuple(counts), draw(st.sampled_from([1, 0, 0, tile_m + 1])))
+
+
+def guarded_grouped_matmul(a, packed, ends, dtype, **options):
+    """Into the middle of a poisoned buffer, whose rim is taller than any tile and must come back untouched."""
+    buffer = torch.full((a.shape[0] + 600, packed[0].shape[1] + 16), torch.nan, dtype=dtype, device=DEVICE)
+    y = qmm.grouped_matmul(a, *packed, ends, out=buffer[300:-300, 8:-8], **options).clone()
+    buffer[300:-300, 8:-8] = torch.nan
+    assert buffer.isnan().all()
+    return y
+
+
+def assert_grouped_within_contract(y, a, q, routing, *, bias=None, act=None):
+    """Against each expert's own product. `a` is a tensor."""
+    assert y.shape == (routing.m, q.shape[1])
+    for expert, rows in enumerate(routing.ranges):
+        assert_within_contract(y[rows], a[rows], q[expert], bias=None if bias is None else bias[expert], act=act)
+    assert (y[routing.m - routing.tail :] == 0).all()
+
+
+def check_grouped(kind, routing, n, k, seed=0, *, dtype=BF16, act=None, **options):
+    """A guarded product with a bias against the contract, with NaN in all that no routed row should touch."""
+    q = kind.stack(len(routing.counts), n, k, seed)
+    a, bias = activations(routing.m, k, dtype=dtype), activations(*q.shape[:2], dtype=dtype)
+    b_packed, scales = qmm.pack(q, act=act)
+    idle = torch.tensor(routing.counts, device=DEVICE) == 0
+    a[routing.m - routing.tail :] = bias[idle] = scales._rows[idle] = torch.nan
+    b_packed._words[idle], scales._groups[idle] = -1, 0xFF
+    y = guarded_grouped_matmul(a, (b_packed, scales), routing.ends, dtype, bias=bias, **options)
+    assert_grouped_within_contract(y, a, q, routing, bias=bias, act=act)
+
+
+def meta_call(format, m, n, k, group_size=None, act=None, sparse=False, experts=None):
+    """Arguments for `explain`, which looks at no tensor's values. A stack also needs `ends=meta_ends(experts)`."""
+    key, nothing = Spec.usual(format, n, k, group_size, BF16, act, sparse, experts).key, torch.empty(0, device="meta")
     a = torch.empty(m, k, dtype=BF16, device="meta")
     return a, qmm.Packed._build(_key=key, _words=nothing), qmm.Scales._build(_key=key, _groups=nothing)
 
 
+def meta_ends(experts):
+    return torch.empty(experts, dtype=torch.int32, device="meta")
+
+
 def assert_same_weight(one, other):
+    assert one.sparse == other.sparse
     assert (one.format, one.shape, one.group_size, one.act) == (other.format, other.shape, other.group_size, other.act)
     assert one._tensors().keys() == other._tensors().keys()
     for name, tensor in one._tensors().items():

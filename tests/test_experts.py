@@ -5,15 +5,7 @@ import torch
 
 import qmm
 from qmm.formats import FORMATS
-from tests.support import BF16, FP16, KINDS, assert_same_weight
-
-
-def stacked(experts):
-    first = experts[0]
-    fields = {name: torch.stack([getattr(q, name) for q in experts]) for name in first._tensors()}
-    if "global_scale" in fields:
-        fields["global_scale"] = fields["global_scale"].reshape(len(experts), -1)
-    return qmm.Quantized(first.format, group_size=first.group_size, act=first.act, **{"scales": None} | fields)
+from tests.support import BF16, FP16, KINDS, assert_same_weight, stacked
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -25,6 +17,9 @@ def test_a_stack_is_its_experts(kind):
     for got, expert in zip(q, experts, strict=True):
         assert_same_weight(got, expert)
     assert_same_weight(qmm.unpack(*qmm.pack(q[-2])), experts[1])
+    packed = qmm.pack(q)
+    assert packed[0].shape == packed[1].shape == (3, 5, 200)
+    assert_same_weight(qmm.unpack(*packed), q)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -56,8 +51,6 @@ def test_each_expert_has_its_own_act_scale():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (qmm.pack, qmm.UnsupportedError, r"index an expert with q\[e\]"),
-        (lambda q: qmm.reference.matmul(torch.ones(1, 32), q), qmm.UnsupportedError, "index an expert"),
         (lambda q: q[3], IndexError, r"0\.\.2, got 3"),
         (lambda q: q[1:], TypeError, "must be an integer, got slice"),
         (lambda q: q[0][0], TypeError, "only a stack"),

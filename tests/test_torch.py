@@ -35,18 +35,18 @@ def _fresh_compiler():
 def test_opcheck(backend, act):
     weight = ops.weight_arguments(*qmm.pack(Kind("int4", group_index="even").random(70, 256)))
     a, bias = activations(2, 3, 256).requires_grad_(), activations(70).requires_grad_()
-    report = torch.library.opcheck(torch.ops.qmm.matmul.default, (a, bias, *weight, act, BF16, backend, ""))
+    report = torch.library.opcheck(torch.ops.qmm.matmul.default, (a, bias, None, *weight, act, BF16, backend, ""))
     assert set(report.values()) == {"SUCCESS"}
 
 
 def test_opcheck_of_the_other_operators():
     weight, x = ops.weight_arguments(*qmm.pack(Kind("nvfp4").random(70, 96))), activations(3, 96)
     a = qmm.quantize_activations(x, "nvfp4")
-    parts = (a._codes, a._token_scales, a._group_scales, "nvfp4", 16, 96)
+    parts = (a._codes, a._token_scales, a._group_scales, "nvfp4", 16, 96, False)
     for operator, arguments in (
         (torch.ops.qmm.dequantize, (FP32, *weight)),
-        (torch.ops.qmm.quantize_activations, (x, "nvfp4", 16, None)),
-        (torch.ops.qmm.matmul_quantized, (activations(70).requires_grad_(), *weight, *parts, BF16, None, "")),
+        (torch.ops.qmm.quantize_activations, (x, "nvfp4", 16, False, None)),
+        (torch.ops.qmm.matmul_quantized, (activations(70).requires_grad_(), None, *weight, *parts, BF16, None, "")),
     ):
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 

@@ -41,7 +41,7 @@ def facts(index, kind, act, m, target):
         program.compile() for program in triton.product_programs(problem, Tiling.of(plan.config), dtype, True)
     ]
     if act is not None:
-        triton.activations.program(act, problem.act_group, dtype, 1024, False, target).compile()
+        triton.activations.program(act, problem.act_group, spec.sparse, dtype, 1024, False, target).compile()
     assembly = product.asm["ptx" if target.capability else "amdgcn"]
     return {
         "format": kind.format,

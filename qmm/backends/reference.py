@@ -6,8 +6,10 @@ from qmm import reference
 from qmm.backends.base import Config, Input, Launcher, Plan, Problem, Target
 from qmm.errors import UnsupportedError
 from qmm.layouts.columns import sorted_spec
-from qmm.layouts.packing import unpack
+from qmm.layouts.packing import unpack, unpack_experts
+from qmm.reference.product import widened
 from qmm.tensors.packed import Packed, Scales
+from qmm.tensors.routing import row_experts, row_ranges
 
 
 def unavailable(target: Target) -> str | None:
@@ -45,7 +47,30 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
         out_stride: int,
         ends: torch.Tensor | None,
     ) -> None:
-        q = unpack(b_packed._replace(_key=key), scales._replace(_key=key, _columns=None))
-        out.copy_(reference.matmul(a, q, bias=bias, act="none", out_dtype=out.dtype).view(out.shape))
+        b_packed, scales = b_packed._replace(_key=key), scales._replace(_key=key, _columns=None)
+        if ends is None:
+            y = reference.matmul(a, unpack(b_packed, scales), bias=bias, act="none", out_dtype=out.dtype)
+        else:
+            y = _grouped(widened(a).reshape(problem.m, -1), b_packed, scales, bias, ends, out.dtype)
+        out.copy_(y.view(out.shape))
 
     return launch
+
+
+def _grouped(
+    x: torch.Tensor, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, ends: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    def product(expert: int, rows: slice) -> torch.Tensor:
+        q = unpack_experts(b_packed, scales, slice(expert, expert + 1))[0]
+        return reference.matmul(x[rows], q, bias=None if bias is None else bias[expert], act="none", out_dtype=dtype)
+
+    y = x.new_zeros((len(x), b_packed.shape[1]), dtype=dtype)
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():  # `ends` cannot be read, so every expert takes every row
+        owners = row_experts(ends, len(x))[:, None]
+        for expert in range(len(ends)):
+            y = torch.where(owners == expert, product(expert, slice(None)), y)
+        return y
+    for expert, rows in enumerate(row_ranges(ends, len(x))):
+        if rows.stop > rows.start:
+            y[rows] = product(expert, rows)
+    return y

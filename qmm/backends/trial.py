@@ -1,6 +1,7 @@
 """Trying a planned kernel on a small input, against the reference."""
 
 import dataclasses
+import math
 
 import torch
 
@@ -10,6 +11,8 @@ from qmm.backends.candidates import Tiling
 from qmm.layouts.packing import describe, pack
 from qmm.tensors.packed import Spec
 from qmm.tensors.quantized import Quantized
+
+_EXPERTS = 4
 
 
 def allowed_error(problem: Problem) -> float:
@@ -27,13 +30,15 @@ def _values(generator: torch.Generator, rows: int, columns: int) -> torch.Tensor
 def _weight(generator: torch.Generator, like: Spec, n: int, k: int) -> Quantized:
     """A weight that the same kernel serves."""
     float_scales = like.kind.scale == "float" and like.scale_dtype is not None
+    experts = () if like.experts is None else (_EXPERTS,)
     q = reference.quantize(
-        _values(generator, n, k),
+        _values(generator, math.prod(experts) * n, k).view(*experts, n, k),
         like.format,
         group_size=like.group_size,
         symmetric=not like.zeros,
         method="absmax",
         scale_dtype=getattr(torch, str(like.scale_dtype)) if float_scales else None,
+        sparse=like.sparse,
         act=like.act,
     )
     assert q.scales is not None
@@ -45,16 +50,29 @@ def _weight(generator: torch.Generator, like: Spec, n: int, k: int) -> Quantized
 
 
 def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) -> float:
-    """The worst row's, or NaN. The input has ragged edges, more tiles than blocks and more steps than stages."""
+    """The worst row's, or NaN. The input has ragged edges, more tiles than blocks and more steps than stages.
+
+    A stack has an expert with two tiles, an empty one, two small ones, and rows of NaN past the last.
+    """
     tiling, generator = Tiling.of(plan.config), torch.Generator().manual_seed(0)
     tiling = dataclasses.replace(tiling, split_k=min(tiling.split_k, 2))  # how many ways is a run-time value
     steps = (tiling.stages + 1) * tiling.split_k * (tiling.warps if tiling.kernel == "mma" else 1)
     m, n, k = tiling.tile_m + 3, max(tiling.tile_n, 64) + 24, max(steps * tiling.tile_k, 256) + 32
-    q, bias = _weight(generator, problem.weight, n, k), _values(generator, 1, 16 * n)[0, :n].contiguous()
-    a: Input = _values(generator, m, k).to(problem.dtype)
-    if problem.act is not None and isinstance(a, torch.Tensor):
-        a = reference.quantize_activations(a, problem.act, group_size=problem.act_group)
-    exact = reference.matmul(a, q, bias=bias, act="none", out_dtype=torch.float64)
+    q, ends = _weight(generator, problem.weight, n, k), None
+    bias = _values(generator, 1, 16 * n)[0, : math.prod(q.shape[:-1])].reshape(q.shape[:-1]).clone()
+    if problem.grouped:
+        ends, m = torch.tensor([m, m, m + 1, m + 6], dtype=torch.int32, device="cpu"), m + 8
+    x = _values(generator, m, k).to(problem.dtype)
+    if ends is not None:
+        x[ends[-1] :] = torch.nan
+    a: Input = x
+    if problem.act is not None:
+        a = reference.quantize_activations(x, problem.act, group_size=problem.act_group, sparse=q.sparse)
+    if ends is None:
+        exact = reference.matmul(a, q, bias=bias, act="none", out_dtype=torch.float64)
+    else:
+        exact = reference.grouped_matmul(a, q, ends, bias=bias, act="none", out_dtype=torch.float64)
+        ends = ends.to(device)
 
     small = dataclasses.replace(
         problem, spec=describe(q), m=m, target=dataclasses.replace(problem.target, processors=1)
@@ -64,5 +82,6 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
     with torch.cuda.device(out.get_device()):
         launch = backend.launcher(small, dataclasses.replace(plan, config=tiling.config))
         stride = k if isinstance(a, torch.Tensor) else a._codes.shape[1]
-        launch(a.to(device), stride, b_packed.to(device), scales.to(device), bias.to(device), out, n, None)
-    return float(((out.cpu() - exact).norm(dim=1) / exact.norm(dim=1)).max())
+        launch(a.to(device), stride, b_packed.to(device), scales.to(device), bias.to(device), out, n, ends)
+    sizes = exact.norm(dim=1).clamp_min(torch.finfo(torch.float64).tiny)  # rows of no expert must be exactly zero
+    return float(((out.cpu() - exact).norm(dim=1) / sizes).max())

@@ -1,7 +1,8 @@
 """`group_index` as a reordering of K, after which groups are runs again.
 
 Groups of their nominal size are simply sorted. Otherwise each is padded to runs of 16, within a bound that depends on
-the shape alone; the source of a padding column is K, which stands for a column of zeros.
+the shape alone; the source of a padding column is K, which stands for a column of zeros. Each expert of a
+stack has its own order.
 """
 
 import dataclasses
@@ -21,8 +22,8 @@ def describe_index(q: Quantized) -> str | None:
     if q.group_index is None:
         return None
     assert isinstance(q.group_size, int)
-    nominal = torch.arange(q.shape[1], device=q.device) // q.group_size
-    return "even" if q.codes.is_meta or torch.equal(q.group_index.sort().values.long(), nominal) else "uneven"
+    nominal = torch.arange(q.shape[-1], device=q.device) // q.group_size
+    return "even" if q.codes.is_meta or (q.group_index.sort().values == nominal).all() else "uneven"
 
 
 def sorted_spec(spec: Spec) -> Spec:
@@ -38,39 +39,50 @@ def _group_count(spec: Spec) -> int:
 
 def _runs(group_index: torch.Tensor, spec: Spec) -> tuple[torch.Tensor, torch.Tensor]:
     """Each group's size and first run. An empty group takes a run too, which keeps its scale."""
-    sizes = group_index.new_zeros(_group_count(spec)).index_add_(0, group_index, torch.ones_like(group_index))
+    sizes = group_index.new_zeros((*group_index.shape[:-1], _group_count(spec)))
+    sizes.scatter_add_(-1, group_index.long(), torch.ones_like(group_index))
     runs = sizes // _RUN + 1
-    return sizes, runs.cumsum(0) - runs
+    return sizes, runs.cumsum(-1) - runs
+
+
+def select_columns(x: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """`columns` is one list for all of `x`, or has a list for each index of its first dimension."""
+    if columns.ndim == 1:
+        return x.index_select(-1, columns)
+    index = columns.long() if x.ndim == 2 else columns.long()[:, None]
+    return x.gather(-1, index.expand(*x.shape[:-1], -1))
 
 
 def gather_columns(x: torch.Tensor, columns: torch.Tensor, zero: int = 0) -> torch.Tensor:
-    if columns.numel() != x.shape[1]:
+    if columns.shape[-1] != x.shape[-1]:
         x = F.pad(x, (0, 1), value=zero)
-    return x.index_select(1, columns)
+    return select_columns(x, columns)
+
+
+def _group_fields(q: Quantized, groups: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {name: select_columns(values, groups) for name, values in q._tensors().items() if name in _GROUP_FIELDS}
 
 
 def sort_columns(q: Quantized, spec: Spec) -> tuple[Quantized, torch.Tensor]:
     """The weight with its columns in group order, and the source of each."""
     assert q.group_index is not None
-    group, columns = q.group_index.sort(stable=True)
-    inner, fields = sorted_spec(spec), {}
+    group, columns = q.group_index.contiguous().sort(stable=True)
+    inner, fields, experts = sorted_spec(spec), {}, spec.shape[:-2]
     if spec.group_index == "uneven":
         sizes, firsts = _runs(q.group_index, spec)
-        place = (_RUN * firsts - (sizes.cumsum(0) - sizes))[group] + torch.arange(spec.k, device=q.device)
-        columns = columns.new_full((inner.k,), spec.k).index_copy_(0, place, columns)
-        owner = torch.bucketize(torch.arange(inner.k // _RUN, device=q.device), firsts, right=True) - 1
-        fields = {name: values[:, owner] for name, values in q._tensors().items() if name in _GROUP_FIELDS}
+        gaps = _RUN * firsts - (sizes.cumsum(-1) - sizes)
+        place = select_columns(gaps, group) + torch.arange(spec.k, device=q.device)
+        columns = columns.new_full((*experts, inner.k), spec.k).scatter_(-1, place, columns)
+        runs = torch.arange(inner.k // _RUN, device=q.device).repeat(*experts, 1)
+        fields = _group_fields(q, torch.searchsorted(firsts, runs, right=True) - 1)
     codes = gather_columns(q.codes, columns, spec.kind.element.zero_code)
     if "zeros" in fields:
-        codes = torch.where(columns == spec.k, fields["zeros"].repeat_interleave(_RUN, 1), codes)
-    return q._replace(codes=codes, group_index=None, group_size=inner.group_size, **fields), columns.int()
+        codes = torch.where(columns[..., None, :] == spec.k, fields["zeros"].repeat_interleave(_RUN, -1), codes)
+    fields |= {"codes": codes}
+    return q._replace(group_index=None, group_size=inner.group_size, _shape=inner.shape, **fields), columns.int()
 
 
 def unsort_columns(q: Quantized, spec: Spec, columns: torch.Tensor, group_index: torch.Tensor) -> Quantized:
-    fields = {}
-    if spec.group_index == "uneven":
-        firsts = _runs(group_index, spec)[1]
-        fields = {name: values[:, firsts] for name, values in q._tensors().items() if name in _GROUP_FIELDS}
-    codes = q.codes.index_select(1, columns.argsort()[: spec.k])
-    shape = (spec.n, spec.k)
-    return q._replace(codes=codes, group_index=group_index.clone(), group_size=spec.group_size, _shape=shape, **fields)
+    fields = _group_fields(q, _runs(group_index, spec)[1]) if spec.group_index == "uneven" else {}
+    fields |= {"codes": select_columns(q.codes, columns.argsort()[..., : spec.k]), "group_index": group_index.clone()}
+    return q._replace(group_size=spec.group_size, _shape=spec.shape, **fields)

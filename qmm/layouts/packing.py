@@ -1,34 +1,46 @@
-"""`pack` and `unpack`: the layouts of this package, put together."""
+"""`pack` and `unpack`: the layouts of this package, put together.
+
+A stack is its experts' own tensors with a leading E. A sparse weight has one chunk of words for each K tile: the
+codes that it keeps, then their metadata.
+"""
 
 import dataclasses
 
 import torch
 import torch.nn.functional as F
 
-from qmm.chunks import row_chunks
+from qmm.chunks import stack_chunks
 from qmm.errors import check_type
-from qmm.formats import ceil_div, check_act, round_up
+from qmm.formats import BLOCK, ceil_div, check_act, group_extent, round_up
 from qmm.layouts.columns import describe_index, sort_columns, sorted_spec, unsort_columns
-from qmm.layouts.fragments import BLOCK_ROWS, CHUNK_K, pack_codes, unpack_codes
+from qmm.layouts.fragments import BLOCK_ROWS, pack_codes, unpack_codes
 from qmm.layouts.groups import TILE_K, Encoding, pack_groups, record_tiles, spread, unpack_groups
+from qmm.layouts.metadata import compress, expand, pack_metadata, unpack_metadata
 from qmm.layouts.rows import GIVEN_PLANE, measure, pack_rows
 from qmm.tensors.packed import Packed, Scales, Spec, dtype_name
 from qmm.tensors.quantized import Quantized
+from qmm.tensors.sparsity import zero_points
+
+
+def _extent(scale: torch.Tensor | None, rows: tuple[int, ...]) -> str | None:
+    return None if scale is None else "scalar" if scale.ndim == 0 else "rows" if scale.shape == rows else "experts"
 
 
 def describe(q: Quantized) -> Spec:
     return Spec(
         q.format,
-        q.shape[0],
-        q.shape[1],
+        q.shape[-2],
+        q.shape[-1],
         q.group_size,
         scale_dtype=None if q.scales is None else dtype_name(q.scales.dtype),
         zeros=q.zeros is not None,
         offset_dtype=None if q.offsets is None else dtype_name(q.offsets.dtype),
-        global_scale=None if q.global_scale is None else "rows" if q.global_scale.ndim else "scalar",
+        global_scale=_extent(q.global_scale, q.shape[:-1]),
         group_index=describe_index(q),
         act=q.act,
-        act_scale=q.act_scale is not None,
+        act_scale=_extent(q.act_scale, q.shape[:-1]),
+        sparse=q.sparse,
+        experts=q.shape[0] if len(q.shape) == 3 else None,
     )
 
 
@@ -61,7 +73,6 @@ def pack(q: Quantized, *, act: str | None = None, out: tuple[Packed, Scales] | N
     `act` overrides `q.act`. `out=(b_packed, scales)` reloads a weight of the same kind and shape, at its addresses.
     """
     check_type("q", q, Quantized, "a qmm.Quantized")
-    q._refuse_stack("pack")
     if out is not None:
         if not isinstance(out, tuple | list) or len(out) != 2:
             raise TypeError(f"out must be the pair that qmm.pack returned, got {type(out).__name__}")
@@ -73,7 +84,11 @@ def pack(q: Quantized, *, act: str | None = None, out: tuple[Packed, Scales] | N
         raise ValueError(f"q and out must be of the same kind and shape, got {_difference(spec, out[0]._spec)}")
 
     extras = {"_act_scale": q.act_scale, "_group_index": q.group_index}
-    extras = {name: tensor.clone() for name, tensor in extras.items() if tensor is not None}
+    extras = {
+        name: tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in extras.items()
+        if tensor is not None
+    }
     if spec.group_index is not None:
         q, extras["_columns"] = sort_columns(q, spec)
     words, groups, rows, foldable = _pack_sorted(q, sorted_spec(spec))
@@ -89,57 +104,111 @@ def pack(q: Quantized, *, act: str | None = None, out: tuple[Packed, Scales] | N
 
 
 def _pack_sorted(q: Quantized, spec: Spec) -> tuple[torch.Tensor, ...]:
-    encoding, element = Encoding.of(spec), spec.kind.element
-    blocks, padded_k = ceil_div(spec.n, BLOCK_ROWS), round_up(spec.k, TILE_K)
-    words = q.codes.new_empty((blocks, padded_k // CHUNK_K, 4, encoding.chunk_bytes // 4), dtype=torch.int32)
-    groups = q.codes.new_empty((blocks, record_tiles(spec), 4, encoding.record_bytes))
-    given = {"scales": q.scales, "offsets": q.offsets, "zeros": q.zeros}
-    if q.scales is None and q.offsets is not None:
-        given["scales"] = torch.ones_like(q.offsets)
+    encoding, element, stack = Encoding.of(spec), spec.kind.element, q._experts(slice(None))
+    count, blocks, tiles = spec.experts or 1, ceil_div(spec.n, BLOCK_ROWS), ceil_div(spec.k, TILE_K)
+    leading = (*spec.shape[:-2], blocks)
+    words = q.codes.new_empty((*leading, tiles * encoding.chunks, 4, encoding.chunk_bytes // 4), dtype=torch.int32)
+    groups = q.codes.new_empty((*leading, record_tiles(spec), 4, encoding.record_bytes))
+    given = {"scales": stack.scales, "offsets": stack.offsets, "zeros": stack.zeros}
+    if stack.scales is None and stack.offsets is not None:
+        given["scales"] = torch.ones_like(stack.offsets)
     measured = []
-    for rows in row_chunks(spec.n, padded_k, BLOCK_ROWS, meta=q.codes.is_meta):
-        count = rows.stop - rows.start
-        spare_rows, span = -count % BLOCK_ROWS, slice(rows.start // BLOCK_ROWS, ceil_div(rows.stop, BLOCK_ROWS))
+    for experts, rows in stack_chunks(count, spec.n, tiles * TILE_K, BLOCK_ROWS, meta=q.codes.is_meta):
+        # With each padded to whole blocks, the experts of a chunk are one matrix, whose blocks are consecutive.
+        spare_rows = -(rows.stop - rows.start) % BLOCK_ROWS
+        first = experts.start * blocks + rows.start // BLOCK_ROWS
+        span = slice(first, (experts.stop - 1) * blocks + ceil_div(rows.stop, BLOCK_ROWS))
         sections = {
-            name: F.pad(spread(values, spec, rows), (0, 0, 0, spare_rows))
+            name: _matrix(spread(values[experts].movedim(0, -1), spec, rows).movedim(-1, 0), spare_rows)
             for name, values in given.items()
             if values is not None and name in encoding.sections
         }
-        codes = F.pad(q.codes[rows], (0, padded_k - spec.k, 0, spare_rows), value=element.zero_code).contiguous()
+        codes = _matrix(stack.codes[experts, rows], spare_rows, -spec.k % TILE_K, element.zero_code)
         if "zeros" in sections:  # padding must decode to a finite value, whatever the last scale is
             codes[:, spec.k :] = sections["zeros"][:, -1:]
-        words[span] = pack_codes(codes, spec.kind, encoding.block_scaled)
+            if spec.sparse:  # and follow the pattern
+                codes.unflatten(0, (experts.stop - experts.start, -1))[:, rows.stop - rows.start :] = 0
+        words.flatten(0, -4)[span] = _pack_words(codes, sections.get("zeros"), encoding)
         if sections:
-            groups[span] = pack_groups(sections, encoding)
+            groups.flatten(0, -4)[span] = pack_groups(sections, encoding)
         if "scales" in sections:
             measured.append(measure(codes, sections, encoding))
 
-    channel, global_scale = q.codes.new_ones((2, blocks * BLOCK_ROWS), dtype=torch.float32)
+    channel, global_scale = q.codes.new_ones((2, *leading[:-1], blocks * BLOCK_ROWS), dtype=torch.float32)
     if q.scales is not None and encoding.scale_dtype is None:
-        channel[: spec.n] = q.scales[:, 0]
+        channel[..., : spec.n] = q.scales[..., 0]
     if q.global_scale is not None:
-        global_scale[: spec.n] = q.global_scale
-    return words, groups, *pack_rows(encoding, channel, global_scale, torch.cat(measured, 1) if measured else None)
+        global_scale[..., : spec.n] = q.global_scale
+    by_row = torch.cat(measured, 1).view(2, *channel.shape) if measured else None
+    return words, groups, *pack_rows(encoding, channel, global_scale, by_row)
+
+
+def _matrix(stack: torch.Tensor, spare_rows: int, spare_columns: int = 0, value: int = 0) -> torch.Tensor:
+    return F.pad(stack, (0, spare_columns, 0, spare_rows), value=value).flatten(0, 1).contiguous()
+
+
+def _pack_words(codes: torch.Tensor, zeros: torch.Tensor | None, encoding: Encoding) -> torch.Tensor:
+    kind = encoding.kind
+    if not encoding.sparse:
+        return pack_codes(codes, kind, encoding.block_scaled)
+    zero = kind.element.zero_code if zeros is None else zeros.repeat_interleave(codes.shape[1] // zeros.shape[1], 1)
+    kept, nibbles = compress(codes, codes != zero, kind)
+    return torch.cat((pack_codes(kept, kind, encoding.block_scaled, sparse=True), pack_metadata(nibbles, kind)), -1)
+
+
+def _unpack_words(words: torch.Tensor, zeros: torch.Tensor | None, spec: Spec) -> torch.Tensor:
+    encoding, kind, words = Encoding.of(spec), spec.kind, words.flatten(0, -4)
+    padded = (*spec.shape[:-2], round_up(spec.n, BLOCK_ROWS), round_up(spec.k, TILE_K))
+    if spec.sparse:
+        start, blank = encoding.metadata_start // 4, words.new_full(padded, kind.element.zero_code, dtype=torch.uint8)
+        if zeros is not None:
+            blank[..., : spec.n, : spec.k] = zero_points(zeros, spec.group_size, spec.n, spec.k, slice(0, spec.n))
+        kept = unpack_codes(words[..., :start].contiguous(), kind, encoding.block_scaled, sparse=True)
+        codes = expand(kept, unpack_metadata(words[..., start:], kind), blank, kind)
+    else:
+        codes = unpack_codes(words, kind, encoding.block_scaled)
+    return codes.reshape(padded)[..., : spec.n, : spec.k].contiguous()
+
+
+def _unpack_records(records: torch.Tensor, spec: Spec) -> dict[str, torch.Tensor]:
+    """Records repeat a scale for each row that it covers, so a stack's read as those of one tall weight."""
+    padded_n, height = round_up(spec.n, BLOCK_ROWS), group_extent(spec.group_size, spec.n, spec.k)[0]
+    by_row = "channel" if spec.group_size == "tensor" else BLOCK[1] if spec.group_size == BLOCK else spec.group_size
+    tall = dataclasses.replace(spec, n=(spec.experts or 1) * padded_n, group_size=by_row, experts=None)
+    return {
+        name: values.reshape(*spec.shape[:-2], padded_n, -1)[..., : spec.n : height, :].contiguous()
+        for name, values in unpack_groups(records.flatten(0, -4), tall).items()
+    }
 
 
 def unpack(b_packed: Packed, scales: Scales) -> Quantized:
     """The exact inverse of `pack`."""
     check_pair(b_packed, scales)
     spec = sorted_spec(b_packed._spec)
-    fields = unpack_groups(scales._groups, spec)
-    channel, global_scale = scales._rows[GIVEN_PLANE, : spec.n].clone().unbind(1)
+    fields = _unpack_records(scales._groups, spec)
+    channel, global_scale = scales._rows[..., GIVEN_PLANE, : spec.n, :].clone().unbind(-1)
     if spec.scale_dtype is None:
         fields.pop("scales", None)
     elif "scales" not in fields:
-        channel = channel[:1, None] if spec.group_size == "tensor" else channel[:, None]
+        channel = channel[..., :1, None] if spec.group_size == "tensor" else channel[..., None]
         fields["scales"] = channel.to(getattr(torch, spec.scale_dtype)).contiguous()
-    if spec.global_scale is not None:
-        fields["global_scale"] = global_scale.contiguous() if spec.global_scale == "rows" else global_scale[0].clone()
+    if spec.global_scale == "scalar":
+        fields["global_scale"] = global_scale.flatten()[0].clone()
+    elif spec.global_scale is not None:
+        fields["global_scale"] = (global_scale if spec.global_scale == "rows" else global_scale[:, :1]).contiguous()
     if scales._act_scale is not None:
         fields["act_scale"] = scales._act_scale.clone()
-    codes = unpack_codes(b_packed._words, spec.kind, Encoding.of(spec).block_scaled)[: spec.n, : spec.k].contiguous()
-    static = {"format": spec.format, "group_size": spec.group_size, "act": spec.act, "_shape": (spec.n, spec.k)}
-    q = Quantized._build(codes=codes, **fields, **static)
+    static = {"format": spec.format, "group_size": spec.group_size, "sparse": spec.sparse, "act": spec.act}
+    codes = _unpack_words(b_packed._words, fields.get("zeros"), spec)
+    q = Quantized._build(codes=codes, _shape=spec.shape, **fields, **static)
     if scales._columns is not None and scales._group_index is not None:
         q = unsort_columns(q, b_packed._spec, scales._columns, scales._group_index)
     return q
+
+
+def unpack_experts(b_packed: Packed, scales: Scales, experts: slice | torch.Tensor) -> Quantized:
+    """Some of a stack, by a slice or a tensor of indices, without the work of unpacking the rest."""
+    words = b_packed._words[experts]
+    key = dataclasses.replace(b_packed._spec, experts=len(words)).key
+    own = {name: x[experts] for name, x in scales._tensors().items() if x.ndim and name != "_foldable"}
+    return unpack(Packed._build(_key=key, _words=words), scales._replace(_key=key, **own))

@@ -2,11 +2,11 @@
 
 A main loop multiplies a row's group scales by `pre`, a power of two, and the fp32 epilogue multiplies the sum by
 `post`, which undoes that and applies the channel and global scales. Rows are fp32 [3, padded N, 2]: (pre, post) for
-bf16, the same for fp16, and the (channel, global) scales as they were given.
+bf16, the same for fp16, and the (channel, global) scales as they were given. A stack has a leading E.
 
 A decoder saves a multiplication if it folds the element's exponent bias into the scale, which only moderate scales
 have room for. Whether a weight's are is a flag on the device, so that a captured graph survives reloading it.
-A foldable weight has the constant `pre` of `fold_factor`.
+A stack has one flag for all its experts. A foldable weight has the constant `pre` of `fold_factor`.
 """
 
 import torch
@@ -63,7 +63,7 @@ def pack_rows(
     if measured is not None and encoding.kind.rounded_to is None:
         exponent, moderate = measured
         if not always_foldable(encoding):
-            foldable = moderate.amin(0, keepdim=True)
+            foldable = moderate.amin().reshape(1)
         # bf16 has fp32's range, so it is shifted only where a small global scale hides huge values, or at the very top.
         hidden = torch.minimum(exponent - 64, -floor_log2(global_scale.abs()))
         shifts = {torch.bfloat16: torch.maximum(hidden, exponent - 126).clamp_min(0), torch.float16: exponent - 14}
@@ -72,4 +72,4 @@ def pack_rows(
             if folded is not None:
                 pre[dtype] = torch.where(foldable.bool(), folded, pre[dtype])
     planes = [torch.stack((factor, channel * global_scale / factor), dim=-1) for factor in pre.values()]
-    return torch.stack((*planes, torch.stack((channel, global_scale), dim=-1))), foldable
+    return torch.stack((*planes, torch.stack((channel, global_scale), dim=-1)), dim=-3), foldable

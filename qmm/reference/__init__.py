@@ -1,7 +1,7 @@
 """The oracle: plain torch on any device, written to be read."""
 
 from qmm.reference.activations import quantize_activations
-from qmm.reference.product import dequantize, matmul
+from qmm.reference.product import dequantize, grouped_matmul, matmul
 from qmm.reference.weights import quantize
 
-__all__ = ["dequantize", "matmul", "quantize", "quantize_activations"]
+__all__ = ["dequantize", "grouped_matmul", "matmul", "quantize", "quantize_activations"]

@@ -2,20 +2,21 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
-from qmm.chunks import row_chunks
+from qmm.chunks import stack_chunks
 from qmm.errors import FLOAT_DTYPES, HALF_DTYPES, check_choice, check_finite, check_tensor
-from qmm.formats import Format, GroupSize, check_act, group_extent, weight_format
+from qmm.formats import Format, GroupSize, check_act, group_extent, scale_shape, weight_format
 from qmm.reference import candidates
 from qmm.reference.candidates import Candidate
 from qmm.reference.scaling import NVFP4_RANGE, outer_scale, to_code_units
 from qmm.tensors.checks import as_global_scale, check_positive, check_weight_shape
 from qmm.tensors.quantized import Quantized
+from qmm.tensors.sparsity import fours
 
 _CLEARLY_LESS = 1 - 2.0**-16  # more than the rounding of an fp32 sum, so that search never loses to the plain rule
 
@@ -29,41 +30,44 @@ def quantize(
     method: str = "search",
     scale_dtype: torch.dtype | None = None,
     global_scale: torch.Tensor | float | None = None,
+    sparse: bool = False,
     act: str | None = None,
 ) -> Quantized:
     """Quantize `w` of shape [N, K], or each expert of [E, N, K] by itself, on its device.
 
     `method` is "absmax" (the format's plain rule), "rceil" (MX only), or "search" (the least squared error among a
-    fixed set of scales that includes absmax's). `symmetric=False` gives integer formats zero points.
+    fixed set of scales that includes absmax's). `symmetric=False` gives integer formats zero points. `sparse=True`
+    first prunes `w` by magnitude to two of every four columns, or for FP4 of every four aligned pairs.
     """
     kind = weight_format(format)
-    group = kind.resolve_group_size(group_size)
+    group = kind.resolve_group_size(group_size, sparse)
     w = check_tensor("w", w, (*FLOAT_DTYPES, torch.float64)).detach()
     check_weight_shape("w", w.shape)
     if global_scale is not None:
         global_scale = as_global_scale(global_scale, w.device, tuple(w.shape[:-1]))
         check_positive("global_scale", global_scale)
-    if w.ndim == 3:
-        one = functools.partial(quantize, format=format, group_size=group, symmetric=symmetric, method=method, act=act)
-        return _quantize_experts(one, w, scale_dtype, global_scale)
     check_choice(f"method for {format}", method, ("search", "absmax", *(["rceil"] if kind.scale == "e8m0" else [])))
     has_zeros = kind.element.is_integer and kind.scale == "float"
     check_choice(f"symmetric for {format}", symmetric, (True, False) if has_zeros else (True,))
     check_choice(f"scale_dtype for {format}", scale_dtype, (None, *FLOAT_DTYPES) if kind.scale == "float" else (None,))
     check_act(act)
-    row_amax = torch.stack(w.aminmax(dim=1)).abs().amax(0).float()
+    row_amax = torch.stack(w.aminmax(dim=-1)).abs().amax(0).float()
     check_finite("w", row_amax)
+    source = _Source(w if w.ndim == 3 else w[None], kind if sparse else None)
+    if sparse and kind.scale == "e4m3":  # the largest value may be in a pair that is pruned
+        chunks = stack_chunks(source.count, *w.shape[-2:], meta=w.is_meta)
+        row_amax = torch.cat([source.read(*chunk).abs().amax(-1).flatten() for chunk in chunks]).view(w.shape[:-1])
 
     if global_scale is not None:
-        if global_scale.ndim and group_extent(group, *w.shape)[0] > 1:
+        if global_scale.numel() > source.count and group_extent(group, *w.shape[-2:])[0] > 1:
             raise ValueError(f"global_scale must be a scalar with group_size={group!r}, got one value a row")
     elif kind.rounded_to is not None:
         global_scale = outer_scale(row_amax, candidates.plain_range(kind) * candidates.INT4_FP8_TOP_SCALE)
     elif kind.scale == "e4m3":
-        global_scale = outer_scale(row_amax.max(), NVFP4_RANGE)
+        global_scale = outer_scale(row_amax.amax(-1, keepdim=w.ndim == 3), NVFP4_RANGE)
 
     default_dtype = (w.dtype if w.dtype in HALF_DTYPES else torch.bfloat16) if isinstance(group, int) else torch.float32
-    fit = functools.partial(_fit, w, kind, group, symmetric, method, global_scale)
+    fit = functools.partial(_fit, source, kind, group, symmetric, method, global_scale)
     codes, scales, zeros = fit(scale_dtype or default_dtype)
     if scales.dtype == torch.float16 and not w.is_meta:
         magnitudes, limits = scales.abs(), torch.finfo(torch.float16)
@@ -72,29 +76,49 @@ def quantize(
             codes, scales, zeros = fit(torch.bfloat16)
         elif overflows:
             raise ValueError(f"scale_dtype must be torch.bfloat16 or torch.float32 for values of {row_amax.max():.3g}")
-    return Quantized(format, codes, scales, group_size=group, zeros=zeros, global_scale=global_scale, act=act)
+    if w.ndim == 2:
+        codes, scales, zeros = codes[0], scales[0], None if zeros is None else zeros[0]
+    return Quantized(
+        format, codes, scales, group_size=group, zeros=zeros, global_scale=global_scale, sparse=sparse, act=act
+    )
 
 
-def _quantize_experts(
-    one: Callable[..., Quantized], w: torch.Tensor, scale_dtype: torch.dtype | None, global_scale: torch.Tensor | None
-) -> Quantized:
-    given = global_scale if global_scale is not None and global_scale.ndim else [global_scale] * len(w)
-    experts = [one(matrix, scale_dtype=scale_dtype, global_scale=scale) for matrix, scale in zip(w, given, strict=True)]
-    if len({q.scales.dtype for q in experts if q.scales is not None}) > 1:  # fp16 cannot hold some expert's scales
-        return _quantize_experts(one, w, torch.bfloat16, global_scale)
-    fields = {name: torch.stack([getattr(q, name) for q in experts]) for name in experts[0]._tensors()}
-    if "global_scale" in fields:
-        fields["global_scale"] = fields["global_scale"].reshape(len(w), -1) if global_scale is None else global_scale
-    return experts[0]._replace(_shape=tuple(w.shape), **fields)
+def _prune(x: torch.Tensor, kind: Format) -> torch.Tensor:
+    """Keep the two largest units of every four, and the earlier of equals."""
+    units = fours(x, kind)
+    sizes = units[..., 0].abs() if kind.sparse_unit == 1 else units.double().square().sum(-1)
+    larger_ones = torch.zeros_like(sizes, dtype=torch.uint8)
+    for first, second in itertools.combinations(range(4), 2):
+        first_wins = sizes[..., first] >= sizes[..., second]
+        larger_ones[..., second] += first_wins
+        larger_ones[..., first] += ~first_wins
+    return units.masked_fill(larger_ones[..., None] >= 2, 0).flatten(-3)[..., : x.shape[-1]]
+
+
+@dataclass
+class _Source:
+    """The stack that is being quantized; a single weight is a stack of one."""
+
+    w: torch.Tensor
+    pruned_for: Format | None
+
+    @property
+    def count(self) -> int:
+        return len(self.w)
+
+    def read(self, experts: slice, rows: slice) -> torch.Tensor:
+        x = self.w[experts, rows].float()
+        return x if self.pruned_for is None else _prune(x, self.pruned_for)
 
 
 @dataclass
 class _Groups:
-    """Rows of a weight as fp32 [scale rows, scale columns, members]: in one part, or several that share one scale."""
+    """Rows as fp32 [experts, scale rows, scale columns, members]: in one part, or several that share one scale."""
 
-    w: torch.Tensor
+    source: _Source
+    experts: slice
     parts: list[slice]
-    group_rows: int | None  # None if a part is one group
+    group_rows: int | None  # None if an expert's part is one group
     group_columns: int
 
     def __iter__(self) -> Iterator[torch.Tensor]:
@@ -105,18 +129,29 @@ class _Groups:
         return self._read(self.parts[0])
 
     def _read(self, rows: slice) -> torch.Tensor:
-        x = self.w[rows].float()
-        height, width = self.group_rows or len(x), self.group_columns
-        x = F.pad(x, (0, -x.shape[1] % width, 0, -x.shape[0] % height))
-        return x.reshape(len(x) // height, height, -1, width).transpose(1, 2).flatten(2)
+        x = self.source.read(self.experts, rows)
+        height, width = self.group_rows or x.shape[1], self.group_columns
+        x = F.pad(x, (0, -x.shape[2] % width, 0, -x.shape[1] % height))
+        return x.reshape(len(x), x.shape[1] // height, height, -1, width).transpose(2, 3).flatten(3)
 
     def write(self, codes: torch.Tensor, rows: slice, grouped: torch.Tensor) -> None:
-        matrix = grouped.unflatten(2, (-1, self.group_columns)).transpose(1, 2).flatten(2).flatten(0, 1)
-        codes[rows] = matrix[: rows.stop - rows.start, : codes.shape[1]]
+        stack = grouped.unflatten(3, (-1, self.group_columns)).transpose(2, 3).flatten(3).flatten(1, 2)
+        codes[self.experts, rows] = stack[:, : rows.stop - rows.start, : codes.shape[2]]
+
+
+def _batches(source: _Source, group: GroupSize) -> Iterator[_Groups]:
+    count, n, k = source.w.shape
+    if group == "tensor":
+        for experts, chunks in itertools.groupby(stack_chunks(count, n, k), key=lambda chunk: chunk[0]):
+            yield _Groups(source, experts, [rows for _, rows in chunks], None, k)
+    else:
+        height, width = group_extent(group, n, k)
+        for experts, rows in stack_chunks(count, n, k, height, meta=source.w.is_meta):
+            yield _Groups(source, experts, [rows], height, min(width, k))
 
 
 def _fit(
-    w: torch.Tensor,
+    source: _Source,
     kind: Format,
     group: GroupSize,
     symmetric: bool,
@@ -124,17 +159,14 @@ def _fit(
     global_scale: torch.Tensor | None,
     scale_dtype: torch.dtype,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    (n, k), (height, width) = w.shape, group_extent(group, *w.shape)
-    if group == "tensor":
-        batches = [_Groups(w, row_chunks(n, k), None, k)]
-    else:
-        batches = [_Groups(w, [rows], height, min(width, k)) for rows in row_chunks(n, k, height, meta=w.is_meta)]
-    codes = torch.empty((n, k), dtype=torch.uint8, device=w.device)
-    all_scales, all_zeros = [], []
-    while batches:
-        groups = batches.pop(0)  # so that its fp32 copy is freed with it
-        outer = w.new_ones((), dtype=torch.float32) if global_scale is None else global_scale
-        outer = outer[groups.parts[0], None, None] if outer.ndim else outer
+    w, all_scales, all_zeros = source.w, [], []
+    codes = torch.empty(w.shape, dtype=torch.uint8, device=w.device)
+    global_scale = w.new_ones((), dtype=torch.float32) if global_scale is None else global_scale
+    for groups in _batches(source, group):
+        outer = global_scale
+        if outer.ndim:
+            outer = outer.reshape(len(w), -1, 1, 1)[groups.experts]
+            outer = outer[:, groups.parts[0]] if outer.shape[1] > 1 else outer
         ends = torch.stack([end for x in groups for end in x.aminmax(dim=-1, keepdim=True)])
         low, high = ends.amin(0).clamp_max(0), ends.amax(0).clamp_min(0)
         if kind.scale == "e4m3":
@@ -147,10 +179,11 @@ def _fit(
         scales, zeros = _least_error(groups, kind, outer, tries) if method == "search" else next(tries)
         for rows, x in zip(groups.parts, groups, strict=True):
             groups.write(codes, rows, kind.element.encode(to_code_units(x, kind, scales, outer), zeros))
-        all_scales.append(scales[..., 0])
+        all_scales.append(scales.flatten())
         if zeros is not None:
-            all_zeros.append(zeros[..., 0].to(torch.uint8))
-    return codes, torch.cat(all_scales), torch.cat(all_zeros) if all_zeros else None
+            all_zeros.append(zeros.flatten().to(torch.uint8))
+    shape = (len(w), *scale_shape(group, *w.shape[1:]))
+    return codes, torch.cat(all_scales).view(shape), torch.cat(all_zeros).view(shape) if all_zeros else None
 
 
 def _least_error(groups: _Groups, kind: Format, outer: torch.Tensor, tries: Iterator[Candidate]) -> Candidate:

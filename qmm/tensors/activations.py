@@ -5,6 +5,10 @@ Codes are [M, K rounded up to 32], with each run of 16 reordered so that the fou
 FP4 codes then go two to a byte: four in the low nibbles of a word, the next four in the high ones. Float group scales
 are [groups, M rounded up to 4], so that a tile's are one aligned copy. E4M3 and E8M0 ones are in the 128x4 tiles of
 `swizzle`, with zeros up to a multiple of 128 tokens and of 128 columns.
+
+A sparse MMA picks among neighbouring columns, so for a sparse weight the codes stay in their natural order, with an
+even FP4 column in the low nibble of its byte. In groups of 64, every 128 columns still take a whole tile of scales,
+whose last two slots are zeros.
 """
 
 import math
@@ -27,11 +31,12 @@ class Activations(Bundle):
     """Activations of shape [..., K], quantized row by row; made by `quantize_activations` or `from_codes`."""
 
     _tensor_fields = ("_codes", "_token_scales", "_group_scales")
-    _static_fields = ("format", "group_size", "dtype", "_k")
+    _static_fields = ("format", "group_size", "dtype", "_k", "_natural")
     _codes: torch.Tensor
     _token_scales: torch.Tensor  # fp32, in the shape of the leading dimensions; NaN marks a spoiled row
     _group_scales: torch.Tensor | None
     _k: int
+    _natural: bool = False
     format: str
     group_size: int | None
     dtype: torch.dtype
@@ -46,14 +51,15 @@ class Activations(Bundle):
         group_size: int | str | None = None,
         global_scale: torch.Tensor | float | None = None,
         dtype: torch.dtype = torch.bfloat16,
+        sparse: bool = False,
     ) -> "Activations":
         """Take another kernel's output: `codes` [..., K], one to a byte, and `scales` [..., groups].
 
         `global_scale` is a scalar or one value a token, and `dtype` is the default dtype of products.
-        The values are not looked at, since that would wait for the device.
+        `sparse` is as in `quantize_activations`. The values are not looked at, since that would wait for the device.
         """
         kind = activation_format(format)
-        group = kind.resolve_activation_group(group_size)
+        group, natural = resolve_layout(kind, group_size, sparse)
         check_choice("dtype", dtype, FLOAT_DTYPES)
         codes = as_codes(codes, kind.element, check_values=False)
         if codes.ndim == 0 or codes.shape[-1] == 0:
@@ -68,7 +74,7 @@ class Activations(Bundle):
             token_scales, scales = token_scales if scales is None else token_scales * scales[..., 0], None
         elif scales is None:
             raise ValueError(f"scales must be given for {format} in groups of {group}, got None")
-        return cls._from_plain(kind, codes, scales, _spoil(token_scales, kind, codes, scales), group, dtype)
+        return cls._from_plain(kind, codes, scales, _spoil(token_scales, kind, codes, scales), group, dtype, natural)
 
     @classmethod
     def _from_plain(
@@ -79,13 +85,16 @@ class Activations(Bundle):
         token_scales: torch.Tensor,
         group_size: int | None,
         dtype: torch.dtype,
+        natural: bool,
     ) -> "Activations":
         m, k = token_scales.numel(), codes.shape[-1]
         width = round_up(k, K_MULTIPLE)
         codes = F.pad(codes.reshape(m, k) ^ kind.element.zero_code, (0, width - k))  # int8 becomes two's complement
-        codes = codes.reshape(m, width // 16, 2, 8).transpose(2, 3).reshape(m, width)
+        if not natural:
+            codes = codes.reshape(m, width // 16, 2, 8).transpose(2, 3).reshape(m, width)
         if kind.element.bits == 4:
-            low, high = codes.reshape(m, width // 8, 2, 4).unbind(2)
+            run = 1 if natural else 4
+            low, high = codes.reshape(m, width // (2 * run), 2, run).unbind(2)
             codes = (low | high << 4).reshape(m, width // 2)
         if group_scales is not None:
             group_scales = group_scales.reshape(m, group_scales.shape[-1])
@@ -93,24 +102,30 @@ class Activations(Bundle):
                 group_scales = F.pad(group_scales.float().T, (0, -m % TOKEN_MULTIPLE))
                 group_scales = group_scales.clone(memory_format=torch.contiguous_format)
             else:
-                spare = _tiled_groups(k, kind) - group_scales.shape[1]
-                group_scales = swizzle_scales(F.pad(group_scales, (0, spare)))
-        tensors = {"_codes": codes, "_token_scales": token_scales.contiguous(), "_group_scales": group_scales}
-        return cls._build(format=kind.name, group_size=group_size, dtype=dtype, _k=k, **tensors)
+                tiles, used, slots = _scale_slots(k, group_size)
+                by_tile = F.pad(group_scales, (0, tiles * used - group_scales.shape[1])).reshape(m, tiles, used)
+                group_scales = swizzle_scales(F.pad(by_tile, (0, slots - used)).flatten(1))
+        tensors = {"_token_scales": token_scales.contiguous(), "_group_scales": group_scales}
+        static = {"format": kind.name, "group_size": group_size, "dtype": dtype, "_k": k, "_natural": natural}
+        return cls._build(_codes=codes.contiguous(), **tensors, **static)
 
     def _to_plain(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Codes [M, K] and group scales [M, groups]."""
         kind, codes, scales = FORMATS[self.format], self._codes, self._group_scales
         m, width = self._token_scales.numel(), round_up(self._k, K_MULTIPLE)
         if kind.element.bits == 4:
-            words = codes.reshape(m, width // 8, 4)
-            codes = torch.stack((words & 15, words >> 4), dim=2)
-        codes = codes.reshape(m, width // 16, 8, 2).transpose(2, 3).reshape(m, width)
+            run = 1 if self._natural else 4
+            runs = codes.reshape(m, width // (2 * run), run)
+            codes = torch.stack((runs & 15, runs >> 4), dim=2)
+        if not self._natural:
+            codes = codes.reshape(m, width // 16, 8, 2).transpose(2, 3)
         if scales is not None and kind.scale == "float":
             scales = scales[:, :m].T
         elif scales is not None and self.group_size is not None:
-            scales = unswizzle_scales(scales, m, _tiled_groups(self._k, kind))[:, : ceil_div(self._k, self.group_size)]
-        return codes[:, : self._k] ^ kind.element.zero_code, scales
+            tiles, used, slots = _scale_slots(self._k, self.group_size)
+            by_tile = unswizzle_scales(scales, m, tiles * slots).reshape(m, tiles, slots)
+            scales = by_tile[..., :used].flatten(1)[:, : ceil_div(self._k, self.group_size)]
+        return codes.reshape(m, width)[:, : self._k] ^ kind.element.zero_code, scales
 
     @property
     def shape(self) -> torch.Size:
@@ -120,9 +135,16 @@ class Activations(Bundle):
         return {"format": self.format, "shape": list(self.shape), "group_size": self.group_size, "dtype": self.dtype}
 
 
-def _tiled_groups(k: int, kind: Format) -> int:
-    assert isinstance(kind.group_size, int)
-    return round_up(k, SCALE_TILE) // kind.group_size
+def resolve_layout(kind: Format, group_size: object, sparse: bool) -> tuple[int | None, bool]:
+    """The group, and whether the codes are in natural order. Only a sparse MMA takes a doubled group."""
+    group = kind.resolve_activation_group(group_size, sparse)
+    return group, sparse or (kind.scale != "float" and group != kind.group_size)
+
+
+def _scale_slots(k: int, group_size: int | None) -> tuple[int, int, int]:
+    """The K tiles of one-byte scales, and a token's scales and slots in each."""
+    assert group_size is not None
+    return ceil_div(k, SCALE_TILE), SCALE_TILE // group_size, max(4, SCALE_TILE // group_size)
 
 
 def _spoil(token_scales: torch.Tensor, kind: Format, codes: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
@@ -137,7 +159,7 @@ def _spoil(token_scales: torch.Tensor, kind: Format, codes: torch.Tensor, scales
     return token_scales
 
 
-def empty_activations(a: torch.Tensor, format: str, group_size: int | None) -> Activations:
+def empty_activations(a: torch.Tensor, format: str, group_size: int | None, natural: bool) -> Activations:
     """Room for `a`, quantized."""
     kind, m, k = FORMATS[format], math.prod(a.shape[:-1]), a.shape[-1]
     width = round_up(k, K_MULTIPLE) // (2 if kind.element.bits == 4 else 1)
@@ -145,12 +167,14 @@ def empty_activations(a: torch.Tensor, format: str, group_size: int | None) -> A
     if group_size is not None and kind.scale == "float":
         group_scales = a.new_empty((ceil_div(k, group_size), round_up(m, TOKEN_MULTIPLE)), dtype=torch.float32)
     elif group_size is not None:
-        group_scales = a.new_empty(round_up(m, SCALE_TILE) * _tiled_groups(k, kind), dtype=torch.uint8)
+        tiles, _, slots = _scale_slots(k, group_size)
+        group_scales = a.new_empty(round_up(m, SCALE_TILE) * tiles * slots, dtype=torch.uint8)
     return Activations._build(
         format=format,
         group_size=group_size,
         dtype=a.dtype,
         _k=k,
+        _natural=natural,
         _codes=a.new_empty((m, width), dtype=torch.uint8),
         _token_scales=a.new_empty(a.shape[:-1], dtype=torch.float32),
         _group_scales=group_scales,

@@ -27,20 +27,35 @@ class Spec:
     scale_dtype: str | None
     zeros: bool = False
     offset_dtype: str | None = None
-    global_scale: str | None = None  # "scalar" or "rows"
+    global_scale: str | None = None  # "scalar", "rows", or "experts" for [E, 1]
     group_index: str | None = None  # "even" if every group has its nominal size, else "uneven"
     act: str | None = None
-    act_scale: bool = False
+    act_scale: str | None = None  # "scalar" or "experts"
     sparse: bool = False
     experts: int | None = None  # E, for a stack
 
     @staticmethod
-    def usual(format: str, n: int, k: int, group_size: GroupSize | None, dtype: torch.dtype, act: str | None) -> "Spec":
+    def usual(
+        format: str,
+        n: int,
+        k: int,
+        group_size: GroupSize | None,
+        dtype: torch.dtype,
+        act: str | None,
+        sparse: bool = False,
+        experts: int | None = None,
+    ) -> "Spec":
         """As `quantize` makes it from a weight of `dtype`, as far as a kernel can tell."""
         kind = weight_format(format)
-        group = kind.resolve_group_size(group_size)
+        group = kind.resolve_group_size(group_size, sparse)
+        if experts is not None and (type(experts) is not int or experts < 1):
+            raise ValueError(f"experts must be a positive integer or None, got {experts!r}")
         scales = torch.uint8 if kind.scale != "float" else dtype if isinstance(group, int) else torch.float32
-        return Spec(format, n, k, group, dtype_name(scales), act=act)
+        return Spec(format, n, k, group, dtype_name(scales), act=act, sparse=sparse, experts=experts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n, self.k) if self.experts is None else (self.experts, self.n, self.k)
 
     @property
     def kind(self) -> Format:
@@ -84,12 +99,13 @@ class _Half(Bundle):
 
     @property
     def shape(self) -> torch.Size:
-        """The weight's [N, K]."""
-        return torch.Size((self._spec.n, self._spec.k))
+        """The weight's [N, K], or a stack's [E, N, K]."""
+        return torch.Size(self._spec.shape)
 
     def _summary(self) -> dict[str, object]:
         spec = self._spec
-        return {"format": spec.format, "shape": [spec.n, spec.k], "group_size": spec.group_size, "act": spec.act}
+        main = {"format": spec.format, "shape": list(spec.shape), "group_size": spec.group_size, "act": spec.act}
+        return main | {"sparse": spec.sparse or None}
 
 
 class Packed(_Half):

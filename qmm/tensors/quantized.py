@@ -5,7 +5,7 @@ from typing import Self, SupportsIndex
 
 import torch
 
-from qmm.errors import FLOAT_DTYPES, UnsupportedError, check_finite, check_range, check_tensor
+from qmm.errors import FLOAT_DTYPES, check_finite, check_range, check_tensor
 from qmm.formats import GroupSize, check_act, scale_shape, weight_format
 from qmm.tensors.bundle import Bundle
 from qmm.tensors.checks import (
@@ -17,6 +17,7 @@ from qmm.tensors.checks import (
     check_positive,
     check_weight_shape,
 )
+from qmm.tensors.sparsity import as_sparse_codes
 
 
 class Quantized(Bundle):
@@ -24,11 +25,13 @@ class Quantized(Bundle):
 
     `g` is `k // group_size`, or `group_index[k]`. `act` names the format that activations are quantized to,
     and `act_scale` is their calibrated scale. A stack of experts, [E, N, K], adds a leading E to every tensor
-    but a scalar, and `q[e]` is one expert.
+    but a scalar, and `q[e]` is one expert. A `sparse` weight has zeros in two of every four columns, or for FP4 in
+    two of every four aligned pairs.
     """
 
     _tensor_fields = ("codes", "scales", "zeros", "offsets", "global_scale", "group_index", "act_scale")
-    _static_fields = ("format", "group_size", "act", "_shape")
+    _static_fields = ("format", "group_size", "sparse", "act", "_shape")
+    sparse = False  # for pickles from before the attribute
 
     def __init__(
         self,
@@ -41,12 +44,17 @@ class Quantized(Bundle):
         offsets: torch.Tensor | None = None,
         global_scale: torch.Tensor | float | None = None,
         group_index: torch.Tensor | None = None,
+        sparse: bool = False,
         act: str | None = None,
         act_scale: torch.Tensor | float | None = None,
     ) -> None:
         kind = weight_format(format)
         check_act(act)
-        self.format, self.act, self.group_size = format, act, kind.resolve_group_size(group_size)
+        self.format, self.act, self.group_size = format, act, kind.resolve_group_size(group_size, sparse)
+        self.sparse = sparse
+        if sparse and (offsets is not None or group_index is not None):
+            name = "group_index" if offsets is None else "offsets"
+            raise ValueError(f"{name} must be None with sparse=True, got a tensor")
         if isinstance(codes, torch.Tensor):
             check_weight_shape("codes", codes.shape)
         self.codes = as_codes(codes, kind.element)
@@ -80,6 +88,8 @@ class Quantized(Bundle):
         if act_scale is not None:
             act_scale = as_multiplier("act_scale", act_scale, device, tuple(experts))
             check_positive("act_scale", act_scale)
+        if sparse:
+            self.codes = as_sparse_codes(self.codes, kind, zeros, self.group_size)
         self.zeros, self.offsets, self.group_index = zeros, offsets, group_index
         self.global_scale, self.act_scale = global_scale, act_scale
 
@@ -101,13 +111,13 @@ class Quantized(Bundle):
             fields["global_scale"] = fields["global_scale"].squeeze(0)
         return self._replace(_shape=self._shape[1:], **fields)
 
-    def _refuse_stack(self, verb: str) -> None:
-        if len(self._shape) == 3:
-            raise UnsupportedError(
-                f"{verb} takes one [N, K] weight, got a stack of shape {list(self._shape)}: index an expert with q[e]"
-            )
+    def _experts(self, experts: slice) -> Self:
+        """Some of a stack, as views. A single weight counts as a stack of one."""
+        index = experts if len(self._shape) == 3 else None
+        fields = {name: tensor[index] for name, tensor in self._tensors().items() if tensor.ndim}
+        return self._replace(_shape=tuple(fields["codes"].shape), **fields)
 
     def _summary(self) -> dict[str, object]:
         extras = [name for name in self._tensors() if name not in ("codes", "scales")]
         main = {"format": self.format, "shape": list(self._shape), "group_size": self.group_size, "act": self.act}
-        return main | {"has": extras or None}
+        return main | {"sparse": self.sparse or None, "has": extras or None}

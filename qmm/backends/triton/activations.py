@@ -23,23 +23,30 @@ def scale_pointer(tokens: Operand) -> Pointer | None:
 
 
 @functools.lru_cache(maxsize=256)
-def program(format: str, group: int | None, dtype: torch.dtype, k: int, calibrated: bool, target: Target) -> Program:
+def program(
+    format: str, group: int | None, natural: bool, dtype: torch.dtype, k: int, calibrated: bool, target: Target
+) -> Program:
     width, warps = (2048, 4) if k <= 2048 else (4096, 8) if k <= 4096 else (8192, 8)
     tokens, scale = operand(format, group), Pointer(torch.float32, aligned=False) if calibrated else None
     pointers = (Pointer(dtype), scale, Pointer(torch.uint8), Pointer(torch.float32), scale_pointer(tokens))
-    variant = Quantizer(machine(target), tokens, calibrated, width)
-    return Program("quantize.quantize", (*pointers, "i64", "i32", "i32"), variant, warps, 1, target)
+    variant = Quantizer(machine(target), tokens, natural, calibrated, width)
+    return Program("quantize.quantize", (*pointers, "i64", "i32", "i32", "i32"), variant, warps, 1, target)
 
 
 def precompile(problem: Problem) -> None:
     assert problem.act is not None
+    spec = problem.spec
     for calibrated in (False, True):
-        program(problem.act, problem.act_group, problem.dtype, problem.spec.k, calibrated, problem.target).compile()
+        program(
+            problem.act, problem.act_group, spec.sparse, problem.dtype, spec.k, calibrated, problem.target
+        ).compile()
 
 
 def quantize(a: torch.Tensor, stride: int, calibrated: torch.Tensor | None, out: Activations, target: Target) -> None:
-    """`a` is as a `Launcher` takes it."""
+    """`a` is as a `Launcher` takes it, and `calibrated` a scalar or one value a token."""
     m, k = out._token_scales.numel(), a.shape[-1]
-    launch = program(out.format, out.group_size, a.dtype, k, calibrated is not None, target)
+    launch = program(out.format, out.group_size, out._natural, a.dtype, k, calibrated is not None, target)
     rows = round_up(m, SCALE_TILE) if FORMATS[out.format].scale != "float" else m
-    launch((rows, 1, 1), a, calibrated, out._codes, out._token_scales, out._group_scales, stride // 8, m, k)
+    step = 0 if calibrated is None else min(calibrated.ndim, 1)
+    calibrated = calibrated if calibrated is None else calibrated.contiguous()
+    launch((rows, 1, 1), a, calibrated, out._codes, out._token_scales, out._group_scales, stride // 8, step, m, k)

@@ -120,6 +120,8 @@ def _candidates(problem: Problem) -> Iterator[Tiling]:
 
 def rank(problem: Problem, config: Config) -> list[Tiling]:
     require_kernel_input(problem)
+    if problem.grouped or problem.spec.sparse:
+        raise UnsupportedError("the weight must be one dense matrix, got a stack or a sparse one")
     return ranked(_candidates(problem), config, functools.partial(_settle, problem), lambda tiling: 0)
 
 

@@ -78,7 +78,7 @@ def _scaled_dot(blocks, records, stored, token_scales, step, sums, v: tl.constex
     """One step on a block-scaled MMA."""
     weights = decode.codes(blocks, step, v, False).to(tl.uint8)
     if v.tokens.element.bits == 4:  # in the tokens' order, which is not that of K but is the same on both sides
-        weights = pack_nibbles(weights)
+        weights = pack_nibbles(weights, False)
     elif v.weight.element.bits == 4:
         low, high = tl.split(weights.reshape(v.tile_n, v.tile_k // 2, 2))
         weights = low | (high << 4)

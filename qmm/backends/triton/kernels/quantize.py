@@ -12,24 +12,35 @@ _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
 
 
 @triton.jit
-def pack_nibbles(codes):
-    low, high = tl.split(codes.reshape(codes.shape[0], codes.shape[1] // 8, 2, 4).permute(0, 1, 3, 2))
+def pack_nibbles(codes, natural: tl.constexpr):
+    if natural:
+        low, high = tl.split(codes.reshape(codes.shape[0], codes.shape[1] // 2, 2))
+    else:
+        low, high = tl.split(codes.reshape(codes.shape[0], codes.shape[1] // 8, 2, 4).permute(0, 1, 3, 2))
     return (low | (high << 4)).reshape(codes.shape[0], codes.shape[1] // 2)
 
 
 @triton.jit
-def tiled_groups(k, v: tl.constexpr):
-    return tl.cdiv(k, 128) * (128 // v.tokens.group)
+def tiled_slots(k, v: tl.constexpr):
+    return tl.cdiv(k, 128) * (8 if v.tokens.group == 16 else 4)
 
 
 @triton.jit
-def tiled_place(token, group, k, v: tl.constexpr, in_words: tl.constexpr = False):
+def slot_of(group, v: tl.constexpr):
+    if v.tokens.group == 64:  # two to a tile of four
+        return group + (group & -2)
+    else:
+        return group
+
+
+@triton.jit
+def tiled_place(token, slot, k, v: tl.constexpr, in_words: tl.constexpr = False):
     """Where a one-byte scale is in the 128x4 tiles. `in_words` lets Triton see that four are neighbours."""
-    row = (token >> 7) * (tiled_groups(k, v) // 4) * 512 + (token & 31) * 16 + ((token >> 5) & 3) * 4
+    row = (token >> 7) * (tiled_slots(k, v) // 4) * 512 + (token & 31) * 16 + ((token >> 5) & 3) * 4
     if in_words:
-        return row + (group // 4 * 512 + group % 4)
+        return row + (slot // 4 * 512 + slot % 4)
     else:  # or the quantizer would compute its scales twice, to store them in pairs
-        return row + ((group >> 2) * 512 + (group & 3))
+        return row + ((slot >> 2) * 512 + (slot & 3))
 
 
 @triton.jit
@@ -41,7 +52,10 @@ def _load(row, start, k, v: tl.constexpr):
         tl.load(row + column, column < stop, other=0.0),
         tl.load(row + column + 8, column + 8 < stop, other=0.0),
     )
-    return numbers.widen(tl.join(lower, upper).reshape(v.width // 16, 16))
+    runs = tl.join(lower, upper)
+    if v.natural:
+        runs = runs.permute(0, 2, 1)
+    return numbers.widen(runs.reshape(v.width // 16, 16))
 
 
 @triton.jit
@@ -101,19 +115,18 @@ def _emit(x, start, token_scale, codes, group_scales, m, k, v: tl.constexpr):
         amax = tl.max(_run_magnitudes(x).reshape(runs // together, together), axis=1, keep_dims=True)
         amax = tl.broadcast_to(amax, (runs // together, together)).reshape(runs)
         stored, units = _scale_groups(x, numbers.float_of(amax), token_scale, v)
-        group, groups = run // together, tl.cdiv(k, v.tokens.group)
+        group, groups, leads = run // together, tl.cdiv(k, v.tokens.group), run % together == 0
         if v.tokens.scale == "float32":
             place = group.to(tl.int64) * (tl.cdiv(m, 4) * 4) + token
+            tl.store(group_scales + place, stored, leads & (group < groups))
         else:
-            place, stored, groups = (
-                tiled_place(token, group, k, v),
-                tl.where(group < groups, stored, 0),
-                tiled_groups(k, v),
-            )
-        tl.store(group_scales + place, stored, (run % together == 0) & (group < groups))
+            slot, stored = slot_of(group, v), tl.where(group < groups, stored, 0)
+            if v.tokens.group == 64:  # a group's second run clears a spare slot
+                slot, stored, leads = tl.where(leads, slot, slot + 2), tl.where(leads, stored, 0), run % together < 2
+            tl.store(group_scales + tiled_place(token, slot, k, v), stored, leads & (slot < tiled_slots(k, v)))
     stored_codes = _encode(units, v)
     if v.tokens.element.bits == 4:
-        stored_codes = pack_nibbles(stored_codes)
+        stored_codes = pack_nibbles(stored_codes, v.natural)
     size: tl.constexpr = stored_codes.shape[1]
     row_runs = 2 * tl.cdiv(k, 32)
     tl.store(
@@ -125,13 +138,13 @@ def _emit(x, start, token_scale, codes, group_scales, m, k, v: tl.constexpr):
 
 @triton.jit
 def _pad_scales(group_scales, k, v: tl.constexpr):
-    for start in range(0, tiled_groups(k, v), 256):
-        group = start + tl.arange(0, 256)
-        tl.store(group_scales + tiled_place(tl.program_id(0).to(tl.int64), group, k, v), 0, group < tiled_groups(k, v))
+    for start in range(0, tiled_slots(k, v), 256):
+        slot = start + tl.arange(0, 256)
+        tl.store(group_scales + tiled_place(tl.program_id(0).to(tl.int64), slot, k, v), 0, slot < tiled_slots(k, v))
 
 
 @triton.jit
-def quantize(a, calibrated, codes, token_scales, group_scales, a_stride, m, k, v: tl.constexpr):
+def quantize(a, calibrated, codes, token_scales, group_scales, a_stride, calibrated_stride, m, k, v: tl.constexpr):
     """`a_stride` counts 8 elements. The first step's values stay in registers, so most rows are read once."""
     row = a + tl.program_id(0).to(tl.int64) * a_stride * 8
     if v.machine.dependent_launch:
@@ -149,7 +162,7 @@ def quantize(a, calibrated, codes, token_scales, group_scales, a_stride, m, k, v
     sound = top < 0x7F800000
     amax = numbers.float_of(tl.where(sound, top, 0))
     if v.calibrated:
-        token_scale = tl.load(calibrated)
+        token_scale = tl.load(calibrated + tl.program_id(0) * calibrated_stride)
     elif v.tokens.scale is None:
         token_scale = tl.maximum(_divide(amax, float(v.tokens.element.largest)), _SMALLEST_SCALE)
     elif v.tokens.scale == "e4m3":

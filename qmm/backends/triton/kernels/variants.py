@@ -70,6 +70,7 @@ class Summation:
 class Quantizer:
     machine: Machine
     tokens: Operand
+    natural: bool  # the order of the codes
     calibrated: bool
     width: int  # columns a step
     scale_element: Element = E4M3  # of NVFP4

@@ -1,0 +1,45 @@
+"""What `ends` says: rows `ends[e - 1]:ends[e]` belong to expert `e`, and those past the last end to none."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from qmm.errors import check_tensor
+
+
+def check_rows(a: Sequence[int], weight: Sequence[int], ends: torch.Tensor | None, device: torch.device) -> None:
+    """From their shapes: a stack takes its rows by `ends` or as a batch, and a single weight takes no `ends`."""
+    if ends is None:
+        if len(weight) == 3 and (len(a) != 3 or a[0] != weight[0]):
+            raise ValueError(
+                f"a must have shape [{weight[0]}, M, {weight[2]}] to match a stack of {list(weight)}, got {list(a)}; "
+                "grouped_matmul takes ragged rows"
+            )
+    elif len(weight) != 3:
+        raise ValueError(f"the weight must be a stack of experts, [E, N, K], to take ends, got shape {list(weight)}")
+    elif len(a) != 2:
+        raise ValueError(f"a must have shape [M, {weight[2]}] to take ends, got {list(a)}")
+    else:
+        check_tensor("ends", ends, (torch.int32,), shape=(weight[0],), device=device)
+
+
+def row_ranges(ends: torch.Tensor, m: int) -> list[slice]:
+    """Each expert's rows. This waits for the device, and so can check the values."""
+    ranges = [slice(start, stop) for start, stop in itertools.pairwise([0, *ends.tolist()])]
+    for expert, rows in enumerate(ranges):
+        if not rows.start <= rows.stop <= m:
+            raise ValueError(
+                f"ends must not decrease or leave 0..{m}, got ends[{expert}] = {rows.stop} after {rows.start}"
+            )
+    return ranges
+
+
+def row_bounds(ends: torch.Tensor, m: int) -> torch.Tensor:
+    """0 and then `ends`, made to rise within 0..M whatever they hold."""
+    return torch.cat((ends.new_zeros(1), ends.clamp(0, m))).long().cummax(0).values
+
+
+def row_experts(ends: torch.Tensor, m: int) -> torch.Tensor:
+    """The expert of each row, or E for none."""
+    return torch.searchsorted(ends, torch.arange(m, dtype=ends.dtype, device=ends.device), right=True)
