@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from bench import chain, decode, fit, loops, matmul, overheads, perplexity, report, tune
+from bench import chain, decode, experts, fit, loops, matmul, overheads, perplexity, report, tune
 from qmm.cli.info import versions
 
 _PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite")
-_ON_GPU = {"matmul": matmul, "chain": chain, "decode": decode, "overheads": overheads, "tune": tune}
+_ON_GPU = {"matmul": matmul, "experts": experts, "chain": chain, "decode": decode, "overheads": overheads, "tune": tune}
 _ANYWHERE = {"perplexity": perplexity, "loops": loops, "report": report, "fit": fit}
 
 
@@ -29,7 +29,7 @@ def main() -> int:
     if arguments.command in _ANYWHERE:
         return int(_ANYWHERE[arguments.command].run(arguments))
     if getattr(arguments, "compile_only", False):
-        return tune.compile_only(arguments)
+        return int(_ON_GPU[arguments.command].compile_only(arguments))
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
 

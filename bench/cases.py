@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -27,6 +28,7 @@ class Case:
     symmetric: bool = True
     dtype: torch.dtype = torch.bfloat16
     recorded_as: str | None = None  # its name in a CSV of recorded peers
+    sparse: bool = False
 
 
 CASES = {
@@ -50,6 +52,9 @@ CASES = {
     "mxfp6*mxfp6": Case("mxfp6_e2m3", "mxfp6_e2m3"),
     "mxfp6*mxfp8": Case("mxfp6_e2m3", "mxfp8"),
     "mxfp8*mxfp8": Case("mxfp8", "mxfp8"),
+    "int4-sparse": Case("int4", sparse=True),
+    "fp8-sparse*fp8": Case("fp8", "fp8", sparse=True),
+    "nvfp4-sparse*nvfp4": Case("nvfp4", "nvfp4", 32, sparse=True),
 }
 
 
@@ -68,16 +73,20 @@ def ideal_bytes(cell: Cell) -> int:
     group = case.group_size or kind.group_size
     rows, columns = scale_shape(group, cell.n, cell.k)
     scale_bits = 8 if kind.scale != "float" else 16 if isinstance(group, int) else 32
-    return (
-        cell.n * cell.k * kind.element.bits + rows * columns * (scale_bits + (not case.symmetric) * kind.element.bits)
-    ) // 8
+    bits = kind.element.bits / 2 + 1 / kind.sparse_unit if case.sparse else kind.element.bits
+    return int(cell.n * cell.k * bits + rows * columns * (scale_bits + (not case.symmetric) * kind.element.bits)) // 8
+
+
+def flops(cell: Cell) -> int:
+    """Of the weights that are kept."""
+    return (1 if CASES[cell.case].sparse else 2) * cell.m * cell.n * cell.k
 
 
 @functools.cache
-def problem_of(case: Case, n: int, k: int, m: int) -> Problem:
+def problem_of(case: Case, n: int, k: int, m: int, experts: int | None = None) -> Problem:
     """As a planner sees it on an H100."""
     spec = Spec.usual(case.format, n, k, case.group_size, case.dtype, case.act)
-    spec = dataclasses.replace(spec, zeros=not case.symmetric)
+    spec = dataclasses.replace(spec, zeros=not case.symmetric, sparse=case.sparse, experts=experts)
     return Problem(spec, m, case.dtype, case.dtype, Target.named("sm_90"), *resolve_act(spec, None, None))
 
 
@@ -90,13 +99,14 @@ def gaussian(rows: int, columns: int, dtype: torch.dtype, device: str = "cuda") 
     return torch.randn(rows, columns, dtype=dtype, device=device, generator=generator)
 
 
+def quantized(case: Case, w: torch.Tensor) -> qmm.Quantized:
+    options: dict[str, Any] = {"group_size": case.group_size, "symmetric": case.symmetric, "sparse": case.sparse}
+    return qmm.quantize(w, case.format, method="absmax", act=case.act, **options)
+
+
 @functools.lru_cache(maxsize=1)
 def weight(name: str, n: int, k: int) -> qmm.Quantized:
-    case = CASES[name]
-    w = gaussian(n, k, case.dtype) * 0.02
-    return qmm.quantize(
-        w, case.format, group_size=case.group_size, symmetric=case.symmetric, method="absmax", act=case.act
-    )
+    return quantized(CASES[name], gaussian(n, k, CASES[name].dtype) * 0.02)
 
 
 @functools.lru_cache(maxsize=1)
@@ -110,7 +120,8 @@ def activations(cell: Cell) -> torch.Tensor | qmm.Activations:
     a = gaussian(cell.m, cell.k, case.dtype)
     if case.act is None:
         return a
-    return qmm.quantize_activations(a, case.act, group_size=activation_group(case.act, case.group_size or 0))
+    group = case.group_size if case.sparse else activation_group(case.act, case.group_size or 0)
+    return qmm.quantize_activations(a, case.act, group_size=group, sparse=case.sparse)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=len(TOKENS))

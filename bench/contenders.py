@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import qmm
@@ -33,6 +34,7 @@ class Contender:
     needs: str = "torch"
     is_peer: bool = True
     by_default: bool = True
+    applies_scales: bool = True  # if not, it is checked against the product of the bare codes
     most_tokens: float = math.inf  # beyond this it is many times slower than the rest
 
     @property
@@ -130,7 +132,7 @@ _HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {
 
 
 def _is_plain(case: Case) -> bool:
-    return case.symmetric and case.group_size is None and case.dtype == torch.bfloat16
+    return case.symmetric and case.group_size is None and case.dtype == torch.bfloat16 and not case.sparse
 
 
 def _humming_serves(case: Case) -> bool:
@@ -142,7 +144,7 @@ def _load_humming(case: Case, q: qmm.Quantized) -> Any:
     from humming.layer import HummingLayer
 
     assert q.scales is not None
-    kind, (n, k) = FORMATS[q.format], q.shape
+    kind, (*experts, n, k) = FORMATS[q.format], q.shape
     layer = HummingLayer(
         shape_n=n,
         shape_k=k,
@@ -151,22 +153,29 @@ def _load_humming(case: Case, q: qmm.Quantized) -> Any:
         torch_dtype=case.dtype,
         pad_n_to_multiple=256,
         pad_k_to_multiple=128,
+        num_experts=experts[0] if experts else None,
     ).cuda()
-    codes = q.codes[:, ::2] | q.codes[:, 1::2] << 4 if kind.element.bits == 4 else q.codes
+    codes = q.codes[..., ::2] | q.codes[..., 1::2] << 4 if kind.element.bits == 4 else q.codes
     byte_types = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.float8_e8m0fnu}
     scales = q.scales.to(case.dtype) if kind.scale == "float" else q.scales.view(byte_types[kind.scale])
     tensors = {"weight": codes.view(torch.int32), "weight_scale": scales}
-    layer.load_from_tensors(tensors if q.global_scale is None else tensors | {"weight_scale_2": q.global_scale[None]})
+    layer.load_from_tensors(
+        tensors if q.global_scale is None else tensors | {"weight_scale_2": q.global_scale.flatten()}
+    )
     layer.transform()
     return layer
 
 
-def _bind_humming(case: Case, m: int, layer: Any, dependent_launch: bool) -> Call:
+def humming_tuning(layer: Any, m: int, dependent_launch: bool, gemm_type: str = "dense") -> str:
+    """Only this M's entry of its own table, so that one kernel is compiled rather than all."""
     from humming.tune import get_heuristics_config
 
-    # Only this M's entry of its own table, so that one kernel is compiled rather than all.
-    entry = next(entry for low, high, entry in get_heuristics_config(layer.humming_config) if low < m <= high)
-    tuning = json.dumps(entry | {"use_pdl": dependent_launch})
+    table = get_heuristics_config(layer.humming_config, gemm_type=gemm_type)
+    return json.dumps(next(entry for low, high, entry in table if low < m <= high) | {"use_pdl": dependent_launch})
+
+
+def _bind_humming(case: Case, m: int, layer: Any, dependent_launch: bool) -> Call:
+    tuning = humming_tuning(layer, m, dependent_launch)
     if case.act is None:
         return lambda a, weight: weight(a, tuning_config=tuning)
     return lambda a, weight: weight(a[0], input_scale=a[1], tuning_config=tuning)
@@ -193,6 +202,25 @@ def _bind_gemlite(case: Case, m: int, weight: Any) -> Call:
     return lambda a, weight: forward_functional(a, None, weight[0], description)
 
 
+def _is_dense_fp8(case: Case) -> bool:
+    return case.format == case.act == "fp8" and not case.sparse
+
+
+def _load_cusparselt(case: Case, q: qmm.Quantized) -> Any:
+    return torch._cslt_compress(q.codes.view(torch.float8_e4m3fn))
+
+
+def _take_cusparselt(case: Case, a: qmm.Activations) -> tuple[torch.Tensor, int]:
+    """It takes tokens in sixteens."""
+    values, m = _as_torch(case, a)[0], a.shape[0]
+    return F.pad(values.view(torch.uint8), (0, 0, 0, -m % 16)).view(values.dtype).T, m
+
+
+def _bind_cusparselt(case: Case, m: int, weight: Any) -> Call:
+    search = functools.cache(lambda a: torch._C._cusparselt.mm_search(weight, a, None, None, case.dtype, False)[:3])  # type: ignore[attr-defined]
+    return lambda a, weight: torch._cslt_sparse_mm(weight, a[0], None, None, case.dtype, False, *search(a[0])).T[: a[1]]
+
+
 def _is_w4a16(case: Case) -> bool:
     return case.format == "int4" and case.act is None and _is_plain(case)
 
@@ -204,7 +232,7 @@ CONTENDERS = {
     "cublas": Contender(
         lambda case: True,
         lambda case, q: qmm.dequantize(q, case.dtype),
-        lambda case, m, _: torch.nn.functional.linear,
+        lambda case, m, _: F.linear,
         lambda case, a: qmm.dequantize(a, case.dtype),
         is_peer=False,
     ),
@@ -214,12 +242,19 @@ CONTENDERS = {
         lambda case, m, _: lambda a, weight: torch._weight_int4pack_mm(a, weight[0], 128, weight[1]),
         most_tokens=64,
     ),
-    "scaled_mm": Contender(lambda case: case.format == case.act == "fp8", _load_scaled_mm, _bind_scaled_mm, _as_torch),
+    "scaled_mm": Contender(_is_dense_fp8, _load_scaled_mm, _bind_scaled_mm, _as_torch),
     "scaled_mm_fastacc": Contender(
-        lambda case: case.format == case.act == "fp8" and case.group_size is None,
+        lambda case: _is_dense_fp8(case) and case.group_size is None,
         _load_scaled_mm,
         functools.partial(_bind_scaled_mm, fast=True),
         _as_torch,
+    ),
+    "cusparselt": Contender(
+        lambda case: case.format == case.act == "fp8" and case.sparse,
+        _load_cusparselt,
+        _bind_cusparselt,
+        _take_cusparselt,
+        applies_scales=False,
     ),
     "humming": _humming(dependent_launch=False),
     "humming_pdl": _humming(dependent_launch=True),

@@ -69,8 +69,13 @@ def _time(name: str, group: list[Cell]) -> Iterator[dict[str, Any]]:
 
 def _time_cell(name: str, cell: Cell, copies: list[Any]) -> dict[str, Any]:
     contender, case, a, weight = CONTENDERS[name], CASES[cell.case], cases.activations(cell), copies[0]
-    least = timing.floor_us(contenders.nbytes(weight), 2 * cell.m * cell.n * cell.k, case.act is not None)
-    us, error = timing.measure(contender.call(case, a, weight), copies, cases.expected(cell), least)
+    least = timing.floor_us(contenders.nbytes(weight), cases.flops(cell), case.act is not None)
+    expected = cases.expected(cell)
+    if isinstance(a, qmm.Activations) and not contender.applies_scales:
+        scales = cases.weight(cell.case, cell.n, cell.k).scales
+        assert scales is not None
+        expected = expected / a._token_scales[:, None] / scales.T
+    us, error = timing.measure(contender.call(case, a, weight), copies, expected, least)
     row = dataclasses.asdict(cell) | {"contender": name, "us": round(us, 2), "error": error}
     if not error <= (_PEER_ERROR if contender.is_peer else timing.CONTRACT_ERROR):
         row["failed"] = f"wrong result, with relative error {error:.3g}"

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from bench import cases
 from bench.cases import BANDS, CASES, Cell, ideal_bytes
 from bench.timing import floor_us
 
@@ -70,6 +71,10 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
+def ratio_text(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
+
+
 def summary(times: Times) -> str:
     rows = []
     for case in dict.fromkeys(cell.case for cell in times):
@@ -94,16 +99,10 @@ def cells(times: Times, case: str) -> str:
     for cell, measured in times.items():
         if cell.case == case and cell.m > 0:
             ours, peer = next((measured[name] for name in OURS if name in measured), None), best_peer(measured)
-            floor = floor_us(ideal_bytes(cell), 2 * cell.m * cell.n * cell.k, CASES[case].act is not None)
+            floor = floor_us(ideal_bytes(cell), cases.flops(cell), CASES[case].act is not None)
             read = times.get(Cell(case, cell.n, cell.k, 0), {})
             shown = [f"{us:.1f}" if (us := (measured | read).get(name)) else "" for name in columns]
-            ratio = (
-                ""
-                if not (ours and peer)
-                else f"{peer[1] / ours:.2f}"
-                if peer[1] >= ours
-                else f"**{peer[1] / ours:.2f}**"
-            )
+            ratio = ratio_text(peer[1] / ours if ours and peer else None)
             against = [f"{peer[1]:.1f} {peer[0]}" if peer else "", ratio, f"{ours / floor:.2f}" if ours else ""]
             rows.append([f"{cell.n}x{cell.k}", str(cell.m), *shown, *against])
     return markdown(("NxK", "M", *columns, "best peer", "peer / qmm", "qmm / floor"), rows)

@@ -1,5 +1,6 @@
 """The method: one CUDA graph of back-to-back calls over rotating copies of the weight, with every output checked."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -38,15 +39,26 @@ def measure(
     """`least_us` is a low estimate of one call."""
     rounds = max(1, min(math.ceil(_GRAPH_US / (least_us * len(weights))), _MOST_CALLS // len(weights)))
     calls = [weight for _ in range(rounds) for weight in weights]
-    graph, outputs = capture(lambda: [call(weight) for weight in calls], lambda: call(weights[0]))
+    us, outputs = _replayed([functools.partial(call, weight) for weight in calls], least_us > _HEAVY_US, burst_ms)
+    return Timing(us, relative_error(outputs, expected))
+
+
+def measure_each(calls: Sequence[Callable[[], torch.Tensor]], expected: Sequence[torch.Tensor]) -> Timing:
+    """For calls that differ in their results."""
+    us, outputs = _replayed(calls, heavy=True, burst_ms=20)
+    errors = [relative_error([y], exact) for y, exact in zip(outputs, expected, strict=True)]
+    return Timing(us, float(torch.tensor(errors).max()))
+
+
+def _replayed(calls: Sequence[Callable[[], Any]], heavy: bool, burst_ms: float) -> tuple[float, list[torch.Tensor]]:
+    graph, outputs = capture(lambda: [call() for call in calls], calls[0])
     poison = math.nan if outputs[0].is_floating_point() else -1
     torch._foreach_mul_(outputs, 0)
     torch._foreach_add_(outputs, poison)
-    if least_us > _HEAVY_US:
+    if heavy:
         torch.cuda.synchronize()
         time.sleep(2 * burst_ms / 1000)  # or the power drawn by the work before would slow this
-    us = replay_us(graph, burst_ms) / len(outputs)
-    return Timing(us, relative_error(outputs, expected))
+    return replay_us(graph, burst_ms) / len(outputs), outputs
 
 
 def floor_us(nbytes: int, flops: int, narrow: bool) -> float:

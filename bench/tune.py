@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         weights, a, times = _weights(cell.case, cell.n, cell.k), cases.activations(cell), []
         expected, least = (
             cases.expected(cell),
-            timing.floor_us(cases.ideal_bytes(cell), 2 * cell.m * cell.n * cell.k, False),
+            timing.floor_us(cases.ideal_bytes(cell), cases.flops(cell), False),
         )
         for tiling in _tilings(cell, arguments):
             call = functools.partial(_product, a, arguments.backend, tiling.config)

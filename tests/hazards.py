@@ -23,6 +23,8 @@ def clobbered_operands(code):
         if "GMMA" in instruction.name:
             if operand := re.match(r"R\w+, R(\d+),", instruction.operands):
                 issued |= {int(operand[1]) + i for i in range(4)}
+            if ".SP" in instruction.name:
+                issued |= {int(re.findall(r"\bR(\d+)", instruction.operands)[-1])}  # the metadata
             if "gsb0" in instruction.operands:
                 committed, issued = (*committed, issued)[-16:], frozenset()
         elif instruction.name == "WARPGROUP.DEPBAR.LE":

@@ -18,7 +18,18 @@ from qmm.formats import FORMATS
 from qmm.layouts.packing import describe
 from tests import hazards
 from tests.support import BF16, FP16, KINDS, Kind, run_python
-from tests.tilings import CUTE_PAIRS, MMA, SM120_PAIRS, TILINGS, multistage, name, sm120_tiles, wgmma
+from tests.tilings import (
+    CUTE_PAIRS,
+    GROUPED,
+    HOPPER_SPARSE,
+    MMA,
+    SM120_PAIRS,
+    TILINGS,
+    multistage,
+    name,
+    sm120_tiles,
+    wgmma,
+)
 
 _SAMPLE = [
     *((kind, (BF16, FP16)[i % 2], None, (MMA, wgmma(32, 128, 8, 3))[i // 2 % 2], 1) for i, kind in enumerate(KINDS)),
@@ -26,11 +37,12 @@ _SAMPLE = [
     *((kind, BF16, act, wgmma(16, 64, 4, 4, 3), 1) for kind, act in CUTE_PAIRS),
     *((Kind(format), BF16, None, None, m) for format in ("int4", "nvfp4", "mxfp4", "fp8") for m in (1, 64, 4096)),
     *((kind, BF16, act, None, 4096) for kind, act in CUTE_PAIRS),
+    *((kind, dtype, kind.act, config, 1) for kind, dtype, config in HOPPER_SPARSE),
 ]
 
 
-def problem_on(arch, kind, dtype=BF16, act=None, m=4096):
-    spec = dataclasses.replace(describe(kind.random(8, 512, device="cpu")), n=4096, k=4096)
+def problem_on(arch, kind, dtype=BF16, act=None, m=4096, experts=None):
+    spec = dataclasses.replace(describe(kind.random(8, 512, device="cpu")), n=4096, k=4096, experts=experts)
     return Problem(spec, m, dtype, dtype, Target.named(arch), *resolve_act(spec, act, None))
 
 
@@ -54,6 +66,8 @@ def pytest_generate_tests(metafunc):
 def test_sm120_kernels(arch, kind, tile):
     variant, code = compiled(problem_on(arch, kind), dataclasses.replace(tile, split_k=1))
     native = {None: "HMMA.16816", "nvfp4": "OMMA.SF.16864", "mxfp4": "OMMA.SF.16864"}.get(kind.act, "QMMA.SF.16832")
+    if kind.sparse:
+        native = {"OMMA.SF.16864": "OMMA.SF.SP.168128", "QMMA.SF.16832": "QMMA.SF.SP.16864"}[native]
     assert {instruction.name[: len(native)] for instruction in code if instruction.is_mma} == {native}
     if kind.act is not None:
         mnemonics = {instruction.mnemonic for instruction in code}
@@ -97,6 +111,7 @@ def test_hopper_kernels(kind, dtype, act, config, m):
     mnemonics = {instruction.mnemonic for instruction in code}
     expected = {None: "HGMMA", "fp8": "QGMMA", "int8": "IGMMA"}[act] if variant.name == "wgmma" else "HMMA"
     assert {mnemonic for mnemonic in mnemonics if mnemonic.endswith("MMA")} == {expected}
+    assert all((".SP." in instruction.name) == kind.sparse for instruction in code if instruction.is_mma)
     assert not sass.spills(code)
     assert not mnemonics & {"ATOM", "ATOMG", "ATOMS", "RED", "REDG"}
     assert not any("desc[UR1]" in instruction.operands for instruction in code)  # see tests/model/retarget.py
@@ -104,6 +119,15 @@ def test_hopper_kernels(kind, dtype, act, config, m):
         assert "UTMALDG" in mnemonics
         assert not hazards.clobbered_operands(code)
         assert hazards.waits_per_wgmma(code) < 1
+
+
+@pytest.mark.cute_binary
+@pytest.mark.parametrize(("arch", "kind", "config"), GROUPED[::3], ids=name)
+def test_grouped_kernels(arch, kind, config):
+    _, code = compiled(problem_on(arch, kind, experts=8), config)
+    assert any(instruction.mnemonic in ("REDUX", "CREDUX") for instruction in code)
+    assert not sass.spills(code)
+    assert not hazards.clobbered_operands(code)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
@@ -121,11 +145,15 @@ def test_triton_kernels(arch):
             assert narrow != kernel["emulated"], kernel
 
 
-def test_the_operand_check_sees_a_write_in_the_next_iteration():
+@pytest.mark.parametrize(
+    ("mma", "operands"),
+    [("HGMMA.64x8x16.F32", "R24, R8, gdesc[UR4], R24"), ("HGMMA.SP.64x8x32.F32", "R24, R12, gdesc[UR4], R24, R9, 0x1")],
+)
+def test_the_operand_check_sees_a_write_in_the_next_iteration(mma, operands):
     def loop(pending):
         return [
             sass.Instruction(False, "LDS", "R9, [R0]"),
-            sass.Instruction(False, "HGMMA.64x8x16.F32", "R24, R8, gdesc[UR4], R24, gsb0"),
+            sass.Instruction(False, mma, f"{operands}, gsb0"),
             sass.Instruction(False, "WARPGROUP.DEPBAR.LE", f"gsb0, {pending:#x}"),
             sass.Instruction(True, "BRA", "", target=0),
         ]

@@ -84,7 +84,7 @@ def test_scale_padding_is_written(monkeypatch):
 
 @pytest.mark.parametrize("kind", [NVFP4, Kind("mxfp8", act="mxfp8")], ids=str)
 def test_the_model_with_swapped_scale_lanes_fails(kind, monkeypatch, request):
-    model.install(monkeypatch, "sm_120", swapped=True)
+    model.install(monkeypatch, "sm_120", swapped="scales")
     monkeypatch.setattr(passes, "has_passed", lambda *kernel: True)
     q, a = kind.random(200, 700), activations(37, 700)
     y, exact = qmm.matmul(a, *qmm.pack(q), backend="cute", config=TILE), qmm.reference.matmul(a, q)

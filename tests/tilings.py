@@ -1,10 +1,12 @@
 """The configs that tests force: a covering sample of each backend's kernels."""
 
+from dataclasses import replace
+
 import pytest
 
 import qmm
 from qmm.backends.cute import cache
-from qmm.formats import BLOCK
+from qmm.formats import BLOCK, FORMATS
 from tests.support import BF16, FP16, FP32, Kind
 
 MMA = qmm.Config(kernel="mma", tile_m=16, tile_n=32, warps=4, stages=2)
@@ -16,6 +18,10 @@ def wgmma(tile_m, tile_n, warps, stages, split_k=1):
 
 def multistage(tile_m, tile_n, warps, stages, split_k=1):
     return qmm.Config(kernel="multistage", tile_m=tile_m, tile_n=tile_n, warps=warps, stages=stages, split_k=split_k)
+
+
+def blockscaled(tile_m, tile_n, tile_k):
+    return qmm.Config(kernel="blockscaled", tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, split_k=1)
 
 
 def cute(*values):
@@ -69,7 +75,15 @@ SM120_PAIRS = [
     Kind("fp8", scales=FP32, act="fp8"),
     Kind("fp8", BLOCK, FP32, act="fp8"),
 ]
+SM120_SPARSE = [
+    Kind("nvfp4", global_scale="rows", act="nvfp4", sparse=True),
+    Kind("mxfp4", act="mxfp4", sparse=True),
+    Kind("mxfp8", act="mxfp8", sparse=True),
+    Kind("mxfp6_e2m3", act="mxfp8", sparse=True),
+]
 _MORE_SM120_WEIGHTS = [
+    Kind("fp8", scales=FP32, act="fp8", sparse=True),
+    Kind("mxfp6_e3m2", act="mxfp6_e2m3", sparse=True),
     Kind("nvfp4", scales=None, act="nvfp4"),
     Kind("mxfp8_e5m2", act="mxfp6_e3m2"),
     Kind("fp8_e5m2", 256, BF16, act="fp8"),
@@ -80,17 +94,56 @@ _MORE_SM120_WEIGHTS = [
 def sm120_tiles(everything):
     """Pairs with listed tiles: all, or a sample that has each pair twice and each shape of tile once or more."""
     cases = []
-    for index, kind in enumerate(SM120_PAIRS + _MORE_SM120_WEIGHTS):
+    for index, kind in enumerate(SM120_PAIRS + SM120_SPARSE + _MORE_SM120_WEIGHTS):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(cache, "missing_compiler", lambda: None)
-            tiles = qmm.supported_configs(kind.format, act=kind.act, group_size=kind.group_size, arch="sm_120")
+            options = {"act": kind.act, "group_size": kind.group_size, "sparse": kind.sparse}
+            tiles = qmm.supported_configs(kind.format, arch="sm_120", **options)
         tiles = [tile for tile in tiles if everything or tile.kernel != "mma"]
-        if kind not in SM120_PAIRS:
-            tiles = tiles if everything and kind.act is None else [tiles[index]]
+        if kind in _MORE_SM120_WEIGHTS:
+            tiles = tiles if everything and kind.act is None else [tiles[index % len(tiles)]]
         elif not everything:
             tiles = [tiles[(3 * index + 1) % len(tiles)], tiles[-1 - index % 3]]
         cases += [(kind, tile) for tile in tiles]
     return cases
+
+
+_SPARSE_INT4, _SPARSE_FP8 = Kind("int4", sparse=True), Kind("fp8", scales=FP32, act="fp8", sparse=True)
+HOPPER_SPARSE = [
+    *((_SPARSE_INT4, dtype, config) for dtype in (BF16, FP16) for config in (MMA, wgmma(32, 128, 8, 3))),
+    (_SPARSE_INT4, BF16, qmm.Config(kernel="mma", tile_m=2, tile_n=64, warps=8, stages=2)),
+    *(
+        (_SPARSE_INT4, BF16, wgmma(*x))
+        for x in [(8, 64, 4, 8, 4), (128, 256, 8, 4), (256, 128, 8, 3), (192, 192, 12, 3)]
+    ),
+    (Kind("int4", 32, FP16, zeros=True, sparse=True), FP16, MMA),
+    (Kind("int4", 64, FP32, global_scale="rows", sparse=True), BF16, wgmma(64, 256, 8, 3, 2)),
+    (Kind("int8", scales=FP32, sparse=True), BF16, MMA),
+    (Kind("int8", 128, zeros=True, sparse=True), BF16, wgmma(32, 128, 8, 3)),
+    *((_SPARSE_FP8, BF16, wgmma(*x)) for x in [(16, 64, 4, 4, 3), (128, 256, 8, 4), (256, 128, 8, 4), (48, 128, 4, 3)]),
+    (Kind("fp8", BLOCK, FP32, act="fp8", sparse=True), BF16, wgmma(64, 128, 8, 4)),
+]
+_GROUPED_LOOPS = [MMA, wgmma(32, 128, 8, 3)]
+# Every format and pair on each architecture, and every way that a tile meets the scheduler.
+GROUPED = [
+    *(("sm_90", Kind(format, global_scale="scalar"), _GROUPED_LOOPS[i % 2]) for i, format in enumerate(FORMATS)),
+    *(("sm_90", Kind("int4", 64, FP16, zeros=True, group_index="even"), config) for config in _GROUPED_LOOPS),
+    *(("sm_90", Kind("int4"), wgmma(*fields)) for fields in [
+        (8, 64, 4, 8, 3), (144, 256, 8, 4), (80, 192, 12, 3), (256, 128, 8, 3),
+    ]),
+    ("sm_90", Kind("mxfp4"), qmm.Config(kernel="mma", tile_m=2, tile_n=48, warps=8, stages=2)),
+    *(("sm_90", replace(kind, act=act), wgmma(48, 128, 8, 3)) for kind, act in CUTE_PAIRS),
+    ("sm_90", Kind("fp8", BLOCK, FP32, act="fp8"), wgmma(16, 64, 4, 4, 2)),
+    *(("sm_90", _SPARSE_INT4, config) for config in _GROUPED_LOOPS),
+    ("sm_90", _SPARSE_FP8, wgmma(32, 128, 8, 3)),
+    ("sm_120", Kind("nvfp4", global_scale="scalar"), MMA),
+    ("sm_120", Kind("mxfp4"), multistage(128, 128, 4, 3)),
+    ("sm_80", Kind("int4"), multistage(32, 128, 4, 3)),
+    *(("sm_120", kind, blockscaled(*tile)) for kind, tile in zip(SM120_PAIRS + SM120_SPARSE, [
+        (128, 128, 128), (256, 128, 128), (16, 64, 256), (64, 128, 128), (128, 256, 64), (32, 128, 128), (64, 64, 128),
+        (16, 128, 256), (128, 256, 256), (32, 64, 128), (64, 128, 256), (128, 128, 128),
+    ], strict=True)),
+]  # fmt: skip
 
 
 def name(value):

@@ -30,9 +30,9 @@ int __wrap__cudaLibraryLoadData(void *to, const void *own, void *a, void *b, uns
 """
 
 
-def ensure(variant, arch, swapped=False):
+def ensure(variant, arch, swapped=None):
     sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("mma.cu", "retarget.py"))
-    name = f"{cache.path(variant, arch).stem}-{hashlib.sha256(sources).hexdigest()[:8]}{'-swapped' * swapped}.so"
+    name = f"{cache.path(variant, arch).stem}-{hashlib.sha256(sources).hexdigest()[:8]}-{swapped or 'true'}.so"
     entry = cache.directory() / "model" / name
     if entry.exists():
         return entry
@@ -53,7 +53,7 @@ def ensure(variant, arch, swapped=False):
     return entry
 
 
-def install(patch, arch, *, processors=2, swapped=False):
+def install(patch, arch, *, processors=2, swapped=None):
     """Make products plan for `arch` and load the model's kernels. Few SMs make small inputs take many tiles each."""
     describe, target = dispatch.describe, dataclasses.replace(Target.named(arch), processors=processors)
     patch.setattr(dispatch, "describe", lambda *arguments: describe(*arguments[:-1], target))

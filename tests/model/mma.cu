@@ -1,6 +1,6 @@
-// SM120's dense block-scaled mma.sync in software, for Hopper. What the ISA leaves undefined gives NaN.
+// SM120's block-scaled mma.sync and mma.sp in software, for Hopper. What the ISA leaves undefined gives NaN.
 // Macros: A and B, the element types; SCALE, their scales' type; SCALES, how many of those along K; PACKED, for two
-// elements to a byte; and SWAPPED, the control that reads each row's scales from its neighbour's lane.
+// elements to a byte; SPARSE; and the controls SWAPPED_SCALES and SWAPPED_METADATA, which read from the wrong lanes.
 typedef unsigned u32;
 enum Type { e2m1, e2m3, e3m2, e4m3, e5m2, ue4m3, ue8m0 };
 #define POISON __int_as_float(0x7fc00000)
@@ -39,20 +39,34 @@ static __device__ double dot(u32 a, u32 b) {
   return sum;
 }
 
-// With scale selectors of {0, 0}. A row of either operand is eight words: four lanes by two registers.
-extern "C" __device__ __noinline__ float4 model_mma(u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, float c0, float c1,
-                                                    float c2, float c3, u32 a_scales, u32 b_scales) {
+// The two bytes of four that a nibble of metadata keeps.
+static __device__ u32 kept(u32 four, u32 nibble) { return __byte_perm(four, 0, 0x4400 | (nibble & 12) << 2 | nibble & 3); }
+
+static __device__ bool ascends(u32 nibble) { return (nibble & 3) < (nibble >> 2 & 3); }
+
+// With selectors of 0. A row of A is eight words: four lanes by two registers. So is one of B, or sixteen if sparse.
+extern "C" __device__ __noinline__ float4 model_mma(u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, u32 b2, u32 b3,
+                                                    float c0, float c1, float c2, float c3, u32 metadata, u32 a_scales,
+                                                    u32 b_scales) {
   const int first = threadIdx.x & 28;
   float d[4] = {c0, c1, c2, c3};
 #pragma unroll
   for (int i = 0; i < 4; i++) {
     const int lower = i >> 1, column = 2 * (threadIdx.x & 3) + (i & 1);
-    const u32 row_scales = from_lane(a_scales, first + (lower ^ SWAPPED)), column_scales = from_lane(b_scales, 4 * column);
+    const u32 row_scales = from_lane(a_scales, first + (lower ^ SWAPPED_SCALES));
+    const u32 column_scales = from_lane(b_scales, 4 * column);
+    const auto b_word = [&](int at) { return from_lane(at < 4 ? b0 : at < 8 ? b1 : at < 12 ? b2 : b3, 4 * column + at % 4); };
     double sum = d[i];
 #pragma unroll 1
     for (int word = 0; word < 8; word++) {
-      const u32 a = from_lane(word < 4 ? (lower ? a1 : a0) : (lower ? a3 : a2), first + word % 4);
-      const u32 b = from_lane(word < 4 ? b0 : b1, 4 * column + word % 4);
+      const int half = word / 4;
+      const u32 a = from_lane(half ? (lower ? a3 : a2) : (lower ? a1 : a0), first + word % 4);
+      u32 b = b_word(word << SPARSE);
+      if (SPARSE) {
+        const u32 nibbles = from_lane(metadata, first + (SWAPPED_METADATA ? 2 * lower + half : 2 * half + lower)) >> word % 4 * 8;
+        b = kept(b, nibbles) | kept(b_word(2 * word + 1), nibbles >> 4) << 16;
+        if (!ascends(nibbles) || !ascends(nibbles >> 4)) sum = POISON;
+      }
       sum += dot(a, b) * scale(row_scales, word * SCALES / 8) * scale(column_scales, word * SCALES / 8);
     }
     d[i] = sum;

@@ -6,9 +6,10 @@ import re
 from pathlib import Path
 
 _SCALED_MMA = re.compile(
-    r"mma\.sync\.aligned\.m16n8k(?P<k>32|64)\.row\.col\.kind::\w+\.block_scale\.scale_vec::(?P<SCALES>\d)X"
-    r"\.f32\.(?P<A>\w+)\.(?P<B>\w+)\.f32\.(?P<SCALE>\w+) \{(?P<d>[^}]*)\}, (?P<inputs>(?:\{[^}]*\}, ){4})"
-    r"\{0, 0\}, (?P<last>\{[^}]*\}), \{0, 0\};"
+    r"mma(?P<sparse>\.sp::ordered_metadata)?\.sync\.aligned\.m16n8k(?P<k>32|64|128)\.row\.col\.kind::\w+"
+    r"\.block_scale\.scale_vec::(?P<SCALES>\d)X\.f32\.(?P<A>\w+)\.(?P<B>\w+)\.f32\.(?P<SCALE>\w+) "
+    r"\{(?P<d>[^}]*)\}, \{(?P<a>[^}]*)\}, \{(?P<b>[^}]*)\}, \{(?P<c>[^}]*)\}, (?:(?P<metadata>[%\w]+), 0, )?"
+    r"\{(?P<a_scales>[^}]*)\}, \{0, 0\}, \{(?P<b_scales>[^}]*)\}, \{0, 0\};"
 )
 _HEADER_END = ".address_size 64"
 
@@ -27,22 +28,29 @@ def _model_ptx(*macros):
 
 
 def _call(mma):
-    inputs = re.findall(r"[%\w-]+", mma["inputs"] + mma["last"])
+    b, metadata = (mma["b"], mma["metadata"]) if mma["sparse"] else (mma["b"] + ", 0, 0", "0")
+    inputs = ", ".join((mma["a"], b, mma["c"], metadata, mma["a_scales"], mma["b_scales"])).split(", ")
     lines = [f".param .b32 in{i}; st.param.b32 [in{i}], {value};" for i, value in enumerate(inputs)]
-    lines += [".param .align 16 .b8 d[16];", f"call (d), model_mma, ({', '.join(f'in{i}' for i in range(12))});"]
+    lines += [".param .align 16 .b8 d[16];", f"call (d), model_mma, ({', '.join(f'in{i}' for i in range(15))});"]
     lines += [f"ld.param.b32 {register}, [d+{4 * i}];" for i, register in enumerate(mma["d"].split(", "))]
     return "\n".join(["{", *lines, "}"])
 
 
-def retarget(ptx, swapped=False):
+def _form(mma, swapped):
+    sparse = bool(mma["sparse"])
+    flags = {"SPARSE": sparse, "PACKED": int(mma["k"]) == 64 << sparse}
+    flags |= {f"SWAPPED_{name.upper()}": swapped == name for name in ("scales", "metadata")}
+    types = (f"{name}={mma[name]}" for name in ("A", "B", "SCALE", "SCALES"))
+    return (*types, *(f"{name}={int(value)}" for name, value in flags.items()))
+
+
+def retarget(ptx, swapped=None):
+    """`swapped` names a control that must fail: "scales" or "metadata"."""
     ptx = re.sub(r"\.version \S+\s+\.target \w+", ".version 8.7\n.target sm_90a", ptx.rstrip("\0"))
     ptx = re.sub(r"setmaxnreg[^;]*;", "", ptx)  # which cannot stand beside calls
     # Triton's ptxas can turn `cp.async` with a cache hint into an illegal instruction; the DSL's own does not.
     ptx = re.sub(r"(cp\.async\.cg\.shared\.global)\.L2::cache_hint ([^;]*), %\w+;", r"\1 \2;", ptx)
-    forms = {
-        (*(f"{name}={mma[name]}" for name in ("A", "B", "SCALE", "SCALES")), f"PACKED={int(mma['k'] == '64')}")
-        for mma in _SCALED_MMA.finditer(ptx)
-    }
+    forms = {_form(mma, swapped) for mma in _SCALED_MMA.finditer(ptx)}
     assert len(forms) <= 1
-    model = "".join(_model_ptx(*form, f"SWAPPED={int(swapped)}") for form in forms)
+    model = "".join(_model_ptx(*form) for form in forms)
     return _SCALED_MMA.sub(_call, ptx).replace(_HEADER_END, f"{_HEADER_END}\n{model}", 1)

@@ -78,7 +78,7 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
     (kernel, arch), split_k, weight = kernel_of(problem, plan), Tiling.of(plan.config).split_k, problem.weight
     function, current_stream = cache.load(kernel, arch), torch._C._cuda_getCurrentRawStream
     work = (split_k, planner.grid(problem, kernel, split_k), planner.prefetch_tiles(problem, kernel, split_k))
-    sizes = (problem.m, weight.n, weight.k, record_tiles(weight), *work)
+    sizes = (weight.experts or 0, problem.m, weight.n, weight.k, record_tiles(weight), *work)
     out_size, device = problem.out_dtype.itemsize, problem.target.index
     has_partials = isinstance(kernel, WarpTiled) and kernel.split
     partials_shape = (split_k, problem.m, round_up(weight.n, PARTIAL_FEATURES))
@@ -110,6 +110,7 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
             out.data_ptr(),
             out_size * out_stride,
             0 if partials is None else partials.data_ptr(),
+            0 if ends is None else ends.data_ptr(),
             *sizes,
             current_stream(device),
         )

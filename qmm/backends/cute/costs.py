@@ -13,6 +13,7 @@ from qmm.layouts.groups import TILE_K, Encoding
 
 # A cluster cannot span two of a card's groups of SMs. These sizes give the counts of clusters that an H100 holds.
 _SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
+_SPARSE = 0.65  # of a dense MMA's time; it reads twice the tokens, so shared memory limits it
 
 
 class Workload(NamedTuple):
@@ -62,7 +63,7 @@ def decode_instructions(encoding: Encoding, narrow: bool) -> float:
         fragment += 25 * (kind.rounded_to is not None) + 10 * (encoding.offset_dtype is not None)
     else:
         fragment = 13 if kind.element.bits == 4 else 16
-    return 8 * fragment + 4 * encoding.groups_per_tile
+    return 4 * encoding.chunks * fragment + 4 * encoding.groups_per_tile
 
 
 def _clusters(processors: int, size: int, resident: int) -> int:
@@ -74,7 +75,7 @@ def _clusters(processors: int, size: int, resident: int) -> int:
 
 def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
     processors, wgmma = problem.target.processors, isinstance(kernel, Wgmma)
-    tiles = ceil_div(problem.m, kernel.tile_m) * ceil_div(problem.weight.n, kernel.tile_n)
+    tiles = problem.token_tiles(kernel.tile_m) * ceil_div(problem.weight.n, kernel.tile_n)
     resident = min(kernel.fitting, 3) if kernel.warps == 4 and kernel.tile_m <= 64 else min(kernel.resident, 2)
     if split_k == 1:
         load = ceil_div(tiles, processors)
@@ -92,13 +93,19 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
     tile = kernel.tile_m * kernel.tile_n / 1000
     promoted = isinstance(kernel, Wgmma) and kernel.promotes
     return Workload(
-        tensor=units * max(kernel.tile_m, 8) * (2 if kernel.narrow else 4 if wgmma else 6),
+        tensor=units * max(kernel.tile_m, 8) * (2 if kernel.narrow else 4 if wgmma else 6) * _SPARSE**kernel.sparse,
         decode=units * decode_instructions(kernel.encoding, kernel.narrow),
         promote=units * kernel.tile_m * promoted * (1 if problem.act_group is None else 2),
         steps=load * k_tiles * (kernel.warps if wgmma else 1) / 4 / 1000,
         steps_alone=load * k_tiles / 1000 * (together * kernel.warps == 4) * (1 if wgmma else kernel.strips / 4),
         tile_megabytes=load * k_tiles * kernel.stage_bytes / 1e6,
-        weight_megabytes=problem.weight.n / kernel.tile_n * problem.weight.k / TILE_K * weight_stage / 1e6,
+        weight_megabytes=problem.token_tiles(problem.m)
+        * problem.weight.n
+        / kernel.tile_n
+        * problem.weight.k
+        / TILE_K
+        * weight_stage
+        / 1e6,
         weight_share=load * k_tiles * weight_stage / in_flight,
         waves=ceil_div(load, resident),
         outputs=load * tile / split_k,

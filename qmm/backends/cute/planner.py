@@ -16,16 +16,21 @@ from qmm.layouts.groups import TILE_K
 _PREFETCH_BYTES = 4 << 20  # what an H100's memory delivers in the gap between two kernels; more slows the one before
 _MMA_TILES = ((16, 8), (32, 8), (32, 4), (48, 8), (64, 8))  # features, warps
 _WGMMA_TILES = ((64, 4), (128, 8), (192, 12), (256, 8))
+_EXPERT_TILES = (8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 
 
-def _token_tiles(m: int, everything: bool) -> list[int]:
+def _token_tiles(problem: Problem, everything: bool) -> list[int]:
+    m = problem.m
+    if problem.grouped:  # experts have uneven rows, which a tile between the powers of two often wastes less on
+        rows = m / (problem.weight.experts or 1)
+        return [size for size in _EXPERT_TILES if everything or min(rows / 3, 96) <= size <= 2 * rows + 16]
     covering = [size for size in (16, 32, 64, 128, 256) if size // 2 < m or size == 16]
     return covering if everything else covering[-3 if m > 64 else -2 if m > 32 else -1 :]
 
 
 def _with_splits(problem: Problem, tiling: Tiling) -> Iterator[Tiling]:
-    tiles = ceil_div(problem.m, tiling.tile_m) * ceil_div(problem.weight.n, tiling.tile_n)
+    tiles = problem.token_tiles(tiling.tile_m) * ceil_div(problem.weight.n, tiling.tile_n)
     for split_k in _SPLITS:
         if split_k == 1 or tiles * split_k <= 3 * problem.target.processors:
             yield dataclasses.replace(tiling, split_k=split_k)
@@ -34,18 +39,20 @@ def _with_splits(problem: Problem, tiling: Tiling) -> Iterator[Tiling]:
 def _candidates(problem: Problem, kernel: str, everything: bool) -> Iterator[Tiling]:
     """Leaves out what is never the fastest, unless `everything` is wanted to complete a caller's config."""
     m = problem.m
+    if problem.grouped:  # room for an expert with several times its share
+        m = next((size for size in (2, 8, 16) if 4 * m <= size * (problem.weight.experts or 1)), m)
     if kernel == "mma" and (m <= 16 or everything):
         for tile_n, warps in _MMA_TILES:
             yield Tiling("mma", min(m, 16), tile_n, TILE_K, warps, 3 if tile_n <= 32 and warps == 8 else BESIDE_ANOTHER)
         yield Tiling("mma", min(m, 16), 32, TILE_K, 8, 2)
     elif kernel == "wgmma":
-        for tile_m, (tile_n, warps) in itertools.product(_token_tiles(m, everything), _WGMMA_TILES):
+        for tile_m, (tile_n, warps) in itertools.product(_token_tiles(problem, everything), _WGMMA_TILES):
             if (tile_m, warps) != (256, 4) or everything:
                 for stages in (BESIDE_ANOTHER, 0):
                     yield from _with_splits(problem, Tiling("wgmma", tile_m, tile_n, TILE_K, warps, stages))
     elif kernel != "mma":
         for tiling in tilings.space(kernel):
-            if everything or tiling.tile_m in _token_tiles(m, False):
+            if everything or tiling.tile_m in _token_tiles(problem, False):
                 yield from _with_splits(problem, tiling)
 
 
@@ -79,7 +86,7 @@ def supported(problem: Problem) -> list[Tiling]:
 
 
 def grid(problem: Problem, kernel: Variant, split_k: int) -> int:
-    jobs = ceil_div(problem.m, kernel.tile_m) * ceil_div(problem.weight.n, kernel.tile_n) * split_k
+    jobs = problem.most_token_tiles(kernel.tile_m) * ceil_div(problem.weight.n, kernel.tile_n) * split_k
     persistent = isinstance(kernel, BlockScaled) or (isinstance(kernel, Wgmma) and not kernel.split)
     return min(jobs, problem.target.processors * kernel.resident) if persistent else jobs
 

@@ -68,10 +68,36 @@ def _check_sm120_pair(problem: Problem) -> None:
         )
 
 
+def _sparse_kernels(problem: Problem) -> tuple[str, ...]:
+    encoding, weight, capability = problem.encoding, problem.weight, problem.target.capability
+    kind, act = weight.kind, FORMATS.get(str(problem.act))
+    plain_fp8 = kind.name == problem.act == "fp8"
+    if capability == 90 and act is None and kind.element.is_integer and encoding.group >= 32:
+        return ("mma", "wgmma")
+    if capability == 90 and plain_fp8 and encoding.group == TILE_K:
+        return ("wgmma",)
+    if capability >= 120 and act is not None:
+        scaled = is_block_scaled_pair(kind, act) and kind.sparse_unit == act.sparse_unit
+        if (scaled and problem.act_group == weight.group_size) or (
+            plain_fp8 and encoding.scale_dtype is None and problem.act_group is None
+        ):
+            return ("blockscaled",)
+    served = {
+        90: "int4 or int8 in groups that are multiples of 32 with 16-bit activations, and fp8 with act='fp8'",
+        120: "nvfp4 with nvfp4, mxfp4 with mxfp4, MXFP6 or MXFP8 with either, and fp8 by channel with act='fp8'",
+    }.get(min(capability, 120), "none")
+    raise UnsupportedError(
+        f"the sparse weights on {problem.target.arch} are {served}, "
+        f"got {weight.format} with group_size={weight.group_size!r} and act={problem.act or 'none'!r}"
+    )
+
+
 def kernels(problem: Problem) -> tuple[str, ...]:
     """Those that can serve a problem; if none can, the reason is raised."""
     require_kernel_input(problem)
     capability = problem.target.capability
+    if problem.weight.sparse:
+        return _sparse_kernels(problem)
     if problem.act is None:
         return ("mma", "multistage", "wgmma") if capability == 90 else ("mma", "multistage")
     if capability == 90:
@@ -91,12 +117,13 @@ def variant(problem: Problem, tiling: Tiling) -> Variant:
     types = (problem.encoding, problem.act or dtype_name(problem.dtype), dtype_name(problem.out_dtype))
     shape = (tiling.tile_m, tiling.tile_n, tiling.tile_k, tiling.warps, tiling.stages)
     if tiling.kernel == "mma":
-        return Mma(*types, *shape)
+        return Mma(*types, *shape, stacked=problem.grouped)
     if tiling.kernel == "multistage":
-        return Multistage(*types, *shape, tiling.split_k > 1)
+        return Multistage(*types, *shape, tiling.split_k > 1, stacked=problem.grouped)
     grouped = problem.act_group is not None and FORMATS[str(problem.act)].scale == "float"
     kind = Wgmma if tiling.kernel == "wgmma" else BlockScaled
-    return kind(*types, *shape, tiling.split_k > 1, grouped, grouped and problem.spec.group_size == BLOCK)
+    block_scales = grouped and problem.spec.group_size == BLOCK
+    return kind(*types, *shape, tiling.split_k > 1, grouped, block_scales, stacked=problem.grouped)
 
 
 def _check_sizes(problem: Problem, tiling: Tiling) -> None:
@@ -118,6 +145,15 @@ def _check_sizes(problem: Problem, tiling: Tiling) -> None:
         require(tiling, "warps", (8,) if tiling.tile_m * tiling.tile_n >= 8192 else (4,), " with this tile")
     most_parts = min(most_parts, {"mma": 1, "wgmma": LARGEST_CLUSTER}.get(tiling.kernel, MOST_PARTS))
     require(tiling, "split_k", range(1, most_parts + 1), f" with K={problem.weight.k}")
+    if problem.weight.sparse:
+        require(tiling, "tile_k", (128, 256), " with a sparse weight")
+    if problem.grouped:
+        if tiling.kernel != "wgmma":
+            require(tiling, "split_k", (1,), " with a stack of experts")
+        # Ends that go back and forth could give every expert every row.
+        tiles = ceil_div(problem.m, tiling.tile_m) * ceil_div(problem.weight.n, tiling.tile_n)
+        if max(tiles, problem.weight.n) * (experts := problem.weight.experts or 1) >= 2**31:
+            raise UnsupportedError(f"E times N, and times the tiles of M by N, must be under 2^31, got E={experts}")
 
 
 def half_an_sm(target: Target) -> int:

@@ -28,12 +28,12 @@ def memory_rate(target: Target) -> float:
 def cycles(problem: Problem, kernel: Variant, split_k: int) -> float:
     """Of the busiest SM. Units that work at once add up like a norm."""
     target, (m, n, k) = problem.target, (problem.m, problem.weight.n, problem.weight.k)
-    load = ceil_div(ceil_div(m, kernel.tile_m) * ceil_div(n, kernel.tile_n) * split_k, target.processors)
+    load = ceil_div(problem.token_tiles(kernel.tile_m) * ceil_div(n, kernel.tile_n) * split_k, target.processors)
     fitting = (target.shared_bytes + RESERVED_SHARED_BYTES) // (kernel.shared_bytes + RESERVED_SHARED_BYTES)
     together = min(load, fitting, kernel.resident)
     stages = load * ceil_div(ceil_div(k, kernel.tile_k), split_k)
 
-    mmas = kernel.strips * ceil_div(kernel.tile_m, 8) * kernel.row_bytes // STEP_BYTES
+    mmas = kernel.strips * ceil_div(kernel.tile_m, 8) * kernel.row_bytes // STEP_BYTES // (1 + kernel.sparse)
     decode = kernel.strips * decode_instructions(kernel.encoding, kernel.narrow) * kernel.tile_k / TILE_K
     decode *= (kernel.token_warps if isinstance(kernel, WarpTiled) else 1) * (not kernel.narrow)
     issue = (mmas * _RATES[target.capability][0] + decode) / 4
@@ -43,7 +43,7 @@ def cycles(problem: Problem, kernel: Variant, split_k: int) -> float:
         issue = (issue + reads + 16 * kernel.team_warps) * (1.17 if lone else 1)
         issue *= 1.1 if kernel.stages == 2 else 1  # any late copy then stalls the MMAs
     in_flight = together * (kernel.stages - 1) * (1 if isinstance(kernel, WarpTiled) else kernel.warps)
-    weight_bytes = n / kernel.tile_n * k / kernel.tile_k * kernel.code_bytes
+    weight_bytes = problem.token_tiles(m) * n / kernel.tile_n * k / kernel.tile_k * kernel.code_bytes
     limits = (
         stages * issue,
         stages * kernel.stage_bytes / _L2_BYTES_PER_CYCLE,

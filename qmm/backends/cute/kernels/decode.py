@@ -61,6 +61,12 @@ def load_codes(encoding, address, lane):
     return words
 
 
+def load_metadata(encoding, address, lane):
+    """This lane's words that say which codes of that strip and chunk were kept; a dense weight has none."""
+    nbytes = (encoding.chunk_bytes - encoding.metadata_start) // 32
+    return ptx.load("shared", address + encoding.metadata_start + nbytes * lane, nbytes) if nbytes else []
+
+
 def load_record(encoding, address, lane):
     """This lane's words of each section of the record at a shared address."""
     record = {}
@@ -243,8 +249,8 @@ def _folded(decoder, words, step, record, group):
 
 
 def fragment(decoder, words, record, step, pre):
-    """The four registers of k-step 0..7 of a tile, from the words of its chunk and the two rows' `pre` factors."""
-    group = 16 * step // decoder.encoding.group
+    """The four registers of a tile's k-step, from the words of its chunk and the two rows' `pre` factors."""
+    group = (32 if decoder.encoding.sparse else 16) * step // decoder.encoding.group
     if decoder.folded:
         return _folded(decoder, words, step % 4, record, group)
     return _plain(decoder, words, step % 4, record, group, pre)

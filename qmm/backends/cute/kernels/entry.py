@@ -36,6 +36,8 @@ def qmm(
     out: Int64,
     out_stride: Int64,
     partials: Int64,
+    ends: Int64,
+    experts: Int32,
     m: Int32,
     n: Int32,
     k: Int32,
@@ -46,7 +48,7 @@ def qmm(
     stream: CUstream,
 ):
     tensors = (a, a_stride, token_scales, tile_scales, words, groups, rows, foldable, bias, bias_kind, out, out_stride)
-    operands = Operands(*tensors, partials, m, n, k, record_tiles, split_k, grid, prefetch_tiles)
+    operands = Operands(*tensors, partials, ends, experts, m, n, k, record_tiles, split_k, grid, prefetch_tiles)
     _LAUNCHES[variant.name](operands, variant, stream)
 
 

@@ -11,7 +11,7 @@ from qmm.backends.cute.kernels import ptx
 from qmm.backends.cute.kernels.variants import BIAS_KINDS
 from qmm.layouts.fragments import BLOCK_ROWS
 from qmm.layouts.groups import TILE_K
-from qmm.layouts.rows import PLANES
+from qmm.layouts.rows import GIVEN_PLANE, PLANES
 
 
 class Operands(NamedTuple):
@@ -30,6 +30,8 @@ class Operands(NamedTuple):
     out: Int64
     out_stride: Int64
     partials: Int64
+    ends: Int64
+    experts: Int32
     m: Int32
     n: Int32
     k: Int32
@@ -53,11 +55,23 @@ def record_step(p):
 
 
 def block_codes(p, variant, block):
-    return p.words + Int64(block) * Int64(k_tiles(p)) * (8 * variant.encoding.chunk_bytes)
+    return p.words + Int64(block) * Int64(k_tiles(p)) * variant.encoding.tile_bytes
 
 
 def block_records(p, variant, block):
     return p.groups + Int64(block) * Int64(p.record_tiles) * (4 * variant.encoding.record_bytes)
+
+
+def of_expert(p, variant, expert, stop):
+    """The operands with one expert's weight, and with M at the end of its rows."""
+    block, bias_size = expert * row_blocks(p), cutlass.select_(p.bias_kind == BIAS_KINDS["float32"], Int32(4), Int32(2))
+    return p._replace(
+        words=block_codes(p, variant, block),
+        groups=block_records(p, variant, block),
+        rows=p.rows + Int64(block) * ((GIVEN_PLANE + 1) * BLOCK_ROWS * 8),
+        bias=p.bias + Int64(expert * p.n) * Int64(bias_size),
+        m=stop,
+    )
 
 
 def factors_address(p, variant, feature):
@@ -74,6 +88,16 @@ def load_factors(p, variant, feature):
 
 def load_token_scale(p, token):
     return ptx.load("global", p.token_scales + 4 * Int64(cutlass.min(token, p.m - 1)), 4, Float32)[0]
+
+
+def float_scales(p, k_tile):
+    """The address of every token's float scale for a K tile."""
+    return p.tile_scales + 4 * Int64(k_tile) * Int64((p.m + 3) & -4)
+
+
+def float_scale_bytes(p, variant, token):
+    """Of those, what the tile that starts at `token` has."""
+    return 4 * cutlass.min(((p.m + 3) & -4) - token, variant.tile_m)
 
 
 def load_foldable(p):
@@ -104,18 +128,18 @@ def finish_quad(sums, post, bias, token_scales=None):
     return [x * post[i // 2] + bias[i // 2] for i, x in enumerate(sums)]
 
 
-def _size(dtype):
+def size_of(dtype):
     return 4 if dtype == "float32" else 2
 
 
 def can_store(p, dtype, count):
     """Whether `count` neighbouring features make one aligned store."""
-    return (Int32(p.out | p.out_stride) & (count * _size(dtype) - 1)) | (p.n & (count - 1)) == 0
+    return (Int32(p.out | p.out_stride) & (count * size_of(dtype) - 1)) | (p.n & (count - 1)) == 0
 
 
 def store_quads_as(p, dtype, token, feature, quads, paired, stride=8):
     """Store quads of one pair of features, for tokens that go up by `stride`."""
-    size = _size(dtype)
+    size = size_of(dtype)
     first = p.out + Int64(token) * p.out_stride + Int64(feature) * size
     tokens_left = [cutlass.select_(feature + i < p.n, p.m - token, Int32(0)) for i in range(2)]
     addresses = [first, first + p.out_stride]

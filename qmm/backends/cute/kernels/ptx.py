@@ -1,13 +1,16 @@
 """Single PTX instructions. Shared addresses are Int32, global ones Int64, and two 16-bit floats an Int32."""
 
+import itertools
 import re
 
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
 from cutlass._mlir.dialects import llvm
 from cutlass.cutlass_dsl import CuTeDSL
 
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
 _PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
+_MMA_TYPES = {"bfloat16": "bf16", "float16": "f16", "fp8": "e4m3"}
+_SWIZZLED_128 = 1 << 30 | 1024 >> 4  # a matrix descriptor's high word: the swizzle, and the bytes of eight rows
 
 
 def capability():
@@ -21,19 +24,24 @@ def word(value):
     return Int32(value - (value >> 31 << 32) if isinstance(value, int) and value > 0 else value)
 
 
-def asm(text, *inputs, returns=(), pure=False, when=None):
-    """`$n` counts the results, then the inputs. Unless `pure`, instructions keep their order."""
+def asm(text, *inputs, returns=(), updates=(), pure=False, when=None):
+    """`$n` counts the results, then the inputs. Unless `pure`, instructions keep their order.
+
+    `updates` takes the place of `returns` for values that are changed in their registers.
+    """
+    returns = returns or [type(x) for x in updates]
     inputs = [word(x) if isinstance(x, int) else Float32(x) if isinstance(x, float) else x for x in inputs]
     if when is not None:
-        guarded = re.sub(r"(^|; )(?=(st|cp|bar|mbarrier)\.)", r"\1@on ", text)
+        guarded = re.sub(r"(^|; )(?=(st|cp|bar|mbarrier)\.|exit)", r"\1@on ", text)
         text = f"{{ .reg .pred on; setp.ne.b32 on, ${len(returns) + len(inputs)}, 0; {guarded} }}"
         inputs.append(Int32(Boolean(when)))
     # A result that is written before all inputs are read must not share a register with one.
     constraints = [f"=&{_CONSTRAINTS[kind]}" for kind in returns] + [_CONSTRAINTS[type(x)] for x in inputs]
+    constraints += map(str, range(len(updates)))
     types = [kind.mlir_type for kind in returns]
     result = llvm.inline_asm(
         llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None,
-        [x.ir_value() for x in inputs],
+        [x.ir_value() for x in (*inputs, *updates)],
         text,
         ",".join(constraints if pure else [*constraints, "~{memory}"]),
         has_side_effects=not pure,
@@ -55,6 +63,16 @@ def _vector(first, count):
 
 def address(pointer):
     return Int32(pointer.toint())
+
+
+def divide(x, y):
+    """Quotient and remainder, where nothing is negative. Python's rounding down would cost several instructions."""
+    quotient = Int32(Uint32(x) // Uint32(y))
+    return quotient, x - quotient * y
+
+
+def ceil_div(x, y):
+    return divide(x + (y - 1), y)[0]
 
 
 def shift_right(x, bits):
@@ -136,6 +154,18 @@ def pinned(x):
     return asm("mov.b32 $0, $1;", x, returns=[Int32])[0]
 
 
+def shuffle_up(x, distance):
+    return asm(f"shfl.sync.up.b32 $0, $1, {distance}, 0, -1;", x, returns=[Int32])[0]
+
+
+def warp_max(x):
+    return asm("redux.sync.max.s32 $0, $1, -1;", x, returns=[Int32])[0]
+
+
+def exit_if(condition):
+    asm("exit;", when=condition)
+
+
 def load(space, address, nbytes, kind=Int32):
     """A list of 32-bit values; two bytes come as the low half of one."""
     if nbytes == 2:
@@ -159,18 +189,44 @@ def load_matrices(address):
     return asm("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", address, returns=[Int32] * 4)
 
 
-def mma(dtype, sums, fragment, tokens):
-    kind = _PAIR_TYPES[dtype].removesuffix("x2")
-    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
-    return asm(text, *fragment, *tokens, *sums, returns=[Float32] * 4)
+def _warp_mma(form, sums, fragment, tokens, metadata, selector, scales=()):
+    """`metadata` is None unless the fragment is sparse."""
+    names = (f"${i}" for i in itertools.count())
+    vectors = [f"{{{', '.join(next(names) for _ in values)}}}" for values in (sums, fragment, tokens, sums)]
+    sparse = [] if metadata is None else [metadata]
+    vectors += [f"{next(names)}, {selector}" for _ in sparse] + [f"{{{next(names)}}}, {{0, 0}}" for _ in scales]
+    text = f"mma{'.sp::ordered_metadata' * len(sparse)}.sync.aligned.{form} {', '.join(vectors)};"
+    return asm(text, *fragment, *tokens, *sums, *sparse, *scales, returns=[Float32] * 4)
 
 
-def scaled_mma(form, sums, fragment, tokens, weight_scales, token_scales):
+def mma(dtype, sums, fragment, tokens, metadata=None, selector=0):
+    kind = _MMA_TYPES[dtype]
+    form = f"m16n8k{8 * len(tokens)}.row.col.f32.{kind}.{kind}.f32"
+    return _warp_mma(form, sums, fragment, tokens, metadata, selector)
+
+
+def scaled_mma(form, sums, fragment, tokens, metadata, weight_scales, token_scales):
     """`form` is the instruction's shape, kind and types. Each scale word starts with the scales that it uses."""
-    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}, {$14}, {0, 0}, {$15}, {0, 0}"
-    text = f"mma.sync.aligned.{form} {operands};"
-    return asm(text, *fragment, *tokens, *sums, weight_scales, token_scales, returns=[Float32] * 4)
+    return _warp_mma(form, sums, fragment, tokens, metadata, 0, (weight_scales, token_scales))
+
+
+def sparse_wgmma(dtype, sums, fragment, tokens, metadata, selector, accumulate):
+    """`tokens` is a shared address over 16, of swizzled rows of 128 bytes. The results are ready once `settled`."""
+    kind, count, narrow = _MMA_TYPES[dtype], len(sums), dtype == "fp8"
+    start, meta, keep = (f"${count + 4 + i}" for i in range(3))
+    text = (
+        f"{{ .reg .pred keep; .reg .b64 tokens; setp.ne.b32 keep, {keep}, 0;"
+        f" mov.b64 tokens, {{{start}, {_SWIZZLED_128:#x}}};"
+        f" wgmma.mma_async.sp.sync.aligned.m64n{2 * count}k{64 if narrow else 32}.f32.{kind}.{kind}"
+        f" {_vector(0, count)[1]}, {_vector(count, 4)[1]}, tokens, {meta}, {selector}, keep,"
+        f" 1, 1{', 0' * (not narrow)}; }}"
+    )
+    return asm(text, *fragment, tokens, metadata, Int32(accumulate), updates=sums)
+
+
+def settled(sums):
+    """Keep the compiler from reading the results of `sparse_wgmma` before the wait that precedes this."""
+    return asm("", updates=sums)
 
 
 def cache_policy(read_once):
@@ -189,6 +245,15 @@ def copy_16(target, source, policy, when=None):
 
 def copy_16_or_zeros(target, source, present, when):
     asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", target, source, Int32(present) * 16, when=when)
+
+
+def copy_4(target, source, when=None):
+    asm("cp.async.ca.shared.global [$0], [$1], 4;", target, source, when=when)
+
+
+def arrive_after_copies(barrier):
+    """Once this thread's `cp.async`s have landed."""
+    asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier)
 
 
 def copy_bulk(target, source, nbytes, barrier, policy):

@@ -1,10 +1,10 @@
 """The compile-time choices of each kernel, and the shared memory and registers that follow from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from qmm.formats import FORMATS, ceil_div, round_up
-from qmm.layouts.fragments import BLOCK_ROWS, CHUNK_K, STRIP_ROWS
+from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
 from qmm.layouts.groups import TILE_K, Encoding
 
 QUAD_BYTES = 32 * 16  # a warp's fp32 sums for 16 features and 8 tokens
@@ -32,6 +32,7 @@ class Variant:
     tile_k: int
     warps: int  # that multiply
     stages: int
+    stacked: bool = field(default=False, kw_only=True)  # the weight is a stack of experts
 
     @property
     def strips(self) -> int:
@@ -61,6 +62,10 @@ class Variant:
         return 4 if self.encoding.kind.element.bits == 4 and not self.encoding.block_scaled else 8
 
     @property
+    def sparse(self) -> bool:
+        return self.encoding.sparse
+
+    @property
     def row_bytes(self) -> int:
         """Of one token in one stage."""
         return self.tile_k * self.operand_bits // 8
@@ -72,7 +77,7 @@ class Variant:
 
     @property
     def code_bytes(self) -> int:
-        return self.strips * self.tile_k // CHUNK_K * self.encoding.chunk_bytes
+        return self.strips * self.tile_k * self.encoding.chunks // TILE_K * self.encoding.chunk_bytes
 
     @property
     def record_bytes(self) -> int:
@@ -173,6 +178,11 @@ class Wgmma(Variant):
         return super().stage_bytes + self.token_scale_bytes
 
     @property
+    def gathers_scales(self) -> bool:
+        """An expert's rows start anywhere, so the producer's lanes fetch their scales a word each."""
+        return self.stacked and self.grouped_tokens
+
+    @property
     def quads(self) -> int:
         return self.strips * self.tile_m // 8
 
@@ -219,12 +229,17 @@ class Wgmma(Variant):
 
     @property
     def producer_registers(self) -> int:
-        return {2: 24, 3: 32, 4: 40}[self.blocks]
+        return {2: 40 if self.stacked else 24, 3: 32, 4: 40}[self.blocks]
+
+    @property
+    def steps(self) -> int:
+        """The MMAs along a K tile."""
+        return self.row_bytes // STEP_BYTES // (1 + self.sparse)
 
     @property
     def batch(self) -> int:
         """The k-steps decoded between waits: as many as there are registers for."""
-        most = 2 if self.narrow else 4
+        most = self.steps // 2
         return next((batch for batch in (most, 2) if self.registers(batch) <= self.register_budget), 1)
 
 
@@ -338,6 +353,11 @@ class BlockScaled(WarpTiled):
         return 8 * STEP_BYTES // self.operand_bits
 
     @property
+    def mma_k(self) -> int:
+        """A sparse MMA spans two steps, and each of those takes half of the warp's tokens through it."""
+        return self.step_k * (1 + self.sparse)
+
+    @property
     def steps_per_stage(self) -> int:
         return self.tile_k // self.step_k
 
@@ -348,13 +368,18 @@ class BlockScaled(WarpTiled):
 
     @property
     def scale_k(self) -> int:
-        return 16 if self.scale == "e4m3" else 32
+        return (16 if self.scale == "e4m3" else 32) * (1 + self.sparse)
+
+    @property
+    def word_k(self) -> int:
+        """The columns that one word of scales covers."""
+        return min(4 * self.scale_k, TILE_K)
 
     @property
     def instruction(self) -> str:
         kind = "mxf8f6f4" if self.operand_bits == 8 else "mxf4nvf4" if self.scale == "e4m3" else "mxf4"
         types = f"f32.{self.encoding.kind.element.name}.{FORMATS[self.operand].element.name}.f32.u{self.scale}"
-        return f"m16n8k{self.step_k}.row.col.kind::{kind}.block_scale.scale_vec::{self.step_k // self.scale_k}X.{types}"
+        return f"m16n8k{self.mma_k}.row.col.kind::{kind}.block_scale.scale_vec::{self.mma_k // self.scale_k}X.{types}"
 
     @property
     def promotes(self) -> bool:
@@ -364,7 +389,7 @@ class BlockScaled(WarpTiled):
     @property
     def scale_tile_bytes(self) -> int:
         """The one-byte scales of 128 tokens in one K tile."""
-        return 0 if FORMATS[self.operand].scale == "float" else 128 * TILE_K // self.scale_k
+        return 0 if FORMATS[self.operand].scale == "float" else 512 * TILE_K // self.word_k
 
     @property
     def token_scale_bytes(self) -> int:
@@ -406,4 +431,15 @@ class BlockScaled(WarpTiled):
 
     @property
     def register_budget(self) -> int:
-        return 240 if self.donates_registers else _register_share(self.resident, self.warps + 1)
+        if self.donates_registers:
+            return 252 - self.producer_registers // 2
+        return _register_share(self.resident, self.warps + 1)
+
+    @property
+    def producer_registers(self) -> int:
+        return 40 if self.stacked else 24
+
+    @property
+    def gathers_scales(self) -> bool:
+        """An expert's rows start anywhere, so the producer's lanes fetch their scales a word each."""
+        return self.stacked and self.token_scale_bytes > 0

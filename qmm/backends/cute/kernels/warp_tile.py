@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr
 
 from qmm.backends.cute.kernels import operands, partial_sums, ptx, tiles
 from qmm.backends.cute.kernels.variants import STEP_BYTES
@@ -26,6 +26,7 @@ class Job(NamedTuple):
 
     token: Int32
     block: Int32
+    alone: Boolean
     part: Int32
     start: Int32
     stop: Int32
@@ -36,15 +37,28 @@ def place_warp(v, index, lane):
 
 
 def job_count(p, v):
-    return tiles.count(p, v) * (p.split_k if v.split else 1)
+    return tiles.count(p, v) * parts(p, v)
+
+
+def parts(p, v):
+    return p.split_k if v.split else 1
+
+
+def span(p, v, index):
+    """A job's part of its tile, and its first and last rounds."""
+    part = ptx.divide(index, parts(p, v))[1]
+    return part, *tiles.share(ptx.ceil_div(p.k, v.round_k), part, parts(p, v))
 
 
 def locate_job(p, v, index):
-    rounds = (p.k + (v.round_k - 1)) // v.round_k
-    part, tile = (index % p.split_k, index // p.split_k) if v.split else (Int32(0), index)
-    span = (part * rounds // p.split_k, (part + 1) * rounds // p.split_k) if v.split else (Int32(0), rounds)
-    tile = tiles.locate(p, v, tile)
-    return Job(tile.token_tile * v.tile_m, tile.block, part, *span)
+    """The operands as a job sees them, and the job."""
+    own, tile = tiles.locate(p, v, ptx.divide(index, parts(p, v))[0])
+    return own, Job(tile.token, tile.block, tile.alone, *span(p, v, index))
+
+
+def claim_job(p, v, thread):
+    own, tile = tiles.claim(p, v, thread, parts(p, v))
+    return own, Job(tile.token, tile.block, tile.alone, *span(p, v, cute.arch.block_idx()[0]))
 
 
 def strip_place(v, warp, strip, stage_bytes, strip_bytes):
@@ -69,9 +83,23 @@ def load_tokens(v, warp, base, step):
     return octets
 
 
+def load_sparse_tokens(v, warp, base, step):
+    """Four registers for each of half the octets: the first half at an even k-step, and the rest at the next."""
+    panel, column = divmod(STEP_BYTES * (step & -2), v.panel_bytes)
+    first = base + swizzled(v, (warp.token + (warp.lane & 7)) * v.panel_bytes + column + 16 * (warp.lane >> 3))
+    rows = [panel * v.tile_m + octet * v.octet_stride for octet in step_octets(v, step)]
+    return [ptx.load_matrices(first + row * v.panel_bytes) for row in rows]
+
+
+def step_octets(v, step):
+    half = v.warp_octets // 2
+    return range(step % 2 * half, (step % 2 + 1) * half) if v.sparse else range(v.warp_octets)
+
+
 def new_sums(v):
     sums = cute.make_rmem_tensor((4, v.warp_strips, v.warp_octets), Float32)
-    sums.fill(0.0)
+    for i in range(cute.size(sums)):  # `fill` would make them 64-bit pairs, which ptxas copies around a sparse MMA
+        sums[i] = Float32(0.0)
     return sums
 
 

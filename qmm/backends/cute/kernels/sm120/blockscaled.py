@@ -12,10 +12,8 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, const_expr
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from qmm.backends.cute.kernels import partial_sums, ptx, warp_tile
+from qmm.backends.cute.kernels import experts, partial_sums, ptx, warp_tile
 from qmm.backends.cute.kernels.sm120 import multiply, stages
-
-_PRODUCER_REGISTERS = 24
 
 
 def _round(v, warp, job, at, held, sums, at_end=None):
@@ -34,26 +32,26 @@ def _round(v, warp, job, at, held, sums, at_end=None):
     return at, held
 
 
-def _end_turn(p, v, team, index):
+def _end_turn(v, team, has_next):
     if v.teams > 1:
-        ptx.pass_turn(team, index + p.grid < warp_tile.job_count(p, v))
+        ptx.pass_turn(team, has_next)
 
 
 @cute.jit
-def _consume(p, v: Constexpr, team, warp):
-    at, first = stages.start(phase=0), cute.arch.block_idx()[0]
-    for index in cutlass.range(first + team * p.grid, warp_tile.job_count(p, v), v.teams * p.grid, unroll=1):
-        job, sums = warp_tile.locate_job(p, v, index), warp_tile.new_sums(v)
+def _consume(whole, v: Constexpr, team, warp):
+    at, first, jobs = stages.start(phase=0), cute.arch.block_idx()[0], warp_tile.job_count(whole, v)
+    for index in cutlass.range(first + team * whole.grid, jobs, v.teams * whole.grid, unroll=1):
+        (p, job), sums = warp_tile.locate_job(whole, v, index), warp_tile.new_sums(v)
         ends = warp_tile.load_ends(p, v, warp, job) if const_expr(v.loads_ends_first) else None
         if const_expr(v.teams > 1):
             if index > first:
-                at = stages.skip(v, at, warp_tile.locate_job(p, v, index - p.grid))
+                at = stages.skip(v, at, *warp_tile.span(p, v, index - p.grid)[1:])
                 ptx.wait_for_turn(team)
         cute.arch.mbarrier_wait(stages.full(v, at.stage), at.phase)
         held = multiply.load(v, warp, job, at.stage, 0, None)
         for _ in cutlass.range(job.start, job.stop - 1, unroll=1):
             at, held = _round(v, warp, job, at, held, sums)
-        at = _round(v, warp, job, at, held, sums, functools.partial(_end_turn, p, v, team, index))[0]
+        at = _round(v, warp, job, at, held, sums, functools.partial(_end_turn, v, team, index + p.grid < jobs))[0]
         warp_tile.finish(
             p, v, warp, job, sums, ends if const_expr(v.loads_ends_first) else warp_tile.load_ends(p, v, warp, job)
         )
@@ -67,9 +65,12 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
         cpasync.prefetch_descriptor(tma)
         with cute.arch.elect_one():
             for i in cutlass.range_constexpr(v.stages):
-                cute.arch.mbarrier_init(stages.full(v, stages.first_stage() + i * v.slot_bytes), 1)
+                cute.arch.mbarrier_init(
+                    stages.full(v, stages.first_stage() + i * v.slot_bytes), 1 + 32 * v.gathers_scales
+                )
                 cute.arch.mbarrier_init(stages.empty(v, stages.first_stage() + i * v.slot_bytes), 32 * v.team_warps)
-            stages.prefetch(p, v, warp_tile.locate_job(p, v, cute.arch.block_idx()[0]))
+            if const_expr(not v.stacked):
+                stages.prefetch(p, v, warp_tile.locate_job(p, v, cute.arch.block_idx()[0])[1])
         cute.arch.mbarrier_init_fence()
     cute.arch.barrier()
     ptx.wait_for_previous_kernel()
@@ -77,7 +78,7 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
 
     if index >= v.warps:
         if const_expr(v.donates_registers):
-            cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
+            cute.arch.setmaxregister_decrease(v.producer_registers)
         if index == v.warps:
             stages.produce(p, v, tma, mA, layout)
     else:
@@ -85,6 +86,8 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
             cute.arch.setmaxregister_increase(v.register_budget)
         team = index >> 2 if const_expr(v.teams > 1) else Int32(0)
         _consume(p, v, team, warp_tile.place_warp(v, index & (v.team_warps - 1), thread & 31))
+        if const_expr(v.stacked):
+            experts.clear_unrouted(p, v, thread)
 
 
 @cute.jit

@@ -18,7 +18,7 @@ _ONE = {"e4m3": 0x38, "e8m0": 127}
 
 
 class Fragments(NamedTuple):
-    codes: list  # for each strip
+    codes: list  # for each strip, with any metadata last
     weight_scales: list
     tokens: list  # for each octet
     token_scales: list
@@ -30,7 +30,7 @@ def _is_boxed_fp4(v):
 
 
 def _load_codes(v, warp, stage, column):
-    chunk, step = divmod(column % v.tile_k // v.step_k, CHUNK_K // v.step_k)
+    chunk, step = divmod(column % v.tile_k // v.mma_k, CHUNK_K // v.step_k)
     size, codes = v.encoding.chunk_bytes, []
     for i in range(v.warp_strips):
         place = stages.codes(v, stage) + warp_tile.strip_place(v, warp, i, v.code_bytes, size) + 4 * chunk * size
@@ -40,6 +40,9 @@ def _load_codes(v, warp, stage, column):
             codes.append([ptx.load("shared", place + 8 * warp.lane + (256 * j + 4 * step), 4)[0] for j in range(3)])
         else:
             codes.append(ptx.load("shared", place + 16 * warp.lane + 512 * step, 16))
+        if v.sparse:
+            start = v.encoding.metadata_start
+            codes[-1] += ptx.load("shared", place + (size - start) // 32 * warp.lane + (start + 4 * step), 4)
     return codes
 
 
@@ -53,15 +56,14 @@ def _load_weight_scales(v, warp, stage, column):
     """A word for each strip. The MMA reads one row's from the first lane of each four, and the next from the second."""
     row = 2 * (warp.lane >> 2) + (warp.lane & 1)
     place = v.encoding.groups_per_tile * row + column % TILE_K // v.scale_k
-    return [ptx.load("shared", record + place, 4)[0] for record in _records(v, warp, stage, column)]
+    return [ptx.load("shared", record + place, v.word_k // v.scale_k)[0] for record in _records(v, warp, stage, column)]
 
 
 def _load_token_scales(v, warp, job, stage, column):
     """A word for each octet. In a 128x4 tile, those of tokens 32 apart are neighbours, and come in one load."""
-    token = job.token % SCALE_TILE_TOKENS if v.tile_m < SCALE_TILE_TOKENS else 0
+    token = job.token % SCALE_TILE_TOKENS if v.tile_m < SCALE_TILE_TOKENS and not v.stacked else 0
     token += warp.token + (warp.lane >> 2)
-    first = stages.token_scales(v, stage) + 16 * (token & 31) + 4 * (token >> 5)
-    first += 512 * (column // (4 * v.scale_k))
+    first = stages.token_scales(v, stage) + stages.scale_place(token) + 512 * (column // v.word_k)
     count, words = max(1, min(v.tile_m, SCALE_TILE_TOKENS) // 32), {}
     for i, start in enumerate(range(0, v.tile_m, SCALE_TILE_TOKENS)):
         for row in range(0, min(v.tile_m, 32), v.octet_stride):
@@ -89,13 +91,14 @@ def load(v, warp, job, stage, step, held):
     """`held` is the step before's, or None at the start of a round."""
     column = step * v.step_k
     codes, weight_scales, _, token_scales = held or Fragments([], [], [], [])
-    if column % CHUNK_K == 0 or not _is_boxed_fp4(v):
+    if column % (CHUNK_K if _is_boxed_fp4(v) else v.mma_k) == 0:
         codes = _load_codes(v, warp, stage, column)
-    tokens = warp_tile.load_tokens(v, warp, stage, step % v.steps_per_stage)
+    load_tokens = warp_tile.load_sparse_tokens if v.sparse else warp_tile.load_tokens
+    tokens = load_tokens(v, warp, stage, step % v.steps_per_stage)
     if v.promotes:
         if _ends_k_tile(v, step):
             weight_scales, token_scales = _load_float_scales(v, warp, stage, column)
-    elif v.scale_tile_bytes and column % (4 * v.scale_k) == 0:
+    elif v.scale_tile_bytes and column % v.word_k == 0:
         token_scales = _load_token_scales(v, warp, job, stage, column)
         if v.encoding.scale_dtype is not None:
             weight_scales = _load_weight_scales(v, warp, stage, column)
@@ -107,14 +110,14 @@ def _weights(v, words, step):
     if _is_boxed_fp4(v):
         return [ptx.shift_right(x, 2) & 0x3C * BYTES for x in words[4 * (step % 2) : 4 * (step % 2) + 4]]
     if v.encoding.kind.element.bits != 6:
-        return words
+        return words[:4]
     dealt = ptx.select_bits(0x0F * BYTES, ptx.select_bits(0x03 * BYTES, words[0], words[1] << 2), words[2] << 4)
-    return [x & 0x3F * BYTES for x in (*(ptx.shift_right(x, 2) for x in words), dealt)]
+    return [x & 0x3F * BYTES for x in (*(ptx.shift_right(x, 2) for x in words[:3]), dealt)]
 
 
 def _scale_words(v, held, step):
     """For each strip and each octet, a word that starts with this step's scales."""
-    byte, one = step * v.step_k // v.scale_k % 4, _ONE[v.scale] * BYTES
+    byte, one = step * v.step_k // v.mma_k * v.mma_k % v.word_k // v.scale_k, _ONE[v.scale] * BYTES
     return [
         [ptx.shift_right(x, 8 * byte) for x in words] if words and not v.promotes else [one] * count
         for words, count in ((held.weight_scales, v.warp_strips), (held.token_scales, v.warp_octets))
@@ -132,10 +135,11 @@ def multiply(v, held, step, sums, parts):
     weight_scales, token_scales = _scale_words(v, held, step)
     target, fresh = (parts, step * v.step_k % TILE_K == 0) if v.promotes else (sums, False)
     for strip in range(v.warp_strips):
-        weights = _weights(v, held.codes[strip], step)
-        for octet, tokens in enumerate(held.tokens):
+        weights, metadata = _weights(v, held.codes[strip], step), held.codes[strip][-1] if v.sparse else None
+        for octet, tokens in zip(warp_tile.step_octets(v, step), held.tokens, strict=True):
             quad = [0.0] * 4 if fresh else warp_tile.get_quad(target, strip, octet)
-            quad = ptx.scaled_mma(v.instruction, quad, weights, tokens, weight_scales[strip], token_scales[octet])
+            scales = weight_scales[strip], token_scales[octet]
+            quad = ptx.scaled_mma(v.instruction, quad, weights, tokens, metadata, *scales)
             if v.promotes and _ends_k_tile(v, step):
                 total, rows = warp_tile.get_quad(sums, strip, octet), held.weight_scales[strip]
                 rows = rows[:1] * 2 if v.block_scales else rows

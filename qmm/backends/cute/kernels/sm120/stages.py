@@ -73,9 +73,9 @@ def move_on(v, at, waits):
     return following
 
 
-def skip(v, at, job):
+def skip(v, at, first_round, last_round):
     """Past the stages of the other team's job."""
-    count = (at.stage - at.first) // v.slot_bytes + (job.stop - job.start) * (v.round_k // v.tile_k)
+    count = (at.stage - at.first) // v.slot_bytes + (last_round - first_round) * (v.round_k // v.tile_k)
     return Position(at.first + count % v.stages * v.slot_bytes, at.phase ^ (count // v.stages & 1), at.first)
 
 
@@ -86,7 +86,7 @@ def _blocks(p, v, job):
 
 def prefetch(p, v, job):
     """Pull the first stages of the weight into L2, which is safe even while an earlier kernel still writes it."""
-    first, tile_bytes = job.start * v.k_tiles, 8 * v.encoding.chunk_bytes
+    first, tile_bytes = job.start * v.k_tiles, v.encoding.tile_bytes
     count = cutlass.min(p.prefetch_tiles, cutlass.min(job.stop * v.k_tiles, operands.k_tiles(p)) - first)
     for block in _blocks(p, v, job):
         ptx.prefetch_bulk(
@@ -107,35 +107,65 @@ def _copy_weights(p, v, job, stage, piece, k_tile, chunk, policy):
             ptx.copy_bulk(target, source, record_bytes, barrier, policy)
 
 
-def _float_scale_bytes(p, v, job):
-    return 4 * cutlass.min(((p.m + 3) & -4) - job.token, v.tile_m)
+def _scale_tile(p, v, token, k_tile):
+    """The address of the 128x4 tiles that hold a token's scales for a K tile."""
+    row_tile = Int64(cutlass.min(token, p.m - 1) // SCALE_TILE_TOKENS)
+    return p.tile_scales + (row_tile * Int64(operands.k_tiles(p)) + Int64(k_tile)) * v.scale_tile_bytes
+
+
+def scale_place(token):
+    """Of a token's word in a 128x4 tile."""
+    return 16 * (token & 31) + 4 * (token >> 5 & 3)
 
 
 def _copy_token_scales(p, v, job, stage, piece, k_tile):
-    first, barrier = token_scales(v, stage), ptx.address(full(v, stage))
+    first, barrier, policy = token_scales(v, stage), ptx.address(full(v, stage)), ptx.cache_policy(False)
     if v.grouped_tokens:
-        source = p.tile_scales + 4 * (Int64(k_tile) * Int64((p.m + 3) & -4) + Int64(job.token))
-        ptx.copy_bulk(
-            first + 4 * v.tile_m * piece, source, _float_scale_bytes(p, v, job), barrier, ptx.cache_policy(False)
-        )
+        source, nbytes = operands.float_scales(p, k_tile), operands.float_scale_bytes(p, v, job.token)
+        ptx.copy_bulk(first + 4 * v.tile_m * piece, source + 4 * Int64(job.token), nbytes, barrier, policy)
     elif v.scale_tile_bytes:
         for i, token in enumerate(range(0, v.tile_m, SCALE_TILE_TOKENS)):
-            row_tile = cutlass.min(job.token + token, p.m - 1) // SCALE_TILE_TOKENS
-            source = p.tile_scales + (Int64(row_tile) * Int64(operands.k_tiles(p)) + Int64(k_tile)) * v.scale_tile_bytes
             target = first + (i * v.k_tiles + piece) * v.scale_tile_bytes
-            ptx.copy_bulk(target, source, v.scale_tile_bytes, barrier, ptx.cache_policy(False))
+            ptx.copy_bulk(target, _scale_tile(p, v, job.token + token, k_tile), v.scale_tile_bytes, barrier, policy)
+
+
+def _gather_row(p, v, job, stage, step, row):
+    token, inside = cutlass.min(job.token + row, p.m - 1), row < v.tile_m
+    for piece, k_tile in enumerate(_k_tiles(p, v, step)):
+        if v.grouped_tokens:
+            source = operands.float_scales(p, k_tile) + 4 * Int64(token)
+            ptx.copy_4(token_scales(v, stage) + 4 * (v.tile_m * piece + row), source, inside)
+            continue
+        source = _scale_tile(p, v, token, k_tile) + Int64(scale_place(token))
+        target = token_scales(v, stage) + ((row >> 7) * v.k_tiles + piece) * v.scale_tile_bytes + scale_place(row)
+        for start in range(0, v.scale_tile_bytes, 512):
+            ptx.copy_4(target + start, source + start, inside)
+
+
+@cute.jit
+def _gather_token_scales(p, v: Constexpr, job, stage, step):
+    """Into the places that they would have if the tile's first token were token 0."""
+    for start in cutlass.range(0, v.tile_m, 32, unroll=1):
+        _gather_row(p, v, job, stage, step, start + cute.arch.lane_idx())
+    ptx.arrive_after_copies(ptx.address(full(v, stage)))
+
+
+def _k_tiles(p, v, step):
+    """A stage that overhangs K has the last K tile again, and TMA gives it tokens of zero."""
+    return [cutlass.min(step * v.tile_k // TILE_K + piece, operands.k_tiles(p) - 1) for piece in range(v.k_tiles)]
 
 
 def _copy_stage(p, v, job, stage, step, policy):
-    """All but the tokens. A stage that overhangs K has the last K tile again, and TMA gives it tokens of zero."""
-    nbytes = v.stage_bytes
-    if v.grouped_tokens:
-        nbytes += v.k_tiles * _float_scale_bytes(p, v, job) - v.token_scale_bytes
+    """All but the tokens, and scales that are gathered."""
+    nbytes = v.stage_bytes - (v.token_scale_bytes if v.stacked or v.grouped_tokens else 0)
+    if v.grouped_tokens and not v.stacked:
+        nbytes += v.k_tiles * operands.float_scale_bytes(p, v, job.token)
     cute.arch.mbarrier_arrive_and_expect_tx(full(v, stage), nbytes)
-    for piece in range(v.k_tiles):
-        k_tile = cutlass.min(step * v.tile_k // TILE_K + piece, operands.k_tiles(p) - 1)
-        _copy_weights(p, v, job, stage, piece, k_tile, step if v.tile_k == CHUNK_K else 2 * k_tile, policy)
-        _copy_token_scales(p, v, job, stage, piece, k_tile)
+    for piece, k_tile in enumerate(_k_tiles(p, v, step)):
+        chunk = step if v.tile_k == CHUNK_K else v.encoding.chunks * k_tile
+        _copy_weights(p, v, job, stage, piece, k_tile, chunk, policy)
+        if not v.stacked:
+            _copy_token_scales(p, v, job, stage, piece, k_tile)
 
 
 def _copy_tokens(v, tma, gA, layout, stage):
@@ -148,14 +178,16 @@ def _copy_tokens(v, tma, gA, layout, stage):
 
 @cute.jit
 def produce(p, v: Constexpr, tma, mA, layout):
-    gA = cute.local_tile(mA, (v.tile_m, v.row_bytes), (None, None))  # (token, byte, token tile, step along K)
-    policy, at = ptx.cache_policy(p.m <= v.tile_m), start(phase=1)
-    stages_per_round = const_expr(v.round_k // v.tile_k)
+    at, stages_per_round = start(phase=1), const_expr(v.round_k // v.tile_k)
     for index in cutlass.range(cute.arch.block_idx()[0], warp_tile.job_count(p, v), p.grid, unroll=1):
-        job = warp_tile.locate_job(p, v, index)
+        own, job = warp_tile.locate_job(p, v, index)
+        gA = cute.local_tile(cute.domain_offset((job.token, 0), mA), (v.tile_m, v.row_bytes), (0, None))
+        policy = ptx.cache_policy(job.alone)
         for step in cutlass.range(job.start * stages_per_round, job.stop * stages_per_round, unroll=1):
             cute.arch.mbarrier_wait(empty(v, at.stage), at.phase)
             with cute.arch.elect_one():
-                _copy_stage(p, v, job, at.stage, step, policy)
-            _copy_tokens(v, tma, gA[None, None, job.token // v.tile_m, step], layout, at.stage)
+                _copy_stage(own, v, job, at.stage, step, policy)
+            _copy_tokens(v, tma, gA[None, None, step], layout, at.stage)
+            if const_expr(v.gathers_scales):
+                _gather_token_scales(p, v, job, at.stage, step)
             at = advance(v, at)

@@ -4,13 +4,14 @@ A block owns a few strips of the weight over all of K. Its warps take K tiles in
 stages, so all of them have loads in flight from the first cycle. They meet once, to add their sums in a fixed order.
 """
 
+import itertools
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr
 
-from qmm.backends.cute.kernels import decode, operands, ptx
+from qmm.backends.cute.kernels import decode, operands, ptx, tiles
 from qmm.backends.cute.kernels.decode import Decoder
 from qmm.backends.cute.kernels.variants import QUAD_BYTES
 from qmm.formats import ceil_div, round_up
@@ -44,7 +45,7 @@ def _strip_address(p, v, strip, block_address, strip_bytes):
     return block_address(p, v, strip >> 2) + Int64((strip & 3) * strip_bytes)
 
 
-def _sources(p, v, warp):
+def _sources(p, v, warp, read_once):
     encoding, lane = v.encoding, warp.lane
     codes = [
         _strip_address(p, v, warp.strip + i, operands.block_codes, encoding.chunk_bytes) + Int64(16 * lane)
@@ -56,7 +57,7 @@ def _sources(p, v, warp):
         strip, within = warp.strip + byte // encoding.record_bytes, byte % encoding.record_bytes
         records.append(_strip_address(p, v, strip, operands.block_records, encoding.record_bytes) + Int64(within))
     tokens = p.a + Int64(warp.token + (lane >> 4)) * p.a_stride + Int64(16 * (lane & 15))
-    return Sources(codes, records, tokens, ptx.cache_policy(p.m <= v.tile_m))
+    return Sources(codes, records, tokens, ptx.cache_policy(read_once))
 
 
 def _fetch(p, v, warp, sources, tile, stage):
@@ -64,11 +65,11 @@ def _fetch(p, v, warp, sources, tile, stage):
     chunk_bytes, lane, live = v.encoding.chunk_bytes, warp.lane, tile < operands.k_tiles(p)
     target = warp.ring + stage * round_up(v.stage_bytes, 128)
     for strip, first in enumerate(sources.codes):
-        source = first + Int64(tile) * (8 * chunk_bytes)
-        for chunk in range(2):
+        source = first + Int64(tile) * v.encoding.tile_bytes
+        for chunk in range(v.encoding.chunks):
             for start in range(0, chunk_bytes, 512):
                 inside = live if start + 512 <= chunk_bytes else live & (16 * lane < chunk_bytes - start)
-                place = v.activation_bytes + (2 * strip + chunk) * chunk_bytes + start
+                place = v.activation_bytes + (v.encoding.chunks * strip + chunk) * chunk_bytes + start
                 ptx.copy_16(
                     target + 16 * lane + place, source + (4 * chunk * chunk_bytes + start), sources.policy, inside
                 )
@@ -93,23 +94,22 @@ def _multiply(v, decoder, warp, stage, sums, pre):
     records = [
         decode.load_record(encoding, codes + v.code_bytes + i * encoding.record_bytes, lane) for i in range(v.strips)
     ]
-    for chunk in range(2):
-        words = [
-            decode.load_codes(encoding, codes + (2 * i + chunk) * encoding.chunk_bytes, lane) for i in range(v.strips)
-        ]
-        for pair in range(2 * chunk, 2 * chunk + 2):
-            place = tokens + row * _TOKEN_BYTES + 16 * ((4 * pair + (lane >> 3)) ^ row)
-            octets = [ptx.load_matrices(place + 8 * i * _TOKEN_BYTES) for i in range(v.token_octets)]
-            for odd in range(2):
-                for strip in range(v.strips):
-                    weights = decode.fragment(decoder, words[strip], records[strip], 2 * pair + odd, pre[strip])
-                    for octet, registers in enumerate(octets):
-                        quad = sums[None, strip * v.token_octets + octet]
-                        result = ptx.mma(
-                            v.operand, [quad[i] for i in range(4)], weights, registers[2 * odd : 2 * odd + 2]
-                        )
-                        for i in range(4):
-                            quad[i] = result[i]
+    for pair in range(4):  # of dense k-steps, which is one sparse step
+        if pair % (4 // encoding.chunks) == 0:
+            chunks = [codes + (encoding.chunks * i + pair // 2) * encoding.chunk_bytes for i in range(v.strips)]
+            words = [decode.load_codes(encoding, chunk, lane) for chunk in chunks]
+            metadata = [decode.load_metadata(encoding, chunk, lane) for chunk in chunks]
+        place = tokens + row * _TOKEN_BYTES + 16 * ((4 * pair + (lane >> 3)) ^ row)
+        octets = [ptx.load_matrices(place + 8 * i * _TOKEN_BYTES) for i in range(v.token_octets)]
+        steps = {pair: slice(4)} if v.sparse else {2 * pair: slice(2), 2 * pair + 1: slice(2, 4)}
+        for (step, columns), strip in itertools.product(steps.items(), range(v.strips)):
+            weights = decode.fragment(decoder, words[strip], records[strip], step, pre[strip])
+            kept = (metadata[strip][step // 2], step % 2) if v.sparse else ()
+            for octet, registers in enumerate(octets):
+                quad = sums[None, strip * v.token_octets + octet]
+                result = ptx.mma(v.operand, [quad[i] for i in range(4)], weights, registers[columns], *kept)
+                for i in range(4):
+                    quad[i] = result[i]
 
 
 @cute.jit
@@ -130,14 +130,14 @@ def _prefetch(p, v: Constexpr, warp):
 
     A block of 64 rows is contiguous, so each of its four strips fetches every fourth piece for all of them.
     """
-    tiles, tile_bytes = cutlass.min(p.prefetch_tiles, operands.k_tiles(p)), 8 * v.encoding.chunk_bytes
+    count, tile_bytes = cutlass.min(p.prefetch_tiles, operands.k_tiles(p)), v.encoding.tile_bytes
     for i in cutlass.range_constexpr(v.strips):
         strip = cutlass.min(warp.strip + i, 4 * operands.row_blocks(p) - 1)
         with cute.arch.elect_one():
-            for tile in cutlass.range(4 * warp.index + (strip & 3), tiles, 4 * v.warps, unroll=1):
+            for tile in cutlass.range(4 * warp.index + (strip & 3), count, 4 * v.warps, unroll=1):
                 ptx.prefetch_bulk(operands.block_codes(p, v, strip >> 2) + Int64(tile * tile_bytes), tile_bytes)
             if const_expr(v.record_bytes > 0):
-                nbytes = cutlass.min(tiles, p.record_tiles) * (4 * v.encoding.record_bytes)
+                nbytes = cutlass.min(count, p.record_tiles) * (4 * v.encoding.record_bytes)
                 ptx.prefetch_bulk(
                     operands.block_records(p, v, strip >> 2), nbytes, (warp.index == 0) & (strip & 3 == 0)
                 )
@@ -155,21 +155,15 @@ def _total(v, address):
 
 
 @cute.kernel
-def kernel(p, v: Constexpr):
-    thread, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
-    shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint())
-    index, token_tiles = cute.arch.make_warp_uniform(thread >> 5), (p.m + (v.tile_m - 1)) // v.tile_m
-    warp = Warp(
-        index,
-        thread & 31,
-        shared + index * v.ring_bytes,
-        block % token_tiles * v.tile_m,
-        block // token_tiles * v.strips,
-    )
-    sources = _sources(p, v, warp)
-    if const_expr(ptx.has_dependent_launch()):
-        _prefetch(p, v, warp)
-    ptx.wait_for_previous_kernel()
+def kernel(whole, v: Constexpr):
+    thread, shared = cute.arch.thread_idx()[0], Int32(cute.arch.get_dyn_smem(cutlass.Uint8, 1024).toint())
+    index, (p, tile) = cute.arch.make_warp_uniform(thread >> 5), tiles.claim(whole, v, thread)
+    warp = Warp(index, thread & 31, shared + index * v.ring_bytes, tile.token, tile.strip)
+    sources = _sources(p, v, warp, tile.alone)
+    if const_expr(not v.stacked):
+        if const_expr(ptx.has_dependent_launch()):
+            _prefetch(p, v, warp)
+        ptx.wait_for_previous_kernel()
     for stage in cutlass.range_constexpr(v.stages):
         _fetch(p, v, warp, sources, index + stage * v.warps, stage)
     ptx.launch_dependents()

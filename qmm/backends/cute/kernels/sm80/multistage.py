@@ -52,7 +52,7 @@ def _place_thread(p, v, job, index):
         p.a + Int64(job.token + (index >> 3)) * p.a_stride + Int64(16 * (index & 7)),
         _pieces(p, v, job, index, v.code_bytes, operands.block_codes),
         _pieces(p, v, job, index, v.record_bytes, operands.block_records),
-        ptx.cache_policy(p.m <= v.tile_m),
+        ptx.cache_policy(job.alone),
     )
 
 
@@ -128,8 +128,9 @@ def _main_loop(p, v: Constexpr, decoder: Constexpr, job, thread, warp, sums):
 
 
 @cute.kernel
-def kernel(p, v: Constexpr):
-    index, job = cute.arch.thread_idx()[0], warp_tile.locate_job(p, v, cute.arch.block_idx()[0])
+def kernel(whole, v: Constexpr):
+    index = cute.arch.thread_idx()[0]
+    p, job = warp_tile.claim_job(whole, v, index)
     thread = _place_thread(p, v, job, index)
     warp = warp_tile.place_warp(v, cute.arch.make_warp_uniform(index >> 5), index & 31)
     ptx.wait_for_previous_kernel()

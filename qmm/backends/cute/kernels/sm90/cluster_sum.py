@@ -41,6 +41,6 @@ def collect(p, v: Constexpr, shared, rank, tile, warp, lane):
             part = ptx.load("shared", place + source * QUAD_BYTES, 16, Float32)
             total = [total[i] + part[i] for i in range(4)]
         quad = slot * p.split_k + rank
-        token = tile.token_tile * v.tile_m + 8 * (quad % octets) + 2 * (lane & 3)
+        token = tile.token + 8 * (quad % octets) + 2 * (lane & 3)
         feature = tile.block * BLOCK_ROWS + STRIP_ROWS * (quad // octets) + 2 * (lane >> 2)
         operands.store_quads(p, v, token, feature, [total])

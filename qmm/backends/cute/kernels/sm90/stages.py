@@ -14,6 +14,7 @@ from qmm.layouts.groups import TILE_K
 
 class Shared(NamedTuple):
     sA: cute.Tensor  # (token, k, stage)
+    token_descriptor: Int32  # the low word of a matrix descriptor of `sA`
     codes: Int32
     records: Int32
     token_scales: Int32
@@ -34,7 +35,7 @@ def carve(v, dtype, layout):
     sizes = [v.stages * size for size in (v.activation_bytes, v.code_bytes, v.record_bytes, v.token_scale_bytes)]
     starts = [Int32(base.toint()) + sum(sizes[: i + 1]) for i in range(4)]
     full = cute.recast_ptr(base + (sum(sizes) + v.inbox_bytes), dtype=Int64)
-    return Shared(sA, *starts, full, full + v.stages, full + 2 * v.stages)
+    return Shared(sA, (Int32(base.toint()) & 0x3FFFF) >> 4, *starts, full, full + v.stages, full + 2 * v.stages)
 
 
 def advance(v, at):
@@ -56,10 +57,10 @@ def _weight_sources(p, v, tile):
 @cute.jit
 def prefetch(p, v: Constexpr, work, lane):
     """Pull the start of the weight into L2, which is safe even while an earlier kernel still writes it."""
-    tile = tiles.locate(p, v, work.first)
+    tile = tiles.locate(p, v, work.first)[1]
     sources, tile_bytes = _weight_sources(p, v, tile), v.code_bytes // v.blocks
     count = cutlass.min(p.prefetch_tiles, work.k_stop - work.k_start)
-    if tile.token_tile == 0:
+    if tile.token == 0:
         with cute.arch.elect_one():
             for i in cutlass.range_constexpr(v.blocks):
                 if const_expr(v.record_bytes > 0):
@@ -90,26 +91,42 @@ def _copy_weights(p, v, shared, sources, k_tile, stage, policy):
             )
 
 
+def _gather_token_scales(p, v, shared, tile, k_tile, stage):
+    lane, first = cute.arch.lane_idx(), operands.float_scales(p, k_tile)
+    for start in range(0, v.tile_m, 32):
+        source = first + 4 * Int64(cutlass.min(tile.token + start + lane, p.m - 1))
+        target = shared.token_scales + stage * v.token_scale_bytes + 4 * (start + lane)
+        ptx.copy_4(target, source, start + lane < v.tile_m)
+    ptx.arrive_after_copies(ptx.address(shared.full + stage))
+
+
+def tile_count(p, v, work):
+    """A cluster's inbox serves one tile. Only ends that go backwards could ask for more."""
+    return cutlass.min(tiles.count(p, v), work.stride) if v.split else tiles.count(p, v)
+
+
 @cute.jit
 def produce(p, v: Constexpr, shared, work, tma, mA):
-    gA = cute.local_tile(mA, (v.tile_m, TILE_K), (None, None))  # (token, k, token tile, k tile)
-    whole_tiles = cute.group_modes(shared.sA, 0, 2), cute.group_modes(gA, 0, 2)
-    tAsA, tAgA = cpasync.tma_partition(tma, 0, cute.make_layout(1), *whole_tiles)
-    policy, padded_m = ptx.cache_policy(p.m <= v.tile_m), (p.m + 3) & -4
     at = Position(Int32(0), Int32(1))
-    for index in cutlass.range(work.first, work.count, work.stride, unroll=1):
-        tile = tiles.locate(p, v, index)
-        sources, token = _weight_sources(p, v, tile), tile.token_tile * v.tile_m
-        scale_bytes = cutlass.min(4 * (padded_m - token), v.token_scale_bytes)
+    for index in cutlass.range(work.first, tile_count(p, v, work), work.stride, unroll=1):
+        own, tile = tiles.locate(p, v, index)
+        gA = cute.local_tile(cute.domain_offset((tile.token, 0), mA), (v.tile_m, TILE_K), (0, None))  # (token, k, tile)
+        whole_tiles = cute.group_modes(shared.sA, 0, 2), cute.group_modes(gA, 0, 2)
+        tAsA, tAgA = cpasync.tma_partition(tma, 0, cute.make_layout(1), *whole_tiles)
+        sources, policy = _weight_sources(own, v, tile), ptx.cache_policy(tile.alone)
+        copies_scales = const_expr(v.grouped_tokens and not v.stacked)
+        scale_bytes = operands.float_scale_bytes(p, v, tile.token) if const_expr(copies_scales) else 0
         for k_tile in cutlass.range(work.k_start, work.k_stop, unroll=1):
             full = shared.full + at.stage
             cute.arch.mbarrier_wait(shared.empty + at.stage, at.phase)
             with cute.arch.elect_one():
                 cute.arch.mbarrier_arrive_and_expect_tx(full, v.stage_bytes - v.token_scale_bytes + scale_bytes)
                 _copy_weights(p, v, shared, sources, k_tile, at.stage, policy)
-                if const_expr(v.grouped_tokens):
-                    source = p.tile_scales + 4 * (Int64(k_tile) * Int64(padded_m) + Int64(token))
+                if const_expr(copies_scales):
+                    source = operands.float_scales(p, k_tile) + 4 * Int64(tile.token)
                     target = shared.token_scales + at.stage * v.token_scale_bytes
                     ptx.copy_bulk(target, source, scale_bytes, ptx.address(full), ptx.cache_policy(False))
-            cute.copy(tma, tAgA[None, tile.token_tile, k_tile], tAsA[None, at.stage], tma_bar_ptr=full)
+            cute.copy(tma, tAgA[None, k_tile], tAsA[None, at.stage], tma_bar_ptr=full)
+            if const_expr(v.gathers_scales):
+                _gather_token_scales(p, v, shared, tile, k_tile, at.stage)
             at = advance(v, at)

@@ -9,7 +9,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, const_expr
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from qmm.backends.cute.kernels import decode_narrow, operands, ptx, tiles
+from qmm.backends.cute.kernels import decode_narrow, experts, operands, ptx, tiles
 from qmm.backends.cute.kernels.decode import Decoder
 from qmm.backends.cute.kernels.sm90 import cluster_sum, multiply, stages
 from qmm.backends.cute.kernels.sm90.multiply import Warp
@@ -22,12 +22,12 @@ from qmm.layouts.rows import always_foldable
 
 def _load_token_scales(p, v, warp, tile):
     """A lane takes every 32nd token's; the epilogue shuffles them to where they are needed."""
-    tokens = [tile.token_tile * v.tile_m + start + warp.lane for start in range(0, v.tile_m, 32)]
+    tokens = [tile.token + start + warp.lane for start in range(0, v.tile_m, 32)]
     return [operands.load_token_scale(p, token) for token in tokens]
 
 
 def _finish(p, v, shared, work, warp, tile, sums, posts, biases, lane_scales):
-    token, octets = tile.token_tile * v.tile_m + 2 * (warp.lane & 3), range(v.tile_m // 8)
+    token, octets = tile.token + 2 * (warp.lane & 3), range(v.tile_m // 8)
     token_scales = [None for _ in octets]
     if v.narrow:
         lane_scales = lane_scales or _load_token_scales(p, v, warp, tile)
@@ -50,14 +50,14 @@ def _feature(tile, warp, block):
 
 
 @cute.jit
-def _consume(p, v: Constexpr, decoder: Constexpr, shared, work, warp):
+def _consume(whole, v: Constexpr, decoder: Constexpr, shared, work, warp):
     mma = multiply.tiled_mma(v)
     tCrA = mma.make_fragment_B(mma.get_slice(0).partition_B(shared.sA))  # (mma, piece, k-step, stage)
     at = Position(Int32(0), Int32(0))
     if const_expr(v.takes_turns):
         ptx.pass_turn(warp.index >> 2, warp.index >= 4)
-    for index in cutlass.range(work.first, work.count, work.stride, unroll=1):
-        tile = tiles.locate(p, v, index)
+    for index in cutlass.range(work.first, stages.tile_count(whole, v, work), work.stride, unroll=1):
+        p, tile = tiles.locate(whole, v, index)
         features = [_feature(tile, warp, i) for i in range(v.blocks_per_warpgroup)]
         factors = [operands.load_factors(p, v, feature) for feature in features]
         pre, posts = [both[0] for both in factors], [both[1] for both in factors]
@@ -70,17 +70,19 @@ def _consume(p, v: Constexpr, decoder: Constexpr, shared, work, warp):
         sums = [multiply.new_sums(v.tile_m, multiply.sum_type(v)) for _ in features]
         for i in cutlass.range_constexpr(len(sums)):
             sums[i].fill(0)
-        previous = Int32(-1)
+        previous, in_use = Int32(-1), [Int32(0)] * (len(sums) * v.sparse)
         for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
             cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
             if const_expr(v.promotes):
                 multiply.stage_in_pieces(v, shared, warp, tCrA, sums, at.stage)
             else:
-                multiply.stage_in_batches(v, decoder, shared, warp, tCrA, sums, pre, at.stage, previous)
+                in_use = multiply.stage_in_batches(
+                    v, decoder, shared, warp, tCrA, sums, pre, at.stage, previous, in_use
+                )
             previous = at.stage
             at = stages.advance(v, at)
         if const_expr(not v.promotes):
-            warpgroup.wait_group(0)
+            multiply.wait(v, at.stage, 0, sums, in_use)
             stages.release(shared, previous, warp.lane)
         _finish(p, v, shared, work, warp, tile, sums, posts, biases, lane_scales)
 
@@ -103,7 +105,7 @@ def _consume_decoded(p, v: Constexpr, shared, work, warp):
 def _initialize_barriers(p, v: Constexpr, shared, work):
     with cute.arch.elect_one():
         for stage in cutlass.range_constexpr(v.stages):
-            cute.arch.mbarrier_init(shared.full + stage, 1)
+            cute.arch.mbarrier_init(shared.full + stage, 1 + 32 * v.gathers_scales)
             cute.arch.mbarrier_init(shared.empty + stage, v.warps)
         if const_expr(v.split):
             cute.arch.mbarrier_init(shared.delivered, 1)
@@ -122,8 +124,9 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
         _initialize_barriers(p, v, shared, work)
     if const_expr(v.split):
         cute.arch.cluster_arrive_relaxed()
-    if index == 0:
-        stages.prefetch(p, v, work, lane)
+    if const_expr(not v.stacked):
+        if index == 0:
+            stages.prefetch(p, v, work, lane)
     if const_expr(v.split):
         cute.arch.cluster_wait()
     else:
@@ -140,6 +143,8 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
         if const_expr(v.donates_registers):
             cute.arch.setmaxregister_increase(v.register_budget)
         _consume_decoded(p, v, shared, work, Warp(index, lane, (index >> 2) * v.blocks_per_warpgroup))
+        if const_expr(v.stacked):
+            experts.clear_unrouted(p, v, thread)
 
 
 @cute.jit

@@ -1,0 +1,174 @@
+"""Time the grouped product of a mixture of experts, on rows that are sorted already, beside Humming and bf16."""
+
+import argparse
+import functools
+import json
+import multiprocessing
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+import qmm
+from bench import cases, contenders, report, timing
+from bench.cases import CASES
+from bench.contenders import CONTENDERS
+from qmm.backends import cute
+from qmm.backends.base import Config, Plan, Problem
+from qmm.backends.cute import planner
+from qmm.cli import options
+from qmm.cli.timing import copies_needed
+
+
+class Layer(NamedTuple):
+    experts: int
+    top: int
+    n: int
+    k: int
+    skew: float = 0  # an expert's popularity falls as its rank to this power
+
+
+LAYERS = {
+    "qwen3": Layer(128, 8, 1536, 2048),
+    "qwen3-skewed": Layer(128, 8, 1536, 2048, skew=1),
+    "gpt-oss": Layer(32, 4, 5760, 2880),
+}
+_BANDS = {"1 to 256 tokens": (1, 16, 64, 128, 256), "1024 and 4096": (1024, 4096)}
+_PEERS = ("humming", "humming_pdl")
+_CONTENDERS = ("cute", "triton", *_PEERS, "grouped_mm")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    weight_only = [name for name, case in CASES.items() if case.act is None]
+    parser.add_argument("--case", nargs="+", choices=weight_only, default=["int4", "mxfp4"])
+    parser.add_argument("--layer", nargs="+", choices=LAYERS, default=list(LAYERS))
+    parser.add_argument("--tokens", nargs="+", type=options.positive, default=sum(_BANDS.values(), ()))
+    parser.add_argument("--only", nargs="+", choices=_CONTENDERS, default=_CONTENDERS, help="contenders")
+    parser.add_argument("--top", type=options.positive, default=1, help="also time the planner's next choices")
+    parser.add_argument("--jobs", type=options.positive, default=os.cpu_count(), help="processes that compile first")
+    parser.add_argument("--compile-only", action="store_true", help="fill the CuTe cache for an H100, with no GPU")
+
+
+def _plans(case: str, layer: Layer, tokens: int, count: int) -> list[tuple[Problem, Plan]]:
+    problem = cases.problem_of(CASES[case], layer.n, layer.k, tokens * layer.top, layer.experts)
+    return [(problem, Plan("cute", tiling.kernel, tiling.config)) for tiling in planner.rank(problem, Config())[:count]]
+
+
+def compile_only(arguments: argparse.Namespace) -> int:
+    cells = [(case, LAYERS[name], t) for case in arguments.case for name in arguments.layer for t in arguments.tokens]
+    work = {cute.kernel_of(*planned): planned for cell in cells for planned in _plans(*cell, arguments.top)}
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(cute.precompile, *zip(*work.values(), strict=True)))
+    return 0
+
+
+def _offsets(layer: Layer, tokens: int, seed: int) -> torch.Tensor:
+    """0, then each expert's end. Each token takes `top` different experts."""
+    generator = torch.Generator().manual_seed(seed)
+    popularity = (torch.randperm(layer.experts, generator=generator) + 1.0) ** -layer.skew
+    chosen = torch.multinomial(popularity.expand(tokens, -1), layer.top, generator=generator)
+    return (chosen.flatten() + 1).bincount(minlength=layer.experts + 1).cumsum(0).int()
+
+
+def _weight(case: str, layer: Layer) -> qmm.Quantized:
+    w = cases.gaussian(layer.experts * layer.n, layer.k, CASES[case].dtype) * 0.02
+    return cases.quantized(CASES[case], w.view(layer.experts, layer.n, layer.k))
+
+
+def _load(name: str, case: str, q: qmm.Quantized) -> Any:
+    return CONTENDERS["cublas" if name == "grouped_mm" else name].load(CASES[case], q)
+
+
+def _bind(name: str, a: torch.Tensor, weight: Any, config: Config | None) -> Callable[[Any, torch.Tensor], Any]:
+    if name == "grouped_mm":
+        return lambda weight, offsets: torch._grouped_mm(a, weight.mT, offsets[1:])
+    if name not in _PEERS:
+        return lambda weight, offsets: qmm.grouped_matmul(a, *weight, offsets[1:], backend=name, config=config)  # type: ignore[call-arg]
+    tuning = contenders.humming_tuning(weight, a.shape[0], name == "humming_pdl", "grouped_contiguous")
+    compute = json.dumps({"gemm_type": "grouped_contiguous"})
+    return lambda weight, offsets: weight(a, expert_layout=offsets, compute_config=compute, tuning_config=tuning)
+
+
+def _compile(name: str, case: str, layer: Layer, tokens: list[int]) -> None:
+    """Call once, to leave the kernels in their disk cache."""
+    one = cases.weight(case, layer.n, layer.k)
+    tensors = {key: x.expand(layer.experts, *(x.shape or (1,))).contiguous() for key, x in one._tensors().items()}
+    weight = _load(name, case, one._replace(_shape=(layer.experts, *one.shape), **tensors))
+    for count in tokens:
+        a = cases.gaussian(count * layer.top, layer.k, CASES[case].dtype)
+        _bind(name, a, weight, None)(weight, _offsets(layer, count, 0).cuda())
+    torch.cuda.synchronize()
+
+
+def _expected(a: torch.Tensor, dense: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    return torch.cat([rows.float() @ w.T for rows, w in zip(a.split(offsets.diff().tolist()), dense, strict=True)])
+
+
+def _time_layer(arguments: argparse.Namespace, names: list[str], case: str, layer: Layer) -> Iterator[dict[str, Any]]:
+    q = _weight(case, layer)
+    dense, loaded = qmm.dequantize(q), {name: _load(name, case, q) for name in names}
+    copies = {
+        name: [contenders.clone(weight) for _ in range(copies_needed(contenders.nbytes(weight)))]
+        for name, weight in loaded.items()
+    }
+    for tokens in arguments.tokens:
+        a = cases.gaussian(tokens * layer.top, layer.k, CASES[case].dtype)
+        # Each call has a routing of its own, so that one token's few experts are cold too.
+        routings = [_offsets(layer, tokens, seed) for seed in range(64 if tokens < 8 else 8 if tokens <= 256 else 4)]
+        expected = [_expected(a, dense, offsets) for offsets in routings]
+        on_device = [offsets.cuda() for offsets in routings]
+        for name in names:
+            others = [plan.config for _, plan in _plans(case, layer, tokens, arguments.top)[1:] if name == "cute"]
+            calls = [(copies[name][i % len(copies[name])], offsets) for i, offsets in enumerate(on_device)]
+            for config in (None, *others):
+                call = _bind(name, a, loaded[name], config)
+                us, error = timing.measure_each([functools.partial(call, *pair) for pair in calls], expected)
+                row = {"contender": name, "tokens": tokens, "us": round(us, 2), "error": error}
+                if name in report.OURS:
+                    plan = qmm.explain(a, *loaded[name], ends=on_device[0][1:], backend=name, config=config)
+                    row |= {"plan": str(plan), "forced": config is not None}
+                yield row if error <= timing.CONTRACT_ERROR else row | {"failed": "wrong result"}
+
+
+def summary(rows: list[dict[str, Any]]) -> str:
+    times: dict[tuple[str, str], dict[int, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
+    for row in (row for row in rows if "failed" not in row and not row.get("forced")):
+        times[row["layer"], row["case"]][row["tokens"]][row["contender"]] = row["us"]
+    cells, means = [], []
+    for (layer, case), by_tokens in times.items():
+        ratios = {}
+        for tokens, us in by_tokens.items():
+            if "cute" in us and (peers := [us[name] for name in _PEERS if name in us]):
+                ratios[tokens] = min(peers) / us["cute"]
+            shown = [f"{us[name]:.1f}" if name in us else "" for name in _CONTENDERS]
+            cells.append([layer, f"`{case}`", str(tokens), *shown, report.ratio_text(ratios.get(tokens))])
+        bands = [[ratios[tokens] for tokens in band if tokens in ratios] for band in _BANDS.values()]
+        means.append([layer, f"`{case}`", *(f"{statistics.geometric_mean(x):.2f}" if x else "" for x in bands)])
+    header = ("Layer", "Case", "Tokens", *_CONTENDERS, "Humming / cute")
+    return f"{report.markdown(('Layer', 'Case', *_BANDS), means)}\n\n{report.markdown(header, cells)}"
+
+
+def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    served = {
+        case: [name for name in arguments.only if name == "grouped_mm" or CONTENDERS[name].available(CASES[case])]
+        for case in arguments.case
+    }
+    shapes = {LAYERS[name]._replace(skew=0) for name in arguments.layer}
+    halves = (list(arguments.tokens[::2]), list(arguments.tokens[1::2]))
+    slow = [(name, case) for case, names in served.items() for name in names if name in ("triton", *_PEERS)]
+    if arguments.jobs > 1 and slow:
+        work = [(*pair, layer, tokens) for pair in slow for layer in shapes for tokens in halves]
+        with ProcessPoolExecutor(min(arguments.jobs, len(work)), multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(_compile, *zip(*work, strict=True)))
+    rows = []
+    for name in arguments.layer:
+        for case, names in served.items():
+            for row in _time_layer(arguments, names, case, LAYERS[name]):
+                rows.append({"layer": name, "case": case} | row)
+                yield rows[-1]
+    arguments.out.with_suffix(".md").write_text(summary(rows) + "\n")
+    print(summary(rows))
