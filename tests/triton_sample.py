@@ -28,11 +28,19 @@ SAMPLE = [
     (Kind("mxfp4"), "mxfp8", 16),
     (Kind("mxfp8"), "mxfp8", 4096),
 ]
+# With a count of experts. These differ little from one architecture to the next, so fewer of those compile them.
+STACKED_AND_SPARSE = [
+    (Kind("int4"), None, 64, 128),
+    (Kind("mxfp4"), "mxfp4", 512, 32),
+    (Kind("int4", zeros=True, sparse=True), None, 1, None),
+    (Kind("fp8", sparse=True), "fp8", 512, 8),
+    (Kind("mxfp4", sparse=True), "mxfp4", 16, None),
+]
 
 
-def facts(index, kind, act, m, target):
+def facts(target, index, kind, act, m, experts=None):
     spec, dtype = (
-        dataclasses.replace(describe(kind.random(8, 512, device="cpu")), n=4096, k=4096),
+        dataclasses.replace(describe(kind.random(8, 512, device="cpu")), n=4096, k=4096, experts=experts),
         (BF16, FP16)[index % 2],
     )
     problem = Problem(spec, m, dtype, dtype, target, *resolve_act(spec, act, None))
@@ -55,4 +63,5 @@ def facts(index, kind, act, m, target):
 
 
 if __name__ == "__main__":
-    print(json.dumps([facts(index, *case, Target.named(sys.argv[1])) for index, case in enumerate(SAMPLE)]))
+    sample = SAMPLE + STACKED_AND_SPARSE * (sys.argv[1] in ("sm_90", "sm_120", "gfx942"))
+    print(json.dumps([facts(Target.named(sys.argv[1]), index, *case) for index, case in enumerate(sample)]))

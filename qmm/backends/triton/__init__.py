@@ -40,7 +40,8 @@ def _weight(encoding: Encoding) -> Weight:
     kind, starts = encoding.kind, {name: start for name, (start, _) in encoding.sections.items()}
     scale = kind.scale if encoding.scale_dtype == "uint8" else encoding.scale_dtype
     places = (encoding.offset_dtype, starts.get("offsets", 0), starts.get("zeros"), encoding.record_bytes)
-    return Weight(kind.element, scale, encoding.group, kind.rounded_to, *places, encoding.block_scaled)
+    words = (kind.sparse_unit if encoding.sparse else None, encoding.chunk_bytes // 4, encoding.tile_bytes // 4)
+    return Weight(kind.element, scale, encoding.group, kind.rounded_to, *places, encoding.block_scaled, *words)
 
 
 def product_programs(
@@ -59,16 +60,18 @@ def product_programs(
         split,
         bias_dtype is not None,
         aligned_out,
+        problem.grouped,
     )
     inputs: tuple[Pointer | None, ...] = (Pointer(problem.dtype), None, None)
     if tokens is not None:
         inputs = (Pointer(torch.uint8), Pointer(torch.float32), activations.scale_pointer(tokens))
     inputs += (Pointer(torch.int32), Pointer(torch.uint8), Pointer(torch.float32))
+    inputs += (Pointer(torch.int32, aligned=False) if problem.grouped else None,)
     outputs = (
         None if bias_dtype is None else Pointer(bias_dtype, aligned=False),
         Pointer(problem.out_dtype, aligned_out),
     )
-    sizes = ("i64", "i64", "i32", "i32", "i32", "i32")
+    sizes = ("i64", "i64", "i32", "i32", "i32", "i32", "i32")
     if not split:
         return [Program("product.product", inputs + outputs + sizes, whole, tiling.warps, tiling.stages, target)]
     part, parts = dataclasses.replace(whole, bias=False, aligned_out=True), Pointer(torch.float32)
@@ -92,7 +95,9 @@ def vouch(problem: Problem, plan: Plan, device: torch.device) -> bool:
 
 def launcher(problem: Problem, plan: Plan) -> Launcher:
     tiling, (m, n, k) = Tiling.of(plan.config), (problem.m, problem.weight.n, problem.weight.k)
-    grid = (ceil_div(m, tiling.tile_m) * ceil_div(n, tiling.tile_n), tiling.split_k, 1)
+    # The rows of no expert start a tile too.
+    token_tiles, experts = problem.most_token_tiles(tiling.tile_m) + problem.grouped, problem.spec.experts or 1
+    grid = (token_tiles * ceil_div(n, tiling.tile_n), tiling.split_k, 1)
     for_call, tiles = (
         functools.cache(functools.partial(product_programs, problem, tiling)),
         record_tiles(problem.weight),
@@ -112,15 +117,15 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
         product, *summation = for_call(None if bias is None else bias.dtype, aligned)
         tokens = (a, None, None) if isinstance(a, torch.Tensor) else (a._codes, a._token_scales, a._group_scales)
         inputs, stride = (
-            (*tokens, b_packed._words, scales._groups, scales._rows),
+            (*tokens, b_packed._words, scales._groups, scales._rows, ends),
             a_stride * tokens[0].itemsize // 16,
         )
         if not summation:
-            product(grid, *inputs, bias, out, stride, out_stride, m, n, k, tiles)
+            product(grid, *inputs, bias, out, stride, out_stride, m, n, k, tiles, experts)
             return
         width = round_up(n, 8)  # the weight is padded that far
         parts = out.new_empty((tiling.split_k, m, width), dtype=torch.float32)
-        product(grid, *inputs, None, parts, stride, width, m, width, k, tiles)
+        product(grid, *inputs, None, parts, stride, width, m, width, k, tiles, experts)
         summation[0]((m * ceil_div(n, Summation.width), 1, 1), parts, bias, out, out_stride, m, n, tiling.split_k)
 
     return launch

@@ -23,12 +23,14 @@ from qmm.tensors.packed import dtype_name
 
 Mma = Literal["bfloat16", "float16", "int8", "fp8", "scaled"]
 _TILE_MS, _TILE_NS = (16, 32, 64, 128, 256), (64, 128, 256)
+_DECODE_TOKENS = 64  # decoding a tile of weights is taken to cost as much as multiplying it by this many tokens
 
 
 def _has_block_scaled_mma(problem: Problem) -> bool:
     weight, act = problem.encoding.kind, FORMATS[str(problem.act)]
     if (
         not is_block_scaled_pair(weight, act)
+        or problem.encoding.sparse
         or problem.encoding.scale_dtype is None
         or {weight.element, act.element} - {E2M1, E4M3, E5M2}
     ):
@@ -45,7 +47,8 @@ def mma(problem: Problem) -> Mma:
     weight, target = encoding.kind, problem.target
     if act.scale != "float":
         return "scaled" if _has_block_scaled_mma(problem) else "bfloat16"
-    if encoding.group < 64 or encoding.offset_dtype is not None:  # a step applies one scale, after its MMA
+    shortest_step = TILE_K if encoding.sparse else 64
+    if encoding.group < shortest_step or encoding.offset_dtype is not None:  # a step applies one scale, after its MMA
         return "bfloat16"
     if act.element.is_integer:
         fits = (
@@ -59,14 +62,11 @@ def mma(problem: Problem) -> Mma:
 def _shared_bytes(problem: Problem, tiling: Tiling) -> int:
     """An upper estimate: the stages, and a tile that passes through shared memory to change its layout."""
     encoding, kind = problem.encoding, mma(problem)
-    codes = (
-        tiling.tile_n * tiling.tile_k * encoding.kind.element.bits // 8 + tiling.tile_n // 16 * encoding.record_bytes
-    )
+    codes = tiling.tile_n // 64 * (encoding.tile_bytes * tiling.tile_k // TILE_K + 4 * encoding.record_bytes)
     stage = codes + tiling.tile_m * (tiling.tile_k * 2 if problem.act is None else tiling.tile_k + 8)
     if problem.act is None:
-        return (
-            tiling.stages * stage + (0 if encoding.kind.element.bits == 4 else 2 * tiling.tile_n * tiling.tile_k) + 4096
-        )
+        in_registers = encoding.kind.element.bits == 4 and not encoding.sparse
+        return tiling.stages * stage + (0 if in_registers else 2 * tiling.tile_n * tiling.tile_k) + 4096
     return (
         tiling.stages * stage
         + (tiling.tile_m + tiling.tile_n) * tiling.tile_k * (2 if kind == "bfloat16" else 1)
@@ -81,6 +81,8 @@ def _settle(problem: Problem, tiling: Tiling) -> Tiling:
     require(tiling, "tile_n", (128,) if mma(problem) == "scaled" else _TILE_NS)
     require(tiling, "tile_k", _tile_ks(problem))
     require(tiling, "warps", (4, 8))
+    if problem.grouped:
+        require(tiling, "split_k", (1,), " with a stack of experts")
     if tiling.split_k > (most := min(64, ceil_div(problem.weight.k, tiling.tile_k))):
         raise UnsupportedError(f"split_k must be at most {most} with K={problem.weight.k}, got {tiling.split_k}")
     if (sums := tiling.tile_m * tiling.tile_n) > (most := 128 * 32 * tiling.warps):
@@ -94,15 +96,22 @@ def _tile_ks(problem: Problem) -> tuple[int, ...]:
     kind = mma(problem)
     if kind in ("int8", "fp8") and problem.encoding.group < TILE_K:
         return (64,)
-    return (TILE_K,) if kind == "scaled" else (64, TILE_K)
+    return (TILE_K,) if kind == "scaled" or problem.encoding.sparse else (64, TILE_K)
+
+
+def _tokens(problem: Problem) -> int:
+    """Those to plan a tile for. With experts, tall tiles are mostly empty and short ones decode a weight again."""
+    if not problem.grouped:
+        return planning_tokens(problem.m)
+    return min(_TILE_MS[:-1], key=lambda tile_m: problem.token_tiles(tile_m) * (tile_m + _DECODE_TOKENS))
 
 
 def _candidates(problem: Problem) -> Iterator[Tiling]:
     """Best first. Warps wait for each MMA, so several small blocks on an SM beat one large one."""
-    (m, n, k), processors = (planning_tokens(problem.m), problem.weight.n, problem.weight.k), problem.target.processors
-    wide, crowded = problem.act is None, ceil_div(m, 128) * ceil_div(n, 128) >= 1.5 * processors
+    (m, n, k), processors = (_tokens(problem), problem.weight.n, problem.weight.k), problem.target.processors
+    wide, crowded = problem.act is None, problem.token_tiles(128) * ceil_div(n, 128) >= 1.5 * processors
     if m <= 32:
-        shapes = [(round_up(m, 16), 128 if n * k > 2**25 else 64, 64 if crowded else 128, 4)]
+        shapes = [(round_up(m, 16), 128 if problem.token_tiles(32) * n * k > 2**25 else 64, 64 if crowded else 128, 4)]
     elif m <= 64 or not wide:
         shapes = [(64, 64, 128, 5 if wide else 3)]
     else:
@@ -112,7 +121,7 @@ def _candidates(problem: Problem) -> Iterator[Tiling]:
         tile_n = 128 if mma(problem) == "scaled" else tile_n
         tiles = ceil_div(m, tile_m) * ceil_div(n, tile_n)
         blocks = processors * (8 if m <= 32 and crowded else 2)
-        split_k = max(1, min(blocks // tiles, k // 512, 8))
+        split_k = 1 if problem.grouped else max(1, min(blocks // tiles, k // 512, 8))
         for count in range(stages if problem.target.capability else 2, 1, -1):  # AMD's pipeliner works best with two
             for warps in (tile_n // 16, 4, 8):
                 yield Tiling("dot", tile_m, tile_n, tile_k, warps, count, split_k)
@@ -120,8 +129,6 @@ def _candidates(problem: Problem) -> Iterator[Tiling]:
 
 def rank(problem: Problem, config: Config) -> list[Tiling]:
     require_kernel_input(problem)
-    if problem.grouped or problem.spec.sparse:
-        raise UnsupportedError("the weight must be one dense matrix, got a stack or a sparse one")
     return ranked(_candidates(problem), config, functools.partial(_settle, problem), lambda tiling: 0)
 
 

@@ -1,13 +1,14 @@
 """Packed words to weight tiles. `layouts.fragments` and `layouts.groups` say where the bits are.
 
 A tile's rows stay in the MMA's order, even features before odd ones in each strip, so that undoing the packing with
-reshapes moves nothing between lanes.
+reshapes moves nothing between lanes. A sparse weight's tile is decoded and scaled at half the width, from the codes
+that it keeps; `sparse.expand` then puts the zeros back.
 """
 
 import triton
 import triton.language as tl
 
-from qmm.backends.triton.kernels import numbers
+from qmm.backends.triton.kernels import numbers, sparse
 from qmm.layouts.rows import NVFP4_FOLD
 
 _NVFP4_FOLD = tl.constexpr(NVFP4_FOLD)
@@ -30,20 +31,29 @@ def features(first, v: tl.constexpr):
 
 
 @triton.jit
+def _four_strips(count: tl.constexpr, v: tl.constexpr):
+    """Where the first `count` words of each strip are in a chunk."""
+    word = tl.arange(0, 4 * count)
+    if count != v.weight.chunk_words:
+        word = word // count * v.weight.chunk_words + word % count
+    return word[None, None, :]
+
+
+@triton.jit
 def load_registers(blocks, step, v: tl.constexpr):
     """The four fragment registers of each lane and k-step, as [chunk, block, strip and lane, step], with a code in the
     low bits of each half. Scattered E2M1 comes in bf16's positions instead. Other bits are left as they fall."""
     bits: tl.constexpr = v.weight.element.bits
-    chunk = step * (v.tile_k // 64) + tl.arange(0, v.tile_k // 64)
-    base = blocks[None, :, None] + (chunk * (128 * bits))[:, None, None]
-    shape: tl.constexpr = [v.tile_k // 64, v.tile_n // 64, 128, 4]
-    if bits == 4 and not v.weight.block_scaled:
-        x = tl.load(base + tl.arange(0, 512)[None, None, :]).reshape(shape)
+    chunk = step * (v.kept_k // 64) + tl.arange(0, v.kept_k // 64)
+    base = blocks[None, :, None] + (chunk * (4 * v.weight.chunk_words))[:, None, None]
+    shape: tl.constexpr = [v.kept_k // 64, v.tile_n // 64, 128, 4]
+    if bits == 4 and (v.weight.sparse or not v.weight.block_scaled):
+        x = tl.load(base + _four_strips(128, v)).reshape(shape)
         if v.weight.rounded:
             low = (x & 0xFF) | ((x << 8) & 0xFF0000)
             high = ((x >> 16) & 0xFF) | ((x >> 8) & 0xFF0000)
             return low, high, low >> 4, high >> 4
-        elif v.weight.element.is_integer:
+        elif not v.weight.scattered:
             return x, x >> 4, x >> 8, x >> 12
         else:
             return x, x << 3, x << 6, ((x >> 10) & both(0x001B)) * 0x1084
@@ -53,12 +63,10 @@ def load_registers(blocks, step, v: tl.constexpr):
             x = tl.join(x, x >> 4).permute(0, 1, 2, 4, 7, 5, 3, 6)  # from step0, t1, step1, row, t0
             first, second = tl.split(x.reshape(shape[0], shape[1], 128, 4, 2))
         elif bits == 8:
-            word = tl.arange(0, 1024)
-            x = tl.load(base + word[None, None, :]).reshape(shape[0], shape[1], 4, 2, 32, 2, 2)
+            x = tl.load(base + _four_strips(256, v)).reshape(shape[0], shape[1], 4, 2, 32, 2, 2)
             first, second = tl.split(x.permute(0, 1, 2, 4, 3, 5, 6).reshape(shape[0], shape[1], 128, 4, 2))
         else:
-            word = tl.arange(0, 256)
-            planes = base + (word // 64 * 192 + word % 64)[None, None, :]
+            planes = base + _four_strips(64, v)
             one, two, three = tl.load(planes), tl.load(planes + 64), tl.load(planes + 128)
             dealt = (one & 0x03030303) | ((two & 0x03030303) << 2) | ((three & 0x03030303) << 4)
             first, second = tl.join(one >> 2, three >> 2).reshape(shape), tl.join(two >> 2, dealt).reshape(shape)
@@ -67,16 +75,22 @@ def load_registers(blocks, step, v: tl.constexpr):
 
 @triton.jit
 def _matrix(r0, r1, r2, r3, v: tl.constexpr, natural: tl.constexpr):
-    """Registers to an int16 tile, with columns in their natural order or in that of quantized activations."""
+    """Registers to an int16 tile, with columns in their natural order or in that of quantized activations.
+
+    Those of a sparse weight are always natural. Its floats are stored in runs, which changes what the axes mean.
+    """
     pairs = tl.join(tl.join(r0, r2), tl.join(r1, r3))
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
     halves = halves.reshape(
-        v.tile_k // 64, v.tile_n // 16, 8, 4, 4, 2, 2, 2
+        v.kept_k // 64, v.tile_n // 16, 8, 4, 4, 2, 2, 2
     )  # chunk, strip, g, t, step, upper, row, odd
-    if natural:
-        return halves.permute(1, 6, 2, 0, 4, 5, 3, 7).reshape(v.tile_n, v.tile_k)
+    if v.weight.sparse and v.weight.element.name == "e2m1":
+        halves = halves.reshape(v.tile_n // 16, 8, 4, 2, 2, 4, 2)  # strip, g, t, step, row, register, half
+        return halves.permute(0, 4, 1, 3, 2, 6, 5).reshape(v.tile_n, v.kept_k)
+    elif v.weight.element.is_integer if v.weight.sparse else natural:
+        return halves.permute(1, 6, 2, 0, 4, 5, 3, 7).reshape(v.tile_n, v.kept_k)
     else:
-        return halves.permute(1, 6, 2, 0, 4, 3, 7, 5).reshape(v.tile_n, v.tile_k)
+        return halves.permute(1, 6, 2, 0, 4, 3, 7, 5).reshape(v.tile_n, v.kept_k)
 
 
 @triton.jit
@@ -131,10 +145,10 @@ def elements(blocks, records, step, v: tl.constexpr, natural: tl.constexpr):
     elif w.zeros_at is None:
         values = (x - w.element.zero_code).to(tl.float32)
     else:
-        values = (x - spread(section(records, step, v, w.zeros_at, "uint8").to(tl.int32), v.tile_k)).to(tl.float32)
+        values = (x - spread(section(records, step, v, w.zeros_at, "uint8").to(tl.int32), v.kept_k)).to(tl.float32)
     if w.rounded and w.scale is not None:
         values = numbers.decode_float(
-            numbers.encode_float(values * spread(scales(records, step, v), v.tile_k), w.rounded_to), w.rounded_to
+            numbers.encode_float(values * spread(scales(records, step, v), v.kept_k), w.rounded_to), w.rounded_to
         )
     return values
 
@@ -178,10 +192,10 @@ def _through_fp32(blocks, records, step, pre, v: tl.constexpr):
     w: tl.constexpr = v.weight
     values = elements(blocks, records, step, v, True)
     if w.scale is not None and not w.rounded:
-        values *= spread(_normalized_scales(records, step, pre, v), v.tile_k)
+        values *= spread(_normalized_scales(records, step, pre, v), v.kept_k)
     if w.offset_dtype is not None:
         offsets = numbers.widen(section(records, step, v, w.offsets_at, w.offset_dtype))
-        values += spread(offsets * pre[:, None], v.tile_k)
+        values += spread(offsets * pre[:, None], v.kept_k)
     return numbers.narrow(values, numbers.half_type(v.mma), v.machine)
 
 
@@ -195,7 +209,7 @@ def _in_pairs(blocks, records, step, pre, v: tl.constexpr):
         scale = section(records, step, v, 0, "uint8").to(tl.int16) << (numbers.mantissa_bits(v.mma) - 3)
         scale = _times(scale.to(dtype, bitcast=True), _constant(numbers.gap(v.scale_element, v.mma), dtype, v), v)
         scale = _times(scale, _constant(numbers.gap(w.element, v.mma) * _NVFP4_FOLD, dtype, v), v)
-        tile = _times(tile, spread(scale, v.tile_k), v)
+        tile = _times(tile, spread(scale, v.kept_k), v)
     else:
         if w.element.is_integer:
             magic: tl.constexpr = 1024.0 if v.mma == "float16" else 128.0
@@ -203,13 +217,13 @@ def _in_pairs(blocks, records, step, pre, v: tl.constexpr):
                 origin = _constant(-magic - 8, dtype, v)
             else:
                 zeros = section(records, step, v, w.zeros_at, "uint8").to(tl.float32)
-                origin = spread(numbers.narrow(-magic - zeros, dtype, v.machine), v.tile_k)
+                origin = spread(numbers.narrow(-magic - zeros, dtype, v.machine), v.kept_k)
             tile = numbers.fma(tile, _constant(1.0, dtype, v), origin, v.machine)
         else:
             tile = _times(tile, _constant(numbers.gap(w.element, v.mma), dtype, v), v)
         if w.scale is not None:
             scale = numbers.narrow(_normalized_scales(records, step, pre, v), dtype, v.machine)
-            tile = _times(tile, spread(scale, v.tile_k), v)
+            tile = _times(tile, spread(scale, v.kept_k), v)
     return tile
 
 
@@ -217,6 +231,9 @@ def _in_pairs(blocks, records, step, pre, v: tl.constexpr):
 def halves(blocks, records, step, pre, v: tl.constexpr):
     """A 16-bit tile of weights times their row's `pre`."""
     if v.weight.element.name == "int8" or v.weight.rounded or v.weight.offset_dtype is not None:
-        return _through_fp32(blocks, records, step, pre, v)
+        tile = _through_fp32(blocks, records, step, pre, v)
     else:
-        return _in_pairs(blocks, records, step, pre, v)
+        tile = _in_pairs(blocks, records, step, pre, v)
+    if v.weight.sparse:
+        tile = sparse.expand(tile.to(tl.int16, bitcast=True), blocks, step, v).to(tile.dtype, bitcast=True)
+    return tile

@@ -4,10 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from qmm.backends.triton.kernels import decode, numbers
-from qmm.backends.triton.kernels.quantize import pack_nibbles, tiled_place
-
-_BAND_TOKENS = tl.constexpr(1024)  # tiles that run together come from this many tokens, so that they share L2
+from qmm.backends.triton.kernels import decode, numbers, schedule, sparse
+from qmm.backends.triton.kernels.quantize import pack_nibbles, slot_of, tiled_place
 
 
 @triton.jit
@@ -25,7 +23,7 @@ def _load_scales(group_scales, token, step, m, k, v: tl.constexpr):
     if v.tokens.scale == "float32":
         return tl.load(group_scales + group[None, :].to(tl.int64) * (tl.cdiv(m, 4) * 4) + token[:, None])
     else:
-        return tl.load(group_scales + tiled_place(token[:, None], group[None, :], k, v, v.mma == "scaled"))
+        return tl.load(group_scales + tiled_place(token[:, None], slot_of(group, v)[None, :], k, v, v.mma == "scaled"))
 
 
 @triton.jit
@@ -34,7 +32,9 @@ def _token_elements(stored, v: tl.constexpr):
     if element.is_integer:
         return stored.to(tl.int8, bitcast=True).to(tl.float32)
     elif element.bits == 4:
-        nibbles = tl.join(stored & 15, stored >> 4).reshape(v.tile_m, v.tile_k // 8, 4, 2).permute(0, 1, 3, 2)
+        nibbles = tl.join(stored & 15, stored >> 4)
+        if not v.weight.sparse:
+            nibbles = nibbles.reshape(v.tile_m, v.tile_k // 8, 4, 2).permute(0, 1, 3, 2)
         return numbers.decode_float(nibbles.reshape(v.tile_m, v.tile_k).to(tl.int32), element)
     else:
         return numbers.decode_float(stored.to(tl.int32), element)
@@ -48,7 +48,8 @@ def _wide_tokens(rows, group_scales, token, step, m, k, v: tl.constexpr):
         return tl.load(rows[:, None] + column[None, :], column[None, :] < tl.cdiv(k, 8) * 8, other=0.0)
     else:
         x = _token_elements(_load_codes(rows, step, k, v), v)
-        x = x.reshape(v.tile_m, v.tile_k // 16, 8, 2).permute(0, 1, 3, 2).reshape(v.tile_m, v.tile_k)
+        if not v.weight.sparse:
+            x = x.reshape(v.tile_m, v.tile_k // 16, 8, 2).permute(0, 1, 3, 2).reshape(v.tile_m, v.tile_k)
         if v.tokens.scale is not None:
             x *= decode.spread(
                 numbers.decode_scales(_load_scales(group_scales, token, step, m, k, v), v.tokens.scale), v.tile_k
@@ -62,6 +63,8 @@ def _narrow_dot(blocks, records, stored, step, v: tl.constexpr):
     w: tl.constexpr = v.weight
     if v.machine.interpreted:
         weights = decode.elements(blocks, records, step, v, False)
+        if w.sparse:
+            weights = sparse.expand(weights, blocks, step, v)
         return tl.dot(weights, _token_elements(stored, v).T, input_precision="ieee")
     else:
         if not w.element.is_integer:
@@ -70,6 +73,9 @@ def _narrow_dot(blocks, records, stored, step, v: tl.constexpr):
             weights = decode.elements(blocks, records, step, v, False).to(tl.int32).to(tl.int8)
         else:
             weights = decode.elements(blocks, records, step, v, False).to(tl.float8e4nv)
+        if w.sparse:
+            bits = sparse.expand(weights.to(tl.int8, bitcast=True), blocks, step, v)
+            weights = bits.to(weights.dtype, bitcast=True)
         return tl.dot(weights, stored.to(numbers.byte_type(v.tokens.element), bitcast=True).T).to(tl.float32)
 
 
@@ -89,16 +95,14 @@ def _scaled_dot(blocks, records, stored, token_scales, step, sums, v: tl.constex
 
 
 @triton.jit
-def _locate(m, n, v: tl.constexpr):
-    token_tiles, feature_tiles = tl.cdiv(m, v.tile_m), tl.cdiv(n, v.tile_n)
-    height: tl.constexpr = _BAND_TOKENS // v.tile_m
-    band, within = tl.program_id(0) // (height * feature_tiles), tl.program_id(0) % (height * feature_tiles)
-    rows = tl.minimum(token_tiles - band * height, height)
-    return (band * height + within % rows) * v.tile_m, within // rows * v.tile_n
+def _wait_for_inputs(v: tl.constexpr):
+    if v.machine.dependent_launch:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
 
 
 @triton.jit
-def _store(out, out_stride, y, first_token, first_feature, m, n, v: tl.constexpr):
+def _store(out, out_stride, y, first_token, first_feature, stop_token, n, v: tl.constexpr):
     y = numbers.narrow(y, out.dtype.element_ty, v.machine)
     y = y.reshape(v.tile_n // 16, 2, 8, v.tile_m).permute(3, 0, 2, 1).reshape(v.tile_m, v.tile_n)
     token, feature = first_token + tl.arange(0, v.tile_m), first_feature + tl.arange(0, v.tile_n)
@@ -107,7 +111,7 @@ def _store(out, out_stride, y, first_token, first_feature, m, n, v: tl.constexpr
     tl.store(
         out + token[:, None].to(tl.int64) * out_stride + feature[None, :],
         y,
-        (token[:, None] < m) & (feature[None, :] < n),
+        (token[:, None] < stop_token) & (feature[None, :] < n),
     )
 
 
@@ -119,6 +123,7 @@ def product(
     words,
     groups,
     factors,
+    ends,
     bias,
     out,
     a_stride,
@@ -127,29 +132,44 @@ def product(
     n,
     k,
     record_tiles,
+    experts,
     v: tl.constexpr,
 ):
     """`a_stride` counts 16 bytes. With a split along K, `out` is [parts, M, N] and each part writes its own sums."""
     w: tl.constexpr = v.weight
-    first_token, first_feature = _locate(m, n, v)
-    row_blocks, k_tiles = tl.cdiv(n, 64), tl.cdiv(k, 128)
+    row_blocks, k_tiles, feature_tiles = tl.cdiv(n, 64), tl.cdiv(k, 128), tl.cdiv(n, v.tile_n)
+    start, stop = 0, tl.cdiv(k, v.tile_k)
+    if v.grouped:
+        tile, first_feature = schedule.locate(tl.num_programs(0) // feature_tiles, feature_tiles, v)
+        _wait_for_inputs(v)  # among which is `ends`
+        expert, first_token, stop_token = schedule.route(ends, experts, tile, m, v)
+        if first_token >= stop_token:
+            return
+        routed = expert < experts
+        stop, expert = tl.where(routed, stop, 0), tl.minimum(expert, experts - 1).to(tl.int64)
+        words += expert * row_blocks * k_tiles * w.tile_words
+        groups += expert * row_blocks * record_tiles * (4 * w.record_bytes)
+        factors += expert * row_blocks * (3 * 64 * 2)
+        if v.bias:
+            bias += expert * n
+    else:
+        tile, first_feature = schedule.locate(tl.cdiv(m, v.tile_m), feature_tiles, v)
+        first_token, stop_token = tile * v.tile_m, m
     # Tiles that overhang read the last token or block again.
-    token = tl.minimum(first_token + tl.arange(0, v.tile_m), m - 1).to(tl.int64)
+    token = tl.minimum(first_token + tl.arange(0, v.tile_m), stop_token - 1).to(tl.int64)
     rows = a + token * a_stride * (16 if v.tokens is not None else 8)
     block = tl.minimum(first_feature // 64 + tl.arange(0, v.tile_n // 64), row_blocks - 1).to(tl.int64)
-    blocks = words + block * k_tiles * (256 * w.element.bits)
+    blocks = words + block * k_tiles * w.tile_words
     strip = tl.minimum(first_feature // 16 + tl.arange(0, v.tile_n // 16), 4 * row_blocks - 1).to(tl.int64)
     first_records = groups + (strip // 4 * record_tiles * 4 + strip % 4) * w.record_bytes
     feature = tl.minimum(decode.features(first_feature, v), n - 1)
     factors += 2 * (feature.to(tl.int64) + (64 * row_blocks if v.mma == "float16" else 0))
-    start, stop = 0, tl.cdiv(k, v.tile_k)
     if v.split:
         part, parts = tl.program_id(1), tl.num_programs(1)
         start, stop = part * stop // parts, (part + 1) * stop // parts
         out += part.to(tl.int64) * m * (out_stride // 8) * 8
-    if v.machine.dependent_launch:
-        cuda.gdc_wait()
-        cuda.gdc_launch_dependents()
+    if not v.grouped:
+        _wait_for_inputs(v)
 
     pre = tl.load(factors)
     sums = tl.zeros((v.tile_n, v.tile_m), tl.float32)
@@ -174,7 +194,9 @@ def product(
     sums *= (tl.load(factors + 1) * pre if v.mma == "scaled" else tl.load(factors + 1))[:, None]
     if v.bias:
         sums += numbers.widen(tl.load(bias + feature))[:, None]
-    _store(out, out_stride, sums, first_token, first_feature, m, n, v)
+    if v.grouped:
+        sums = tl.where(routed, sums, 0.0)
+    _store(out, out_stride, sums, first_token, first_feature, stop_token, n, v)
 
 
 @triton.jit

@@ -33,11 +33,18 @@ class Weight(Operand):
     zeros_at: int | None
     record_bytes: int
     block_scaled: bool
+    sparse_unit: int | None  # None if dense
+    chunk_words: int  # of one strip
+    tile_words: int  # of one block
 
     @property
     def scattered(self) -> bool:
         """Whether the codes' bits lie as in `E2M1_BITS`."""
         return self.element == E2M1 and not self.block_scaled
+
+    @property
+    def sparse(self) -> bool:
+        return self.sparse_unit is not None
 
     @property
     def rounded(self) -> bool:
@@ -56,7 +63,13 @@ class Product:
     split: bool
     bias: bool
     aligned_out: bool
+    grouped: bool
     scale_element: Element = E4M3  # of NVFP4
+
+    @property
+    def kept_k(self) -> int:
+        """The weight's codes in a row of one step."""
+        return self.tile_k // 2 if self.weight.sparse else self.tile_k
 
 
 @dataclass(frozen=True)
