@@ -111,6 +111,7 @@ def test_weights_are_the_tools(case, tmp_path):
             continue
         q, (rtol, atol) = loaded[key], (0, 0) if "mx" in case else TOLERANCES[wanted.dtype]
         assert (q.format, q.group_size, q.act, *list(q._tensors())[2:]) == CASES[case]
+        assert q.sparse == loaded.quantized[key].sparse == ("sparse" in case)
         torch.testing.assert_close(qmm.dequantize(q), wanted.float(), rtol=rtol, atol=atol)
     qmm.save(tmp_path / "again.safetensors", loaded)
     assert_same_checkpoint(qmm.load(tmp_path / "again.safetensors"), case)
@@ -432,3 +433,35 @@ def test_inspect_checks_values_when_asked(tmp_path, capsys):
     assert main(["inspect", str(copy.write())]) == 0
     assert main(["inspect", str(tmp_path), "--check"]) == 2
     assert f"{V_PROJ}.weight: scales must be finite" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("change", "sparse"),
+    [
+        ({}, True),
+        ({"targets": ["re:.*k_proj"]}, True),
+        ({"targets": [V_PROJ]}, False),
+        ({"ignore": [K_PROJ]}, False),
+        ({"sparsity_structure": "unstructured"}, False),
+    ],
+)
+def test_a_pruned_weight_that_is_stored_dense(change, sparse, tmp_path):
+    copy, q = Copy("ct_sparse24_fp8", tmp_path), qmm.load(original("ct_sparse24_fp8"))[WEIGHT]
+    copy.tensors = {WEIGHT: q.codes.view(torch.float8_e4m3fn), f"{WEIGHT}_scale": q.scales}
+    copy.config["sparsity_config"] |= {"format": "dense"} | change
+    assert_same_weight(copy.load()[WEIGHT], q._replace(sparse=sparse))
+
+
+def test_a_weight_that_is_called_sparse_but_cannot_be(tmp_path, recwarn):
+    for case, warns in [("ct_nvfp4", False), ("ct_w4a16_actorder_group", False), (PACKED, True)]:
+        copy = Copy(case, tmp_path)
+        copy.config["sparsity_config"] = {"format": "dense", "sparsity_structure": "2:4", "targets": ["Linear"]}
+        assert_same_checkpoint(copy.load(), case)
+        assert any("loads as dense, though its config says 2:4" in str(each.message) for each in recwarn) == warns
+
+
+def test_inspect_marks_sparse_weights(capsys):
+    for case in ("ct_sparse24_fp8", "ct_fp8_channel"):
+        assert main(["inspect", str(original(case))]) == 0
+        assert ("fp8 2:4" in capsys.readouterr().out) == ("sparse" in case)

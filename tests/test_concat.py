@@ -5,17 +5,19 @@ import torch
 
 import qmm
 from qmm.formats import BLOCK
-from tests.support import BACKENDS, FP16, FP32, KINDS, Kind, constant_weight, ones
+from qmm.fuse import stack
+from tests.support import BACKENDS, FP16, FP32, KINDS, SPARSE_KINDS, Kind, constant_weight, ones
 
 
 def assert_exact(weights):
     fused = qmm.concat(weights)
     expected = torch.cat([qmm.dequantize(q, torch.float64) for q in weights], dim=-2)
     assert torch.equal(qmm.dequantize(fused, torch.float64), expected)
+    assert fused.sparse == weights[0].sparse
     return fused
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", KINDS + SPARSE_KINDS, ids=str)
 def test_every_kind_is_joined_exactly(kind):
     weights = [kind.random(n, 300, seed=n) for n in (130, 7, 64)]
     assert_exact([q._replace(group_index=weights[0].group_index) for q in weights])
@@ -75,3 +77,16 @@ def test_weights_that_cannot_share_a_product_are_refused():
     for bad in (q, [q, q.codes]):
         with pytest.raises(TypeError, match=r"weights.* must be .*qmm\.Quantized"):
             qmm.concat(bad)
+
+
+def test_sparse_and_dense_weights_are_not_mixed():
+    with pytest.raises(ValueError, match=r"same sparse, got True and, in weights\[1\], False"):
+        qmm.concat([Kind("int4", sparse=True).random(8, 64), Kind("int4").random(8, 64)])
+
+
+def test_experts_that_lack_each_others_fields_are_stacked_exactly():
+    extras = [{}, {"zeros": True, "global_scale": "scalar"}, {"group_index": "even"}, {"global_scale": "rows"}]
+    weights = [Kind("int4", 32, **fields).random(6, 100, seed) for seed, fields in enumerate(extras)]
+    for some in (weights, weights[:2]):
+        expected = torch.stack([qmm.dequantize(q, torch.float64) for q in some])
+        assert torch.equal(qmm.dequantize(stack(some), torch.float64), expected)

@@ -7,7 +7,7 @@ import torch
 import qmm
 from qmm.formats import BLOCK
 from qmm.parallel import RowParallelLinear, shard
-from tests.support import BACKENDS, FP32, KINDS, ROOT, Kind, constant_weight, ones
+from tests.support import BACKENDS, FP32, KINDS, ROOT, SPARSE_KINDS, Kind, constant_weight, ones
 
 
 def assert_exact(q, dim, world_size):
@@ -15,12 +15,13 @@ def assert_exact(q, dim, world_size):
     joined = torch.cat([qmm.dequantize(part, torch.float64) for part in parts], dim)
     assert torch.equal(joined, qmm.dequantize(q, torch.float64))
     assert len({(part.shape, part.group_size) for part in parts}) == 1
+    assert all(part.sparse == q.sparse for part in parts)
     for part in parts:  # a view would keep the whole weight alive
         assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in part._tensors().values())
     return parts[0]
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", KINDS + SPARSE_KINDS, ids=str)
 def test_every_kind_is_split_exactly(kind):
     q = kind.random(300, 768)
     for dim, world_size in [(0, 1), (0, 2), (-2, 5), (1, 1), (1, 2), (-1, 3)]:
@@ -52,6 +53,14 @@ def test_stacks_of_experts(dim):
     q = qmm.quantize(w, "int4", group_size=64, symmetric=False)
     index = (torch.rand(4, 256).argsort() // 64).int()
     assert_exact(q._replace(group_index=index, global_scale=torch.rand(4, 6), act_scale=torch.rand(4)), dim, 2)
+
+
+def test_the_sparse_pattern_is_never_cut():
+    q = Kind("fp8", sparse=True).stack(2, 4, 24)
+    for dim, world_size in [(0, 2), (1, 4), (2, 6)]:
+        assert_exact(q, dim, world_size)
+    with pytest.raises(ValueError, match=r"must be 1, 2, 3 or 6 to split K=24 .* and sparse=True, got 4"):
+        shard(q, 2, 0, 4)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -18,7 +18,7 @@ from qmm.checkpoints.bits import pack_bits, unpack_bits
 from qmm.checkpoints.saving import ShardWriter
 from qmm.checkpoints.shards import DTYPES
 from qmm.formats import FORMATS
-from tests.support import DEVICE, KINDS, ROOT, Kind, assert_same_weight, kinds, seeds
+from tests.support import DEVICE, KINDS, ROOT, SPARSE_KINDS, Kind, assert_same_weight, kinds, seeds
 from tests.test_experts import stacked
 
 
@@ -162,7 +162,8 @@ def test_permissions_follow_the_umask_and_then_the_old_file(file, q):
     ("change", "message"),
     [
         ({"version": 2, "shape": None}, "version 2 of qmm's format, and this release reads 1: upgrade qmm"),
-        ({"sparse": True}, "has 'sparse', which this release does not know"),
+        ({"rotated": True}, "has 'rotated', which this release does not know"),
+        ({"tensors": {"codes": "uint8", "positions": "uint8"}}, r"w_qmm_codes must have shape \[8, 24\]"),
         ({"tensors": {"codes": "uint8", "mask": "uint8"}}, "has 'mask', which this release does not know"),
         ({"tensors": {"codes": "uint8", "offsets": "float16"}}, "w_qmm_offsets is missing"),
         ({"tensors": {"codes": "uint8", "scales": "float32"}}, "w_qmm_scales must have dtype torch.int32"),
@@ -219,6 +220,44 @@ def test_every_release_opens_version_1():
     for name, q in weights.items():
         assert torch.equal(qmm.dequantize(q), loaded[f"{name}.values"]), name
     assert (weights["calibrated"].act, weights["calibrated"].act_scale) == ("fp8", 0.25)
+
+
+@pytest.mark.parametrize("kind", SPARSE_KINDS, ids=str)
+def test_sparse_weights_come_back_sparse(kind, file):
+    weights = {"one": kind.random(130, 203), "stack": kind.stack(3, 5, 64), "least": kind.random(1, 1)}
+    qmm.save(file, weights)
+    for key, q in weights.items():
+        assert_same_weight(qmm.load(file, device=DEVICE)[key], q)
+    assert load_file(file)["stack_qmm_codes"].shape == (3, 5, 32 * FORMATS[kind.format].element.bits // 8)
+
+
+def test_a_sparse_stack_of_several_chunks(file):
+    q = Kind("int4", 32, zeros=True, sparse=True).stack(2, 300, 1024)
+    qmm.save(file, {"w": q})
+    assert_same_weight(qmm.load(file, device=DEVICE)["w"], q)
+
+
+def test_sparse_codes_are_stored_as_the_manual_says():
+    codes = torch.tensor([[8, 3, 8, 12, 8, 8, 5, 8, 1]], dtype=torch.uint8)
+    stored = native.flatten("w", qmm.Quantized("int4", codes, None, sparse=True))
+    assert stored["w_qmm_codes"].tolist() == [[0xC3, 0x58, 0x01]]
+    assert stored["w_qmm_positions"].tolist() == [[0b10_00_11_01, 0b01_00]]
+    with pytest.raises(ValueError, match=r"w: positions must name two places"):
+        native.unflatten("w", stored | {"w_qmm_positions": torch.tensor([[0b01_01_11_01, 4]], dtype=torch.uint8)})
+
+
+def test_a_release_without_sparse_weights_refuses_them(monkeypatch):
+    monkeypatch.delitem(native._FIELD_DTYPES, "positions")
+    with pytest.raises(qmm.UnsupportedError, match="has 'positions', which this release does not know: upgrade"):
+        qmm.load(ROOT / "tests/data/version_1_sparse.safetensors")
+
+
+def test_every_release_opens_version_1s_sparse_weights():
+    """As above, never write the file again."""
+    loaded = qmm.load(ROOT / "tests/data/version_1_sparse.safetensors")
+    assert len(loaded.quantized) == 6
+    for key in loaded.quantized:
+        assert loaded[key].sparse and torch.equal(qmm.dequantize(loaded[key]), loaded[key.replace("weight", "values")])
 
 
 def test_the_manuals_examples_run(tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ class Layer:
     act: str | None
     parts: tuple[Stored, ...]  # the tensors that it is made of
     read: Callable[[], Quantized]
+    sparse: bool = False  # as far as headers and configs tell
 
     @property
     def nbytes(self) -> int:

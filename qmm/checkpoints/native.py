@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from qmm.checkpoints import kept
 from qmm.checkpoints.bits import pack_bits, packed_size, unpack_bits
 from qmm.checkpoints.documents import brief, parse_json
 from qmm.checkpoints.layers import Layer, Parts, blaming
 from qmm.checkpoints.shards import Stored
 from qmm.errors import UnsupportedError, check_choice, check_tensor
-from qmm.formats import FORMATS, GroupSize, check_act, scale_shape, weight_format
+from qmm.formats import FORMATS, Format, GroupSize, check_act, scale_shape, weight_format
 from qmm.tensors.checks import check_weight_shape
 from qmm.tensors.packed import dtype_name
 from qmm.tensors.quantized import Quantized
@@ -28,7 +29,8 @@ _SEPARATOR = "_qmm_"
 _KEYS = ("version", "format", "shape", "group_size", "act", "tensors")
 _DESCRIPTION_BYTES = 512  # one size for every weight, so that state dicts agree on shapes
 _MOST_DESCRIPTION_BYTES = 1 << 16
-_BIT_PACKED = ("codes", "zeros")
+_BIT_PACKED = ("codes", "zeros", "positions")
+_POSITION_BITS = 4
 _FLOATS = ("bfloat16", "float16", "float32")
 _STORED_AS = {
     "uint8": torch.uint8,
@@ -39,6 +41,7 @@ _STORED_AS = {
 }
 _FIELD_DTYPES = {
     "codes": ("uint8",),
+    "positions": ("uint8",),  # a weight that has them is sparse
     "scales": ("uint8", *_FLOATS),
     "zeros": ("uint8",),
     "offsets": _FLOATS,
@@ -46,6 +49,7 @@ _FIELD_DTYPES = {
     "group_index": ("int32",),
     "act_scale": ("float32",),
 }
+FIELDS = (*_FIELD_DTYPES, DESCRIPTION)
 
 
 def stored_name(key: str, field: str) -> str:
@@ -61,36 +65,55 @@ def described_keys(names: Iterable[str]) -> list[str]:
 
 def to_tensors(q: Quantized) -> tuple[Description, dict[str, torch.Tensor]]:
     """A JSON-able description, and contiguous integer tensors by field, which may share memory with `q`."""
+    fields = q._tensors()
+    if q.sparse:
+        fields["codes"], fields["positions"] = kept.split(q)
     description = {
         "version": VERSION,
         "format": q.format,
         "shape": list(q.shape),
         "group_size": list(q.group_size) if isinstance(q.group_size, tuple) else q.group_size,
         "act": q.act,
-        "tensors": {field: dtype_name(tensor.dtype) for field, tensor in q._tensors().items()},
+        "tensors": {field: dtype_name(tensor.dtype) for field, tensor in fields.items()},
     }
-    bits, tensors = FORMATS[q.format].element.bits, {}
-    for field, tensor in q._tensors().items():
-        stored = pack_bits(tensor, bits) if field in _BIT_PACKED else tensor.view(_STORED_AS[dtype_name(tensor.dtype)])
-        tensors[field] = stored.contiguous()
+    tensors = {}
+    for field, tensor in fields.items():
+        if field in _BIT_PACKED:
+            bits = _POSITION_BITS if field == "positions" else FORMATS[q.format].element.bits
+            tensors[field] = pack_bits(tensor, bits).contiguous()
+        else:
+            tensors[field] = tensor.view(_STORED_AS[dtype_name(tensor.dtype)]).contiguous()
     return description, tensors
 
 
 def from_tensors(description: Description, tensors: Mapping[str, torch.Tensor]) -> Quantized:
     """The exact inverse of `to_tensors`, with every check."""
     group, layout = _check(description)
-    bits, k = FORMATS[description["format"]].element.bits, description["shape"][-1]
+    kind, k, sparse = FORMATS[description["format"]], description["shape"][-1], "positions" in layout
+    streams = _streams(kind, k, group, sparse)
     fields: dict[str, Any] = {"scales": None}
     for field, (dtype, shapes) in layout.items():
         if field not in tensors:
             raise ValueError(f"{field} is missing")
         if field in _BIT_PACKED:
-            count = k if field == "codes" else scale_shape(group, 1, k)[1]
+            count, bits = streams[field]
             fields[field] = unpack_bits(check_tensor(field, tensors[field], (dtype,), shape=shapes[0]), bits, count)
         else:
             stored = check_tensor(field, tensors[field], (dtype,))
             fields[field] = stored.view(getattr(torch, description["tensors"][field]))
-    return Quantized(description["format"], group_size=group, act=description["act"], **fields)
+    if sparse:
+        fields["codes"] = kept.join(fields["codes"], fields.pop("positions"), kind, k, fields.get("zeros"), group)
+    return Quantized(kind.name, group_size=group, sparse=sparse, act=description["act"], **fields)
+
+
+def _streams(kind: Format, k: int, group: GroupSize, sparse: bool) -> dict[str, tuple[int, int]]:
+    """The values in a row of each bit-packed field, and their bits."""
+    (codes, positions), bits = kept.counts(kind, k), kind.element.bits
+    return {
+        "codes": (codes if sparse else k, bits),
+        "zeros": (scale_shape(group, 1, k)[1], bits),
+        "positions": (positions, _POSITION_BITS),
+    }
 
 
 def encode_description(description: Description) -> torch.Tensor:
@@ -152,12 +175,14 @@ def _check(description: Description) -> tuple[GroupSize, dict[str, tuple[torch.d
         check_choice(f"the dtype of {field}", dtype, _FIELD_DTYPES[field])
 
     kind, (*experts, n, k) = weight_format(description["format"]), shape
-    group = kind.resolve_group_size(description["group_size"])
+    group = kind.resolve_group_size(description["group_size"], "positions" in dtypes)
+    sizes = {field: packed_size(*stream) for field, stream in _streams(kind, k, group, "positions" in dtypes).items()}
     rows, groups = scale_shape(group, n, k)
     shapes = {
-        "codes": [(*experts, n, packed_size(k, kind.element.bits))],
+        "codes": [(*experts, n, sizes["codes"])],
+        "positions": [(*experts, n, sizes["positions"])],
         "scales": [(*experts, rows, groups)],
-        "zeros": [(*experts, rows, packed_size(groups, kind.element.bits))],
+        "zeros": [(*experts, rows, sizes["zeros"])],
         "offsets": [(*experts, rows, groups)],
         "global_scale": [(), (*experts, 1), (*experts, n)],
         "group_index": [(*experts, k)],
@@ -185,4 +210,5 @@ def _layer(parts: Parts) -> Layer:
     def read() -> Quantized:
         return from_tensors(description, {field: part.read() for field, part in stored.items()})
 
-    return Layer(description["format"], tuple(description["shape"]), group, description["act"], parts.taken, read)
+    shape, sparse = tuple(description["shape"]), "positions" in layout
+    return Layer(description["format"], shape, group, description["act"], parts.taken, read, sparse)

@@ -35,7 +35,7 @@ def _cells(checkpoint: Checkpoint, key: str) -> tuple[str, ...]:
         return shape, dtype_name(checkpoint.plain[key].dtype), "", ""
     layer = checkpoint.quantized[key]
     group = "x".join(map(str, layer.group_size)) if isinstance(layer.group_size, tuple) else str(layer.group_size)
-    return shape, layer.format, group, layer.act or "none"
+    return shape, layer.format + " 2:4" * layer.sparse, group, layer.act or "none"
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -29,6 +29,7 @@ def shard(q: Quantized, dim: int, rank: int, world_size: int) -> Quantized:
     if group_size is None:
         working = [count for count in range(1, size + 1) if _shard_group(q, dim, count) is not None]
         groups = f" of {q.format} with group_size={q.group_size!r}" * (dim == -1)
+        groups += " and sparse=True" * (dim == -1 and q.sparse)
         groups += " and a group_index" * (dim == -1 and q.group_index is not None)
         raise ValueError(f"world_size must be {one_of(working)} to split {'ENK'[dim]}={size}{groups}, got {world_size}")
 
@@ -47,9 +48,8 @@ def shard(q: Quantized, dim: int, rank: int, world_size: int) -> Quantized:
             fields |= regroup(q, group_size, window[-2], window[-1])
         if dim == -2 and q.global_scale is not None and q.global_scale.shape[-1:] == (size,):
             fields["global_scale"] = q.global_scale.narrow_copy(-1, start, length)
-    return Quantized(
-        q.format, fields.pop("codes"), fields.pop("scales", None), group_size=group_size, act=q.act, **fields
-    )
+    codes, scales = fields.pop("codes"), fields.pop("scales", None)
+    return Quantized(q.format, codes, scales, group_size=group_size, sparse=q.sparse, act=q.act, **fields)
 
 
 def _renumber_groups(q: Quantized, index: torch.Tensor, count: int) -> dict[str, torch.Tensor]:
@@ -66,6 +66,8 @@ def _shard_group(q: Quantized, dim: int, world_size: int) -> GroupSize | None:
     length, rest = divmod(q.shape[dim], world_size)
     if rest:
         return None
+    if q.sparse and dim == -1 and world_size > 1 and length % (4 * FORMATS[q.format].sparse_unit):
+        return None  # the next part would start in the middle of the pattern
     if isinstance(q.group_size, str):
         return q.group_size
     if dim != -1:

@@ -35,8 +35,8 @@ class Scheme:
     def bits(self) -> int:
         return FORMATS[self.format].element.bits
 
-    def layer(self, shape: tuple[int, ...], parts: Parts, read: Callable[[], Quantized]) -> Layer:
-        return Layer(self.format, shape, self.group_size, self.act, parts.taken, read)
+    def layer(self, shape: tuple[int, ...], parts: Parts, read: Callable[[], Quantized], sparse: bool = False) -> Layer:
+        return Layer(self.format, shape, self.group_size, self.act, parts.taken, read, sparse)
 
 
 def collect(

@@ -34,11 +34,12 @@ class Group:
 class Config:
     def __init__(self, settings: Settings) -> None:
         _check_transforms(settings)
-        sparsity = settings.section("sparsity_config").choice("format", ("dense", "sparse-24-bitmask"), "dense")
-        self.has_bitmasks = sparsity != "dense"
-        patterns, ignored = Patterns(settings.file), settings.strings("ignore")
-        self._ignored_names = set(ignored)
-        self._ignored = [patterns.regex(entry[3:]) for entry in ignored if entry.startswith("re:")]
+        patterns, sparsity = Patterns(settings.file), settings.section("sparsity_config")
+        self.has_bitmasks = sparsity.choice("format", ("dense", "sparse-24-bitmask"), "dense") != "dense"
+        self.ignores = _any_of(settings.strings("ignore"), patterns)
+        self._is_two_of_four, targets = sparsity.get("sparsity_structure", str) == "2:4", sparsity.strings("targets")
+        self._prunes_all = not targets or any(map(_is_class, targets))
+        self._pruned, self._unpruned = _any_of(targets, patterns), _any_of(sparsity.strings("ignore"), patterns)
         self._named: dict[str, Group] = {}
         for entry in settings.sections("config_groups").values():
             if entry.section("weights"):
@@ -49,10 +50,11 @@ class Config:
             for target in sorted(self._named)
             if target.startswith("re:")
         ]
-        self._classes = [target for target in self._named if target.isidentifier() and target[0].isupper()]
+        self._classes = list(filter(_is_class, self._named))
 
-    def ignores(self, name: str) -> bool:
-        return name in self._ignored_names or any(matches(name) for matches in self._ignored)
+    def prunes(self, name: str) -> bool:
+        """Whether the layer is said to be 2:4, however it is stored."""
+        return self._is_two_of_four and (self._prunes_all or self._pruned(name)) and not self._unpruned(name)
 
     def group(self, name: str) -> Group:
         """As in the tool, a name beats a pattern, which beats a class. A file has no classes, so the name stands in."""
@@ -62,6 +64,15 @@ class Config:
             raise ValueError(f"{name} is quantized, but no entry of config_groups targets it")
         likely = "Embedding" if "embed" in name.rpartition(".")[2] else "Linear"
         return self._named.get(likely) or self._named[self._classes[0]]
+
+
+def _is_class(target: str) -> bool:
+    return target.isidentifier() and target[0].isupper()
+
+
+def _any_of(entries: list[str], patterns: Patterns) -> Matcher:
+    names, matchers = set(entries), [patterns.regex(entry[3:]) for entry in entries if entry.startswith("re:")]
+    return lambda name: name in names or any(matches(name) for matches in matchers)
 
 
 def _check_transforms(settings: Settings) -> None:

@@ -1,6 +1,8 @@
 """compressed-tensors, as llm-compressor writes it."""
 
+import warnings
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -23,14 +25,15 @@ def find_layers(tensors: Mapping[str, Stored], settings: Settings) -> dict[str, 
     config = Config(settings)
 
     def describe(name: str, parts: Parts) -> Layer:
-        return _layer(parts, config.group(name), config.has_bitmasks and "bitmask" in parts)
+        masked = config.has_bitmasks and "bitmask" in parts
+        return _layer(name, parts, config.group(name), masked, masked or config.prunes(name))
 
     return common.collect(tensors, settings, (".weight_scale", ".weight_packed"), describe, config.ignores)
 
 
-def _layer(parts: Parts, group: Group, sparse: bool) -> Layer:
+def _layer(name: str, parts: Parts, group: Group, masked: bool, pruned: bool) -> Layer:
     scheme = group.scheme
-    (n, k), codes = _take_sparse_codes(parts, scheme) if sparse else _take_codes(parts, group)
+    (n, k), codes = _take_sparse_codes(parts, scheme) if masked else _take_codes(parts, group)
     scales = common.take_scales(parts, "weight_scale", scheme, n, k)
     zeros = _take_zeros(parts, group, scale_shape(scheme.group_size, n, k))
     g_idx = (parts.take if group.reordered else parts.take_if_there)("weight_g_idx", _INDICES, (k,))
@@ -42,13 +45,16 @@ def _layer(parts: Parts, group: Group, sparse: bool) -> Layer:
             _take_divisor(parts, "input_global_scale") if nvfp4 else common.take_scalar(parts, "input_scale").read
         )
 
+    # The tool's block scales cover the dense length, half of what a sparse weight's must.
+    sparse = pruned and FORMATS[scheme.format].scale == "float" and not group.reordered
+
     def read() -> Quantized:
         group_index = g_idx.read() if g_idx else None
         if group_index is not None:  # the tool fills an index that it never computed with -1
             unused = not group.reordered and (group_index == -1).all()
             group_index = None if unused else common.unless_in_order(group_index, scheme.group_size)
         values = codes()
-        return Quantized(
+        q = Quantized(
             scheme.format,
             _unsigned("weight", values, scheme.bits) if values.dtype == torch.int8 else values,
             scales(),
@@ -59,8 +65,19 @@ def _layer(parts: Parts, group: Group, sparse: bool) -> Layer:
             act=scheme.act,
             act_scale=act_scale() if act_scale else None,
         )
+        return _as_sparse(name, q) if sparse else q
 
-    return scheme.layer((n, k), parts, read)
+    return scheme.layer((n, k), parts, read, sparse)
+
+
+def _as_sparse(name: str, q: Quantized) -> Quantized:
+    """The tool calls a model 2:4 if most of it is, and the values are the same either way."""
+    fields: dict[str, Any] = q._tensors()
+    try:
+        return Quantized(q.format, group_size=q.group_size, sparse=True, act=q.act, **fields)
+    except ValueError as error:  # `q` is sound, so this is about the pattern
+        warnings.warn(f"{name} loads as dense, though its config says 2:4: {error}", stacklevel=2)
+        return q
 
 
 def _unsigned(name: str, values: torch.Tensor, bits: int) -> torch.Tensor:
