@@ -80,6 +80,22 @@ def test_precompile_refuses_before_compiling(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("flags", "kind"), [(["--sparse"], (True, None)), (["--experts", "8"], (False, 8))])
+def test_precompile_plans_for_sparse_weights_and_experts(flags, kind, monkeypatch):
+    work = []
+    monkeypatch.setattr("qmm.cli.kernels.compile_all", lambda kernels, jobs: work.extend(kernels))
+    assert main(["precompile", "--arch", "sm_89", "--format", "nvfp4", "--shape", "256x256", "--m", "4", *flags]) == 0
+    assert [(problem.spec.sparse, problem.spec.experts) for problem, _ in work] == [kind]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("flags", "name"), [(["--sparse"], "sparse nvfp4"), (["--experts", "8"], "nvfp4 experts")])
+def test_selftest_covers_sparse_weights_and_experts(flags, name, capsys, monkeypatch):
+    monkeypatch.setenv("QMM_BACKEND", "triton")
+    assert main(["selftest", "--format", "nvfp4", "--shape", "192x1536", "--m", "50", "--jobs", "2", *flags]) == 0
+    assert f"{name} x nvfp4" in capsys.readouterr().out
+
+
 @pytest.mark.skipif(HAS_GPU, reason="is about a machine without a GPU")
 def test_selftest_needs_a_gpu(capsys):
     assert main(["selftest"]) == 2 and "needs a GPU" in capsys.readouterr().err

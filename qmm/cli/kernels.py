@@ -27,7 +27,7 @@ def problems(
 
 
 def distinct(problems: Iterable[Problem]) -> list[Kernel]:
-    """A problem for each kernel that `matmul` would run."""
+    """A problem for each kernel that `matmul` or `grouped_matmul` would run."""
     found: dict[object, Kernel] = {}
     for problem in problems:
         plan = backends.choose(problem, backends.requested(None), Config())
@@ -37,7 +37,7 @@ def distinct(problems: Iterable[Problem]) -> list[Kernel]:
             plan.config, split_k=min(2, plan.config.split_k or 1)
         )  # the rest is a run-time value
         weight = problem.spec if plan.backend == "triton" or problem.act else problem.encoding
-        found.setdefault((plan.backend, tile, weight, problem.dtype), (problem, plan))
+        found.setdefault((plan.backend, tile, weight, problem.grouped, problem.dtype), (problem, plan))
     return list(found.values())
 
 

@@ -47,6 +47,13 @@ def add_weight_arguments(parser: argparse.ArgumentParser, default_format: str | 
     parser.add_argument("--dtype", choices=HALF_NAMES, default="bf16", help="of the activations (default: bf16)")
 
 
+def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--sparse", action="store_true", help="the kernels for 2:4 sparse weights")
+    parser.add_argument(
+        "--experts", type=positive, metavar="E", help="the kernels for stacks of E experts; --m then counts routed rows"
+    )
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
     return "\n".join(

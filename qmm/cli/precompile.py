@@ -16,6 +16,7 @@ from qmm.tensors.packed import Spec, dtype_name
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", required=True, help="such as sm_90a, sm_80 or gfx942")
     options.add_weight_arguments(parser, None)
+    options.add_kernel_arguments(parser)
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     parser.add_argument("--shape", type=options.shape, required=True, metavar="NxK", help="of each weight", **many)
     parser.add_argument("--m", type=options.positive, help="token counts (default: all up to 32768)", **many)
@@ -46,7 +47,9 @@ def _problems(arguments: argparse.Namespace) -> list[Problem]:
         raise ValueError(f"--scale-dtype is for formats with float scales only, got it with {kind.name}")
     out_dtype, problems = options.DTYPES.get(arguments.out_dtype, dtype), []
     for n, k in arguments.shape:
-        spec = Spec.usual(kind.name, n, k, arguments.group_size, dtype, arguments.act)
+        spec = Spec.usual(
+            kind.name, n, k, arguments.group_size, dtype, arguments.act, arguments.sparse, arguments.experts
+        )
         scale_dtype = dtype_name(options.DTYPES[arguments.scale_dtype]) if arguments.scale_dtype else spec.scale_dtype
         spec = dataclasses.replace(spec, scale_dtype=scale_dtype, zeros=arguments.zeros)
         problems += kernels.problems(spec, arguments.m, dtype, out_dtype, target)

@@ -13,7 +13,7 @@ from qmm.backends import trial
 from qmm.backends.base import Problem, Target
 from qmm.backends.cute import passes
 from qmm.cli import info, kernels, options
-from qmm.formats import BLOCK, FORMATS, GroupSize
+from qmm.formats import BLOCK, FORMATS, SPARSE_FORMATS, GroupSize
 from qmm.tensors.packed import Spec
 
 _SHAPES = ((1024, 8192), (4096, 4096), (28672, 4096), (4096, 14336))
@@ -30,11 +30,12 @@ _WEIGHTS: tuple[tuple[str, GroupSize | None, str | None], ...] = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--format", nargs="+", choices=FORMATS, default=list(FORMATS), help="of weights (default: all)")
+    parser.add_argument("--format", nargs="+", choices=FORMATS, help="of weights (default: all)")
     parser.add_argument(
         "--shape", nargs="+", type=options.shape, default=_SHAPES, metavar="NxK", help="to plan for (default: typical)"
     )
     parser.add_argument("--m", nargs="+", type=options.positive, default=_TOKENS, help="the same, for token counts")
+    options.add_kernel_arguments(parser)
     parser.add_argument(
         "--dtype", choices=options.HALF_NAMES, default="bf16", help="of the activations (default: bf16)"
     )
@@ -44,17 +45,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _name(problem: Problem) -> str:
-    return (
-        problem.spec.format + " blocks" * (problem.spec.group_size == BLOCK) + f" x {problem.act}" * bool(problem.act)
+    spec = problem.spec
+    weight = (
+        "sparse " * spec.sparse + spec.format + " blocks" * (spec.group_size == BLOCK) + " experts" * problem.grouped
     )
+    return weight + f" x {problem.act}" * bool(problem.act)
 
 
 def _problems(arguments: argparse.Namespace, target: Target) -> list[Problem]:
     dtype = options.DTYPES[arguments.dtype]
+    formats = arguments.format or (SPARSE_FORMATS if arguments.sparse else FORMATS)
     specs = (
-        Spec.usual(format, n, k, group_size, dtype, act)
+        Spec.usual(format, n, k, group_size, dtype, act, arguments.sparse, arguments.experts)
         for (format, group_size, act), (n, k) in itertools.product(_WEIGHTS, arguments.shape)
-        if format in arguments.format
+        if format in formats
     )
     return [problem for spec in specs for problem in kernels.problems(spec, arguments.m, dtype, dtype, target)]
 
@@ -72,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
     work = list({(_name(problem), plan): (problem, plan) for problem, plan in found}.values())
     kernels.compile_all(work, arguments.jobs)
 
-    failures = 0
+    failures, width = 0, max(len(_name(problem)) for problem, _ in work)
     for name, group in itertools.groupby(tqdm(work, unit="trial", leave=False), lambda kernel: _name(kernel[0])):
         errors, used = [], set()
         for problem, plan in group:
@@ -87,6 +91,6 @@ def run(arguments: argparse.Namespace) -> int:
                 failures += 1
                 tqdm.write(f"FAILED {name}, {plan.backend} {plan.config}: off by {error:.2g}")
         worst = torch.tensor(errors).max()
-        tqdm.write(f"{name:<24} {len(errors):>3} kernels, worst error {worst:.1e} ({', '.join(sorted(used))})")
+        tqdm.write(f"{name:<{width}} {len(errors):>3} kernels, worst error {worst:.1e} ({', '.join(sorted(used))})")
     print(f"\n{len(work) - failures} of {len(work)} kernels are within the contract.")
     return int(failures > 0)
