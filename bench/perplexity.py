@@ -13,7 +13,7 @@ import torch
 
 import qmm
 from qmm.cli import options
-from qmm.formats import ACTIVATION_FORMATS, FORMATS
+from qmm.formats import ACTIVATION_FORMATS, FORMATS, SPARSE_FORMATS
 
 _PAIRS = (
     "int4:fp8",
@@ -37,8 +37,9 @@ def _case(text: str) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's help on special method names")
-    parser.add_argument("--case", nargs="+", type=_case, default=[*FORMATS, *_PAIRS], metavar="FORMAT[:ACT]")
+    parser.add_argument("--case", nargs="+", type=_case, metavar="FORMAT[:ACT]")
     parser.add_argument("--method", choices=("search", "absmax"), default="search", help="default: search")
+    parser.add_argument("--sparse", action="store_true", help="prune to 2:4 by magnitude too")
     parser.add_argument("--window", type=options.positive, default=2048, help="tokens of context (default: 2048)")
     parser.add_argument("--windows", type=options.positive, default=2, help="from the text's start (default: 2)")
 
@@ -67,10 +68,12 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"(SHA-256 {hashlib.sha256(text.encode()).hexdigest()[:12]})\n")
     print("| Weights | `act` | Perplexity | Against bf16 |\n|---|---|---|---|")
     print(f"| bf16 | | {baseline:.2f} | |", flush=True)
-    for case in arguments.case:
+    formats = SPARSE_FORMATS if arguments.sparse else FORMATS
+    for case in arguments.case or [case for case in (*FORMATS, *_PAIRS) if case.partition(":")[0] in formats]:
         format, _, act = case.partition(":")
         model = copy.deepcopy(dense)
-        qmm.nn.quantize_model(model, format, method=arguments.method, act=act or None)
+        qmm.nn.quantize_model(model, format, method=arguments.method, sparse=arguments.sparse, act=act or None)
         value = perplexity(model, windows)
-        print(f"| `{format}` | {f'`{act}` ' * bool(act)}| {value:.2f} | {value / baseline - 1:+.1%} |", flush=True)
+        weights = "sparse " * arguments.sparse + f"`{format}`"
+        print(f"| {weights} | {f'`{act}` ' * bool(act)}| {value:.2f} | {value / baseline - 1:+.1%} |", flush=True)
     return 0

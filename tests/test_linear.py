@@ -10,7 +10,18 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import qmm
 from qmm.nn import Linear
-from tests.support import BF16, DEVICE, FP16, FP32, KINDS, Kind, activations, assert_same_weight, assert_within_contract
+from tests.support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    KINDS,
+    SPARSE_KINDS,
+    Kind,
+    activations,
+    assert_same_weight,
+    assert_within_contract,
+)
 
 EVERYTHING = Kind("int4", 32, FP16, zeros=True, offsets=FP32, global_scale="rows", group_index="uneven")
 
@@ -40,6 +51,14 @@ def test_from_float_multiplies_by_what_quantize_gives(dtype):
     assert layer.bias.data_ptr() != dense.bias.data_ptr() and "format='int4'" in repr(layer)
 
 
+def test_from_float_prunes():
+    dense, x = torch.nn.Linear(200, 96, device=DEVICE, dtype=BF16), activations(3, 200)
+    layer, q = Linear.from_float(dense, "nvfp4", sparse=True), qmm.quantize(dense.weight, "nvfp4", sparse=True)
+    assert_same_weight(q, layer.to_quantized())
+    assert_within_contract(layer(x), x, q, bias=dense.bias)
+    assert "sparse=True" in repr(layer)
+
+
 def test_only_the_packed_form_is_held():
     q = Kind("nvfp4").random(256, 512)
     layer = Linear.from_quantized(q)
@@ -67,7 +86,7 @@ def test_codes_and_scales_survive(change):
     assert_within_contract(layer(x), x, weight(), bias=layer.bias)
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", KINDS + SPARSE_KINDS, ids=str)
 def test_a_state_dict_is_what_save_writes_and_load_reads(kind, tmp_path):
     q = kind.random(70, 200)
     model = torch.nn.Sequential(layer_of(q))

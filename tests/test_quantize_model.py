@@ -89,6 +89,8 @@ def test_skip_matches_whole_parts_and_options_reach_the_quantizer():
         ({"format": "int3"}, "format must be"),
         ({"group_size": 7}, "group_size for int4"),
         ({"method": "rceil"}, "method for int4"),
+        ({"format": "int4_fp8", "sparse": True}, "with sparse=True"),
+        ({"sparse": "yes"}, "sparse must be"),
         ({"skip": "0"}, "skip must be a list"),
         ({"skip": ["lm_haed"]}, "'lm_haed', which fits none"),
     ],

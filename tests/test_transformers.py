@@ -80,7 +80,7 @@ def test_every_writer_meets_every_reader(model_type, fields, tmp_path):
     report = quantize_model(expected, "nvfp4", **options)
     on_the_fly = Auto.from_pretrained(source, quantization_config=QmmConfig("nvfp4", **options))
     assert_same_model(expected, on_the_fly)
-    assert on_the_fly.qmm_report == report and (model_type != "mixtral" or "stack of experts" in str(report))
+    assert on_the_fly.qmm_report == report
     flags = ["--format", "nvfp4", "--method", "absmax", "--act", "nvfp4", "--quantize-head"]
     assert main(["quantize", str(source), "-o", str(tmp_path / "command"), *flags]) == 0
     for folder in (
@@ -218,18 +218,6 @@ def test_layers_that_the_tools_themselves_wrote(case, tmp_path):
     assert {f"{name}.weight" for name in found} == theirs.quantized.keys() != set()
     for name, layer in found.items():
         assert_same_weight(theirs[f"{name}.weight"], layer.to_quantized())
-
-
-def test_quantized_experts_are_refused(tmp_path):
-    model = tiny("mixtral", num_local_experts=2)
-    tensors, stacked = load_file(saved(model, tmp_path) / "model.safetensors"), model.state_dict()
-    for state, suffix in [(tensors, "w2.weight"), (stacked, "experts.down_proj")]:
-        entries = {key: qmm.quantize(w, "int8") if key.endswith(suffix) else w for key, w in state.items()}
-        qmm.save(tmp_path / "model.safetensors", entries)
-        edit_config(tmp_path, quantization_config={"quant_method": "qmm"})
-        for read in (load_model, Auto.from_pretrained):
-            with pytest.raises(qmm.UnsupportedError, match=f"not experts .*{suffix}"):
-                read(tmp_path)
 
 
 def test_no_code_from_a_checkpoint_runs(quantized):

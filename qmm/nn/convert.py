@@ -42,11 +42,14 @@ def quantize_model(
     group_size: GroupSize | None = None,
     symmetric: bool = True,
     method: str = "search",
+    sparse: bool = False,
     act: str | None = None,
     skip: Sequence[str] = (),
     quantize_head: bool = False,
 ) -> Report:
     """Replace each `torch.nn.Linear` of `model` by a `qmm.nn.Linear`, in place and on its device.
+
+    transformers' fused experts become `qmm.nn.Experts`, and their routers stay as they are.
 
     `skip` holds module names or glob patterns, such as "down_proj" or "layers.*.mlp". The output head of a
     transformers model stays as it is unless `quantize_head`. The other options are `qmm.quantize`'s.
@@ -54,18 +57,32 @@ def quantize_model(
     check_type("model", model, torch.nn.Module, "a torch.nn.Module")
     if isinstance(model, torch.nn.Linear):
         raise TypeError("model must contain the layers to replace, got a lone Linear; use qmm.nn.Linear.from_float")
-    recipe = Recipe(format, group_size, symmetric, method, act, skip, quantize_head)
+    recipe = Recipe(format, group_size, symmetric, method, act, skip, quantize_head, sparse)
     modeling = sys.modules.get("transformers.modeling_utils")
-    if modeling is None or not isinstance(model, modeling.PreTrainedModel):
-        return _replace(model, recipe, select(model, skip, quantize_head))
+    is_pretrained = modeling is not None and isinstance(model, modeling.PreTrainedModel)
+    if not is_pretrained and "transformers.integrations.moe" not in sys.modules:  # then it has no fused experts
+        return _replace(model, recipe, select(model, skip, quantize_head, {}))
 
+    from qmm.transformers import experts
     from qmm.transformers.names import select_savable
     from qmm.transformers.quantizer import QmmConfig, mark_quantized
 
+    if "" in experts.find(model):
+        raise TypeError("model must contain the layers to replace, got lone experts; use qmm.nn.Experts")
+    if not is_pretrained:
+        return _replace(model, recipe, select(model, skip, quantize_head, experts.objections(model)))
     report = _replace(model, recipe, select_savable(model, recipe))
     if report.quantized:
         mark_quantized(model, QmmConfig(**vars(recipe)))
     return report
+
+
+def _quantized(dense: torch.nn.Module, recipe: Recipe) -> torch.nn.Module:
+    if isinstance(dense, torch.nn.Linear):
+        return Linear._replacing(dense, recipe.quantize(dense.weight))
+    from qmm.transformers import experts
+
+    return experts.quantized(dense, recipe)
 
 
 def _replace(model: torch.nn.Module, recipe: Recipe, verdicts: dict[str, str | None]) -> Report:
@@ -76,10 +93,8 @@ def _replace(model: torch.nn.Module, recipe: Recipe, verdicts: dict[str, str | N
         else:
             report.skipped[name] = reason
     for names in places.values():
-        dense = model.get_submodule(names[0])
-        assert isinstance(dense, torch.nn.Linear)
         try:
-            layer = Linear._replacing(dense, recipe.quantize(dense.weight))
+            layer = _quantized(model.get_submodule(names[0]), recipe)
         except (ValueError, TypeError) as error:  # the options are sound, so it is about this weight
             report.skipped.update(dict.fromkeys(names, str(error)))
             continue

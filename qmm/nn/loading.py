@@ -14,7 +14,7 @@ from qmm.tensors.bundle import Device
 def load_model(
     path: str | os.PathLike[str], *, device: Device = "cpu", dtype: torch.dtype | None = None, act: str | None = None
 ) -> Any:
-    """The transformers model in any checkpoint that `qmm.load` reads, with each quantized layer a `qmm.nn.Linear`.
+    """The transformers model in any checkpoint that `qmm.load` reads, with its quantized layers as qmm's modules.
 
     Layers are read and packed one at a time. `dtype` is that of everything else, by default the config's. `act`
     overrides the checkpoint's activation scheme, and "none" keeps activations 16-bit.

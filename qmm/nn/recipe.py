@@ -22,6 +22,7 @@ class Recipe:
     act: str | None
     skip: Sequence[str]
     quantize_head: bool
+    sparse: bool
 
     def __post_init__(self) -> None:
         if not isinstance(self.skip, list | tuple) or not all(isinstance(pattern, str) for pattern in self.skip):
@@ -32,5 +33,11 @@ class Recipe:
 
     def quantize(self, w: torch.Tensor) -> Quantized:
         return quantize(
-            w, self.format, group_size=self.group_size, symmetric=self.symmetric, method=self.method, act=self.act
+            w,
+            self.format,
+            group_size=self.group_size,
+            symmetric=self.symmetric,
+            method=self.method,
+            sparse=self.sparse,
+            act=self.act,
         )

@@ -1,11 +1,11 @@
-"""What `Linear.weight` gives to code that was written for `torch.nn.Linear`."""
+"""What a layer's `weight` gives to code that was written for `torch.nn.Linear`."""
 
 from typing import Any, NoReturn
 
 import torch
 
 _ADVICE = (
-    "the weight of a qmm.nn.Linear is packed and has only a shape, dtype and device, but was asked for {}; "
+    "the weight of a qmm layer is packed and has only a shape, dtype and device, but was asked for {}; "
     "call the layer, or use qmm.dequantize(layer.to_quantized())"
 )
 
@@ -13,12 +13,12 @@ _ADVICE = (
 class SealedWeight:
     """Answers questions about the weight, and refuses to be read or written, since a write would be lost."""
 
-    ndim = 2
     requires_grad = False
     _is_hf_initialized = True  # or transformers would try to fill it with random values
 
-    def __init__(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
         self.shape, self.dtype, self.device = torch.Size(shape), dtype, device
+        self.ndim = len(shape)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(_ADVICE.format(f".{name}"))

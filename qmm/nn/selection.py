@@ -5,26 +5,39 @@ import fnmatch
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from qmm.nn.experts import Experts
+from qmm.nn.holder import Holder
 from qmm.nn.linear import Linear
 
+EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")  # the parameters of transformers' fused experts
+_ROUTERS = ("gate", "router")  # beside a module called "experts"
+_ROUTES = "it routes tokens to experts"
 _HARMLESS = ("dtype", "device", "shape")  # what a packed weight still answers
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def select(model: torch.nn.Module, skip: Sequence[str], quantize_head: bool) -> dict[str, str | None]:
-    """For every name of every weight matrix: None if it can be quantized, else the reason. No value is looked at."""
+def select(
+    model: torch.nn.Module, skip: Sequence[str], quantize_head: bool, fused: Mapping[torch.nn.Module, str | None]
+) -> dict[str, str | None]:
+    """For every name of every weight matrix: None if it can be quantized, else the reason. No value is looked at.
+
+    `fused` holds transformers' fused experts, each of which counts as one weight, with any objection to it.
+    """
     modules = dict(model.named_modules(remove_duplicate=False))
     names, owners = defaultdict(list), defaultdict(list)
     for name, module in modules.items():
         names[module].append(name)
         for parameter in module.parameters(recurse=False):
             owners[parameter].append(name)
+    labels = {module: list(names[module]) for module in names}
+    for module in fused:  # "down_proj" means the same whether or not the experts are fused
+        labels[module] += [f"{name}.{field}" for name in names[module] for field in EXPERT_WEIGHTS]
     for pattern in skip:
-        if not any(_matches(name, pattern) for name in modules):
+        if not any(_matches(label, pattern) for module in labels for label in labels[module]):
             raise ValueError(
                 f"skip must hold names or patterns of the model's modules, got {pattern!r}, which fits none"
             )
@@ -37,36 +50,51 @@ def select(model: torch.nn.Module, skip: Sequence[str], quantize_head: bool) -> 
         for path in _weights_read_by(type(parent))  # type: ignore[arg-type]
     }
 
-    def objection(layer: torch.nn.Linear) -> str | None:
-        if isinstance(layer, Linear):
+    routers = {
+        part
+        for parent in modules.values()
+        if "experts" in parent._modules
+        for name, child in parent.named_children()
+        if name in _ROUTERS
+        for part in child.modules()
+    }
+
+    def objection(layer: torch.nn.Module) -> str | None:
+        if isinstance(layer, Linear | Experts):
             return "it is quantized already"
-        if any(_matches(name, pattern) for name in names[layer] for pattern in skip):
+        if any(_matches(label, pattern) for label in labels[layer] for pattern in skip):
             return "it matches skip"
+        if layer in routers:
+            return _ROUTES
         if layer in readers:
             return f"{readers[layer]} reads its weight directly"
-        if type(layer) is not torch.nn.Linear:
+        if reason := fused.get(layer):
+            return reason
+        if layer not in fused and type(layer) is not torch.nn.Linear:
             return f"its class, {type(layer).__name__}, may compute something other than torch.nn.Linear does"
         if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
             return "it has hooks, which would be lost"
-        partners = [name for name in owners[layer.weight] if modules[name] is not layer]
-        partners += [
-            tied[f"{name}.weight"].removesuffix(".weight") for name in names[layer] if f"{name}.weight" in tied
-        ]
+        fields = EXPERT_WEIGHTS if layer in fused else ("weight",)
+        keys = [f"{name}.{field}" for name in names[layer] for field in fields]
+        partners = [name for field in fields for name in owners[getattr(layer, field)] if modules[name] is not layer]
+        partners += [tied[key].removesuffix(".weight") for key in keys if key in tied]
         if partners:
             return f"its weight is tied to {partners[0] or 'the model'}"
         return "it is the output head" if layer is head else None
 
     verdicts: dict[str, str | None] = {}
     for name, module in modules.items():
-        if isinstance(module, torch.nn.Linear):
+        if isinstance(module, torch.nn.Linear | Experts) or module in fused:
             verdicts[name] = objection(module)
+            continue
+        if isinstance(module, Holder):  # a part of an `Experts`
             continue
         for field, parameter in module.named_parameters(recurse=False):
             if parameter.ndim >= 2:
                 is_stack = parameter.ndim == 3 and "expert" in f"{name} {type(module).__name__}".lower()
                 kind = "a stack of experts" if is_stack else f"a parameter of {type(module).__name__}"
                 key = name if name and field == "weight" else f"{name}.{field}".lstrip(".")
-                verdicts[key] = f"it is {kind}, not a torch.nn.Linear"
+                verdicts[key] = _ROUTES if module in routers else f"it is {kind}, not a torch.nn.Linear"
     return verdicts
 
 

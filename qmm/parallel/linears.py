@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from qmm.api import matmul
 from qmm.errors import FLOAT_DTYPES, check_choice, check_tensor
-from qmm.nn.linear import Linear, autocast_input, check_weight
+from qmm.nn.holder import autocast_input
+from qmm.nn.linear import Linear, check_weight
 from qmm.parallel import collectives
 from qmm.parallel.shards import shard
 from qmm.tensors.quantized import Quantized

@@ -1,5 +1,6 @@
 """The transformers model that a checkpoint describes, made only of code that transformers ships."""
 
+import copy
 import json
 import tempfile
 import warnings
@@ -17,8 +18,10 @@ from qmm.layouts.packing import with_act
 from qmm.nn.convert import some_of
 from qmm.nn.linear import Linear, is_plain_linear
 from qmm.tensors.quantized import Quantized
-from qmm.transformers.names import not_linear
+from qmm.transformers import experts
+from qmm.transformers.names import not_replaceable
 from qmm.transformers.quantizer import QmmConfig, mark_quantized
+from qmm.transformers.stacks import StoredStack, find_stacks
 
 # The first would wake another tool's loader, and the others can name a kernel to download.
 _DROPPED_KEYS = ("quantization_config", "compression_config", "attn_implementation", "experts_implementation")
@@ -54,6 +57,12 @@ def architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
     return kind, config
 
 
+def skeleton(kind: Any, config: Any) -> Any:
+    """The model without its values."""
+    with torch.device("meta"):
+        return kind(copy.deepcopy(config))
+
+
 class _Unread:
     """Passes for a stored weight, but yields a meta parameter, which shows afterwards where transformers put it."""
 
@@ -69,21 +78,43 @@ class _Unread:
         return self.parameter
 
 
+def _stand_in_for_experts(
+    outline: Any, fused: dict[str, dict[str, StoredStack]], plain: dict[str, torch.Tensor]
+) -> dict[str, object]:
+    """What transformers expects of the quantized experts, under its own names. Their biases leave `plain`."""
+    entries: dict[str, object] = {}
+    for name, parts in fused.items():
+        for part, stored in parts.items():
+            parameter = f"{name}.{experts.PARAMETERS[part]}"
+            entries[parameter] = _Unread(outline.get_parameter(parameter).shape)
+            if stored.bias is not None:
+                entries[f"{parameter}_bias"] = plain.pop(stored.bias)
+            for key in (key.removesuffix("weight") + "bias" for key in stored.keys):
+                if key in plain and not plain[key].any():  # as for a linear layer of GPTQ's
+                    del plain[key]
+    return entries
+
+
 def build(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None, act: str | None) -> Any:
     kind, config = architecture(checkpoint)
-    if stacks := [key for key, layer in checkpoint.quantized.items() if len(layer.shape) == 3]:
-        raise not_linear(checkpoint.path, stacks)
+    outline = skeleton(kind, config)
+    fused = find_stacks(outline, checkpoint)
+    in_experts = {key for parts in fused.values() for stored in parts.values() for key in stored.keys}
+    linears = [key for key in checkpoint.quantized if key not in in_experts]
+    if stacks := [key for key in linears if len(checkpoint.shape(key)) == 3]:
+        raise not_replaceable(checkpoint.path, stacks)
     if any(key.endswith("lm_head.weight") for key in checkpoint.quantized):
         config.tie_word_embeddings = False
     plain = {key: stored.read() for key, stored in checkpoint.plain.items() if not key.endswith(_CACHE_SCALES)}
     if len(plain) < len(checkpoint.plain):
         warnings.warn(f"{checkpoint.path} has scales for a quantized KV cache, which qmm does not use", stacklevel=3)
     dtype = dtype or config.dtype or next((t.dtype for t in plain.values() if t.dtype in FLOAT_DTYPES), torch.bfloat16)
-    unread = {key: _Unread(checkpoint.shape(key)) for key in checkpoint.quantized}
+    unread = {key: _Unread(checkpoint.shape(key)) for key in linears}
+    stand_ins = _stand_in_for_experts(outline, fused, plain)
     model, found = kind.from_pretrained(
         None,
         config=config,
-        state_dict=plain | unread,
+        state_dict=plain | unread | stand_ins,
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
@@ -98,14 +129,17 @@ def build(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | Non
             found["unexpected_keys"].discard(f"{name}.bias")
     _check_complete(checkpoint, kind.__name__, found)
     if unfit := [key for key, name in places.items() if name is None or not is_plain_linear(model.get_submodule(name))]:
-        raise not_linear(checkpoint.path, unfit)
+        raise not_replaceable(checkpoint.path, unfit)
     for key, name in places.items():
         q = checkpoint[key]
         assert isinstance(q, Quantized)
         model.set_submodule(name, Linear._replacing(model.get_submodule(name), with_act(q, act).to(device)))
+    for name, parts in fused.items():
+        weights = {part: with_act(stored.read(checkpoint), act).to(device) for part, stored in parts.items()}
+        model.set_submodule(name, experts.replacement(model.get_submodule(name), weights))
 
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
-    if places:
+    if places or fused:
         record: Any = checkpoint.config.get("quantization_config")
         is_ours = isinstance(record, dict) and record.get("quant_method") == "qmm"
         mark_quantized(model, QmmConfig.from_dict(record) if is_ours and act is None else QmmConfig())

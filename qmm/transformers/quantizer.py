@@ -1,9 +1,10 @@
 """What `from_pretrained` calls.
 
-While it loads, a layer stays a `torch.nn.Linear` whose weight has given way to buffers with the stored names, since
+While it loads, a layer stays the float module whose weights have given way to buffers with the stored names, since
 transformers finds each tensor's place by name. Once all are there and on their devices, the layers are packed.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qmm.checkpoints import native
-from qmm.checkpoints.layers import blaming
+from qmm.checkpoints.layers import Layer, blaming
 from qmm.checkpoints.shards import open_tensors
 from qmm.errors import UnsupportedError
 from qmm.formats import GroupSize
@@ -26,7 +27,7 @@ from qmm.nn.convert import Report
 from qmm.nn.linear import Linear, is_plain_linear
 from qmm.nn.recipe import Recipe
 from qmm.nn.sealed import SealedWeight
-from qmm.transformers import names
+from qmm.transformers import experts, names
 
 _METHOD = "qmm"
 
@@ -45,13 +46,14 @@ class QmmConfig(QuantizationConfigMixin):
         group_size: GroupSize | None = None,
         symmetric: bool = True,
         method: str = "search",
+        sparse: bool = False,
         act: str | None = None,
         skip: Sequence[str] = (),
         quantize_head: bool = False,
     ) -> None:
         self.quant_method: Any = _METHOD
         self.format, self.group_size, self.symmetric, self.method = format, group_size, symmetric, method
-        self.act, self.skip, self.quantize_head = act, skip, quantize_head
+        self.act, self.skip, self.quantize_head, self.sparse = act, skip, quantize_head, sparse
         if format is not None:
             self.skip = list(self._recipe().skip)
 
@@ -76,13 +78,50 @@ def mark_quantized(model: Any, config: QmmConfig) -> None:
             module.config._is_quantized = True  # some models then call a layer instead of reading its weight
 
 
-def _stage(layer: torch.nn.Module, stored: dict[str, torch.Tensor]) -> None:
-    weight: Any = layer.weight
-    del layer.weight
-    vars(layer)["weight"] = SealedWeight(weight.shape, weight.dtype, weight.device)
+def _seal(module: torch.nn.Module, field: str) -> None:
+    weight = getattr(module, field)
+    delattr(module, field)
+    vars(module)[field] = SealedWeight(weight.shape, weight.dtype, weight.device)
+
+
+def _stage(module: torch.nn.Module, part: str | None, stored: dict[str, torch.Tensor]) -> None:
+    """For a linear layer's weight, or for a `part` of fused experts, which gets a child module of that name."""
+    _seal(module, "weight" if part is None else experts.PARAMETERS[part])
+    if part is not None:
+        module.add_module(part, torch.nn.Module())
+        module = module.get_submodule(part)
     for name, tensor in stored.items():
         tensor._is_hf_initialized = True  # type: ignore[attr-defined]
-        layer.register_buffer(name, tensor)
+        module.register_buffer(name, tensor)
+
+
+def _stage_unread(module: Any, part: str | None, key: str, layer: Layer) -> None:
+    _check_shape(key, module.weight.shape if part is None else experts.stack_shape(module, part), layer.shape)
+    stored = {f"weight{each.name.removeprefix(key)}": each for each in layer.parts}
+    _stage(module, part, {name: torch.empty(s.shape, dtype=s.dtype, device="meta") for name, s in stored.items()})
+    if part is not None and module.has_bias:
+        field = f"{experts.PARAMETERS[part]}_bias"
+        module.get_submodule(part).bias = getattr(module, field)
+        _seal(module, field)
+
+
+def _check_shape(key: str, wanted: Sequence[int], given: Sequence[int]) -> None:
+    if tuple(given) != tuple(wanted):
+        raise ValueError(f"{key} must have shape {list(wanted)}, got {list(given)}")
+
+
+def _packed(name: str, staged: Any, is_fused: bool) -> torch.nn.Module:
+    """The layer that a staged module stands for."""
+    buffers = dict(staged.named_buffers(name))
+    if not is_fused:
+        return Linear._replacing(staged, native.unflatten(f"{name}.weight", buffers))
+    for part, field in experts.PARAMETERS.items():
+        if part not in staged._modules:
+            raise ValueError(f"the checkpoint must hold both weights of {name}, got no {field}")
+        if hasattr(staged._modules[part], "bias"):
+            vars(staged)[f"{field}_bias"] = staged._modules[part].bias
+    stacks = {part: native.unflatten(f"{name}.{part}.weight", buffers) for part in experts.PARAMETERS}
+    return experts.replacement(staged, stacks)
 
 
 class _Quantize(ConversionOps):
@@ -90,10 +129,17 @@ class _Quantize(ConversionOps):
         self.recipe = recipe
 
     def convert(self, input_dict: dict[str, Any], *patterns: Any, **context: Any) -> dict[str, Any]:
-        ((key, (w,)),) = input_dict.items()
+        (w,), key = input_dict.values(), context["full_layer_name"]
+        (w,) = w if isinstance(w, list) else [w]
+        name, _, field = key.rpartition(".")
+        module = context["model"].get_submodule(name)
+        part = next((part for part, parameter in experts.PARAMETERS.items() if parameter == field), None)
+        if part is not None:
+            _check_shape(key, getattr(module, field).shape, w.shape)
+            w = experts.as_stack(module, w)
         with blaming(key):
             stored = native.flatten("weight", self.recipe.quantize(w))
-        _stage(context["model"].get_submodule(key.removesuffix(".weight")), stored)
+        _stage(module, part, stored)
         context["missing_keys"].discard(key)
         return {}
 
@@ -131,7 +177,10 @@ class _Quantizer(HfQuantizer):
         with torch.device("cpu"):
             sample = torch.ones(64, 1024)
             size = sum(half.nbytes for half in pack(self._recipe.quantize(sample))) / sample.numel()
-        self._wanted = {f"{name}.weight": size for name in report.quantized}
+        fused = experts.find(model)
+        for name in report.quantized:
+            fields = experts.PARAMETERS.values() if name in fused else ("weight",)
+            self._wanted |= {f"{name}.{field}": size for field in fields}
         model.qmm_report = report
         logging.get_logger("transformers.quantizers.qmm").warning(str(report))
 
@@ -139,16 +188,29 @@ class _Quantizer(HfQuantizer):
         if not files or not all(file.endswith(".safetensors") for file in files):
             raise UnsupportedError(f"a qmm checkpoint must be in safetensors files, got {files or 'a state_dict'}")
         tensors = {name: stored for file in files for name, stored in open_tensors(Path(file))[0].items()}
-        layers = native.find_layers(tensors)
+        layers, folder, fused = native.find_layers(tensors), Path(files[0]).parent, experts.find(model)
+        parts = {f"{name}.{part}": (name, part) for name in fused for part in experts.PARAMETERS}
+        staged = defaultdict(set)
         # A key with no place, such as the head that a base model lacks, is left for transformers to report.
-        for key, name in names.modules_of(model, layers).items():
-            module = None if name is None else model.get_submodule(name)
-            if module is None or not is_plain_linear(module):
-                raise names.not_linear(Path(files[0]).parent, [key])
-            if module.weight.shape != layers[key].shape:
-                raise ValueError(f"{key} must have shape {list(module.weight.shape)}, got {list(layers[key].shape)}")
-            parts = {f"weight{part.name.removeprefix(key)}": part for part in layers[key].parts}
-            _stage(module, {name: torch.empty(p.shape, dtype=p.dtype, device="meta") for name, p in parts.items()})
+        for key, place in names.places(model, layers, [f"{name}.weight" for name in parts]).items():
+            if place.module in parts:
+                name, part = parts[place.module]
+                if name not in staged:
+                    experts.check_replaceable(folder, name, fused[name])
+                _stage_unread(fused[name], part, key, layers[key])
+                staged[name].add(part)
+            elif place.parameter.rpartition(".")[0] in fused:
+                raise UnsupportedError(
+                    f"{folder}: from_pretrained reads quantized experts only as qmm saves them, got {key}; "
+                    "use qmm.nn.load_model"
+                )
+            elif place.module is not None and is_plain_linear(model.get_submodule(place.module)):
+                _stage_unread(model.get_submodule(place.module), None, key, layers[key])
+            else:
+                raise names.not_replaceable(folder, [key])
+        for name, found in staged.items():
+            for part in experts.PARAMETERS.keys() - found:
+                raise experts.partly_quantized(folder, name, part)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._wanted
@@ -160,14 +222,16 @@ class _Quantizer(HfQuantizer):
         return _Quantize(self._recipe)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        for key in native.described_keys(dict(model.named_buffers())):
-            name = key.removesuffix(".weight")
+        fused = experts.find(model)
+        owners = [key.removesuffix(".weight") for key in native.described_keys(dict(model.named_buffers()))]
+        for name in dict.fromkeys(parent if (parent := name.rpartition(".")[0]) in fused else name for name in owners):
             staged = model.get_submodule(name)
-            layer = Linear._replacing(staged, native.unflatten(key, dict(staged.named_buffers(name))))
+            layer = _packed(name, staged, name in fused)
             if hasattr(staged, "_hf_hook"):  # it moves inputs between the devices of a device_map
                 from accelerate.hooks import add_hook_to_module
 
                 add_hook_to_module(layer, staged._hf_hook)
-            staged._buffers.clear()
+            for module in staged.modules():
+                module._buffers.clear()
             model.set_submodule(name, layer)
         return model

@@ -1,0 +1,103 @@
+"""A mixture-of-experts layer: everything that comes after the router."""
+
+import torch
+
+from qmm.api import grouped_matmul
+from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
+from qmm.nn.gating import Gating
+from qmm.nn.holder import Holder, autocast_input
+from qmm.tensors.quantized import Quantized
+
+
+class _Projection(Holder):
+    """One projection of every expert."""
+
+    def __init__(self, q: Quantized, bias: torch.Tensor | None, act: str | None) -> None:
+        super().__init__(q, bias, act)
+        self.num_experts, self.out_features, self.in_features = q.shape
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return self.num_experts, self.out_features, self.in_features
+
+    def forward(self, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        return grouped_matmul(rows, *self._packed(), ends, bias=self._parameters["bias"])
+
+    def extra_repr(self) -> str:
+        return f"shape={list(self._shape)}, bias={self.bias is not None}, {self._describe_weight()}"
+
+
+def _check_stack(name: str, q: Quantized, bias: torch.Tensor | None) -> None:
+    check_type(name, q, Quantized, "a qmm.Quantized")
+    if len(q.shape) != 3:
+        raise ValueError(f"{name} must be a stack of experts, [E, N, K], got shape {list(q.shape)}")
+    if bias is not None:
+        check_tensor(f"{name}_bias", bias, FLOAT_DTYPES, shape=tuple(q.shape[:2]), device=q.device)
+
+
+class Experts(torch.nn.Module):
+    """Sends each token through the experts that a router chose for it, and adds up their weighted results.
+
+    `gate_up` is [E, 2I, H], with the gate's rows first or, if `interleaved`, the even ones; `down` is [E, H, I]. An
+    expert computes `down(activation(gate) * up)`, with `up + 1` under "gpt_oss". `limit` first clamps the gate from
+    above and `up` from both sides. `act` overrides both weights' own.
+    """
+
+    def __init__(
+        self,
+        gate_up: Quantized,
+        down: Quantized,
+        *,
+        gate_up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+        activation: str = "silu",
+        interleaved: bool = False,
+        limit: float | None = None,
+        act: str | None = None,
+    ) -> None:
+        _check_stack("gate_up", gate_up, gate_up_bias)
+        _check_stack("down", down, down_bias)
+        count, hidden, inner = down.shape
+        if gate_up.shape != (count, 2 * inner, hidden):
+            raise ValueError(
+                f"gate_up and down must have shapes [E, 2I, H] and [E, H, I], "
+                f"got {list(gate_up.shape)} and {list(down.shape)}"
+            )
+        if gate_up.device != down.device:
+            raise ValueError(f"gate_up and down must be on one device, got {gate_up.device} and {down.device}")
+        super().__init__()
+        self.num_experts, self._gating = count, Gating(activation, interleaved, limit)
+        # Not transformers' names for these, or its rules for splitting float experts would cut up the saved tensors.
+        self.gate_up, self.down = _Projection(gate_up, gate_up_bias, act), _Projection(down, down_bias, act)
+
+    def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """`x` is [..., H], and the others are [..., top_k]. An id outside 0..E-1 adds nothing, whatever its weight."""
+        x = autocast_input(x)
+        self._check_routing(x, expert_ids, weights)
+        count, top_k, hidden = self.num_experts, expert_ids.shape[-1], self.gate_up.in_features
+        ids = expert_ids.clamp(-1, count) % (count + 1)  # every "no expert" becomes E, and so sorts past the last end
+        sorted_ids, order = ids.flatten().sort(stable=True)
+        each = torch.arange(count, dtype=ids.dtype, device=ids.device)
+        ends = torch.searchsorted(sorted_ids, each, right=True, out_int32=True)
+
+        rows = x.reshape(-1, hidden)[order // top_k]
+        rows = self.down(self._gating.apply(self.gate_up(rows, ends)), ends)
+
+        # Each result goes back to a slot of its own, since adding into its token's row would take atomics.
+        slots = torch.empty_like(rows).index_copy_(0, order, rows).view(*ids.shape, hidden)
+        return (slots * weights.masked_fill(ids == count, 0).unsqueeze(-1)).sum(-2).to(x.dtype)
+
+    def _check_routing(self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> None:
+        check_tensor("x", x, FLOAT_DTYPES)
+        if x.ndim == 0 or x.shape[-1] != self.gate_up.in_features:
+            raise ValueError(f"x must have shape [..., {self.gate_up.in_features}], got {list(x.shape)}")
+        check_tensor("expert_ids", expert_ids, (torch.int32, torch.int64), device=x.device)
+        if expert_ids.ndim != x.ndim or expert_ids.shape[:-1] != x.shape[:-1] or expert_ids.shape[-1] == 0:
+            raise ValueError(
+                f"expert_ids must have one or more ids for each token of x, whose shape is {list(x.shape)}, "
+                f"got shape {list(expert_ids.shape)}"
+            )
+        check_tensor("weights", weights, FLOAT_DTYPES, shape=tuple(expert_ids.shape), device=x.device)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in vars(self._gating).items())

@@ -1,0 +1,233 @@
+"""`qmm.nn.Experts`, against a loop over tokens in float64."""
+
+import copy
+import itertools
+import math
+import pickle
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import qmm
+from qmm.nn import Experts
+from tests.support import BF16, DEVICE, FP16, FP32, activations, assert_same_weight
+
+E, H, INNER = 5, 64, 48
+FORMULAS = {
+    "silu": lambda gate, up: gate / (1 + (-gate).exp()) * up,
+    "gelu": lambda gate, up: gate * (1 + (gate / math.sqrt(2)).erf()) / 2 * up,
+    "gelu_tanh": lambda gate, up: gate * (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) / 2 * up,
+    "relu": lambda gate, up: (gate + gate.abs()) / 2 * up,
+    "gpt_oss": lambda gate, up: gate / (1 + (-1.702 * gate).exp()) * (up + 1),
+}
+GPT_OSS = {"activation": "gpt_oss", "interleaved": True, "limit": 1.5}
+# Five roundings to 16 bits lie between input and output, where a lone product has the contract's one.
+TOLERANCES = {FP32: 1e-5, BF16: 2.0**-6, FP16: 2.0**-9}
+
+
+@pytest.fixture(autouse=True)
+def _reference_without_a_gpu(monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setenv("QMM_BACKEND", "reference")
+
+
+def stacks(format="int4", device=DEVICE, **rule):
+    shapes = ((E, 2 * INNER, H), (E, H, INNER))
+    return [qmm.quantize(torch.randn(shape, device=device) / 6, format, method="absmax", **rule) for shape in shapes]
+
+
+def build(weights=None, **options):
+    gate_up, down = weights or stacks()
+    gate_up_bias, down_bias = (torch.randn(q.shape[:2], device=q.device) for q in (gate_up, down))
+    return Experts(gate_up, down, gate_up_bias=gate_up_bias, down_bias=down_bias, **options)
+
+
+def routed(tokens, top_k=3, dtype=BF16):
+    ids = torch.randint(-1, E + 1, (tokens, top_k), device=DEVICE)
+    return activations(tokens, H, dtype=dtype), ids, torch.rand(tokens, top_k, device=DEVICE)
+
+
+def by_token(layer, x, ids, weights, activation="silu", interleaved=False, limit=math.inf):
+    parts = (layer.gate_up, layer.down)
+    first, second = (qmm.dequantize(part.to_quantized(), torch.float64) for part in parts)
+    first_bias, second_bias = (torch.zeros(E) if part.bias is None else part.bias for part in parts)
+    y = torch.zeros_like(x, dtype=torch.float64)
+    for token, slot in itertools.product(*map(range, ids.shape)):
+        if 0 <= (expert := int(ids[token, slot])) < E:
+            both = first[expert] @ x[token].double() + first_bias[expert]
+            gate, up = both.view(INNER, 2).T if interleaved else both.view(2, INNER)
+            inner = FORMULAS[activation](gate.clamp(max=limit), up.clamp(-limit, limit))
+            y[token] += weights[token, slot] * (second[expert] @ inner + second_bias[expert])
+    return y
+
+
+def assert_right(y, layer, x, ids, weights, **options):
+    exact = by_token(layer, x, ids, weights, **options)
+    assert y.dtype == x.dtype and ((y - exact).norm(dim=1) <= TOLERANCES[x.dtype] * exact.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("options", [*({"activation": name} for name in FORMULAS), {"limit": 1}, GPT_OSS], ids=str)
+def test_each_gate(options):
+    layer, inputs = build(**options), routed(9, dtype=FP32)
+    assert_right(layer(*inputs), layer, *inputs, **options)
+
+
+@pytest.mark.parametrize(
+    ("format", "sparse", "dtype"), [("int4", False, BF16), ("mxfp4", False, FP16), ("nvfp4", True, BF16)]
+)
+def test_16_bit_tokens_give_the_same_bits_each_time(format, sparse, dtype):
+    layer, inputs = Experts(*stacks(format, sparse=sparse)), routed(33, dtype=dtype)
+    assert_right(layer(*inputs), layer, *inputs)
+    assert torch.equal(layer(*inputs), layer(*inputs))
+
+
+def test_through_tritons_kernels(monkeypatch):
+    monkeypatch.setenv("QMM_BACKEND", "triton")
+    layer, inputs = build(**GPT_OSS), routed(4, dtype=FP16)
+    assert_right(layer(*inputs), layer, *inputs, **GPT_OSS)
+
+
+@pytest.mark.parametrize("ids", [[[2, 2]] * 4, [[0, 4], [4, 0]], [[-1, E], [-2, E + 1], [1, -1], [2**31 - 1, 3]], []])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_lopsided_routing_and_ids_of_no_expert(ids, dtype):
+    ids = torch.tensor(ids, dtype=dtype, device=DEVICE).view(len(ids), 2)
+    layer, (x, _, weights) = build(), routed(len(ids), 2)
+    weights[(ids < 0) | (ids >= E)] = torch.nan
+    assert_right(layer(x, ids, weights), layer, x, ids, weights)
+
+
+def test_leading_dimensions_and_autocast():
+    layer, (x, ids, weights) = build(), routed(6, dtype=FP32)
+    with torch.autocast(DEVICE.type, BF16):
+        y = layer(x.view(2, 3, H), ids.view(2, 3, 3), weights.view(2, 3, 3))
+    assert y.dtype == BF16 and torch.equal(y, layer(x.to(BF16), ids, weights).view(2, 3, H))
+
+
+def test_act_reaches_both_projections():
+    weights, inputs = stacks("fp8", act="fp8"), routed(6)
+    quantizing, plain = Experts(*weights), Experts(*weights, act="none")
+    assert [part.to_quantized().act for part in (*quantizing.children(), *plain.children())] == [
+        *["fp8"] * 2,
+        *["none"] * 2,
+    ]
+    assert_right(plain(*inputs), plain, *inputs)
+    assert 2.0**-6 < (quantizing(*inputs) - plain(*inputs)).norm() / plain(*inputs).norm() < 0.1
+
+
+def test_gradients_reach_the_tokens_the_router_and_the_biases():
+    layer, (x, ids, weights) = build(**GPT_OSS), routed(7, dtype=FP32)
+    leaves, direction = (x.requires_grad_(), weights.requires_grad_(), *layer.parameters()), torch.randn_like(x)
+    got = torch.autograd.grad((layer(x, ids, weights) * direction).sum(), leaves)
+    wanted = torch.autograd.grad((by_token(layer, x, ids, weights, **GPT_OSS) * direction).sum(), leaves)
+    assert len(got) == 4 and all((a - b).norm() < 1e-5 * b.norm() for a, b in zip(got, wanted, strict=True))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.half(),
+        lambda layer: layer.type(FP16),
+        lambda layer: layer.to(memory_format=torch.channels_last),
+        lambda layer: layer.cpu().to(DEVICE, BF16),
+        copy.deepcopy,
+        lambda layer: pickle.loads(pickle.dumps(layer)),
+    ],
+)
+def test_codes_scales_and_the_gate_survive(change):
+    weights, inputs = stacks("nvfp4"), routed(3)
+    layer = change(build(weights, **GPT_OSS))
+    for q, part in zip(weights, layer.children(), strict=True):
+        assert_same_weight(q, part.to_quantized())
+        assert (part.weight.shape, part.weight.dtype) == (q.shape, part.bias.dtype)
+    assert_right(layer(*inputs), layer, *inputs, **GPT_OSS)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_state_dict_is_portable_and_loads_in_place(sparse, tmp_path):
+    weights, inputs, file = stacks(sparse=sparse, symmetric=False), routed(3), tmp_path / "state.safetensors"
+    source, layer = build(weights), build(stacks(sparse=sparse, symmetric=False))
+    save_file(source.state_dict(), file)
+    assert list(qmm.load(file)) == ["down.bias", "down.weight", "gate_up.bias", "gate_up.weight"]
+    assert_same_weight(weights[1], qmm.load(file, device=DEVICE)["down.weight"])
+    addresses = [buffer.data_ptr() for buffer in layer.buffers()]
+    layer.load_state_dict(load_file(file))
+    assert addresses == [buffer.data_ptr() for buffer in layer.buffers()]
+    assert torch.equal(layer(*inputs), source(*inputs))
+    with pytest.raises(RuntimeError, match=f"of one kind, got sparse {not sparse} and {sparse}"):
+        layer.load_state_dict(build(stacks(sparse=not sparse, symmetric=False)).state_dict())
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_on_the_meta_device_where_no_value_can_reach_the_host(assign):
+    source, layer, inputs = build(), build(stacks(device="meta")), routed(3)
+    assert layer(*(tensor.to("meta") for tensor in inputs)).shape == (3, H)
+    assert layer.state_dict().keys() == source.state_dict().keys()
+    (layer if assign else layer.to_empty(device=DEVICE)).load_state_dict(source.state_dict(), assign=assign)
+    assert torch.equal(layer(*inputs), source(*inputs))
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_one_compiled_graph_serves_every_batch(compiler, monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+    layer = build(**GPT_OSS)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=compiler)
+    for tokens in (E, 2, 17):
+        inputs = routed(tokens)
+        assert_right(compiled(*inputs), layer, *inputs, **GPT_OSS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 40, 1500])  # torch sorts long lists by another route
+@torch.no_grad()
+def test_a_cuda_graph_follows_the_routing_and_a_reload(tokens, monkeypatch):
+    monkeypatch.setenv("QMM_BACKEND", "triton")
+    layer, inputs, graph = build(**GPT_OSS), routed(tokens), torch.cuda.CUDAGraph()
+    layer(*inputs)
+    with torch.cuda.graph(graph):
+        y = layer(*inputs)
+    for only in (None, 3, -1, None):
+        for held, new in zip(inputs, routed(tokens), strict=True):
+            held.copy_(new)
+        if only is not None:
+            inputs[1].fill_(only)
+        layer.load_state_dict(build().state_dict())
+        graph.replay()
+        assert torch.equal(y, layer(*inputs))
+        assert_right(y[-8:], layer, *(tensor[-8:] for tensor in inputs), **GPT_OSS)
+
+
+@pytest.mark.gpu
+def test_the_host_never_waits(monkeypatch):
+    monkeypatch.setenv("QMM_BACKEND", "triton")
+    layer, inputs = build(), routed(40)
+    expected = layer(*inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        y = layer(*inputs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(y, expected)
+
+
+def test_bad_arguments_are_named():
+    (gate_up, down), layer, (x, ids, weights) = stacks(), build(), routed(4)
+    for call, error, message in [
+        (lambda: Experts(x, down), TypeError, "gate_up must be a qmm.Quantized"),
+        (lambda: Experts(gate_up, down[0]), ValueError, "down must be a stack of experts"),
+        (lambda: Experts(down, gate_up), ValueError, r"must have shapes \[E, 2I, H\] and \[E, H, I\]"),
+        (lambda: Experts(gate_up, down.to("meta")), ValueError, "on one device"),
+        (lambda: Experts(gate_up, down, down_bias=x), ValueError, r"down_bias must have shape \[5, 64\]"),
+        (lambda: Experts(gate_up, down, activation="tanh"), ValueError, "activation must be 'silu'"),
+        (lambda: Experts(gate_up, down, interleaved="yes"), ValueError, "interleaved must be"),
+        (lambda: Experts(gate_up, down, limit=math.nan), ValueError, "limit must be a positive number"),
+        (lambda: layer(x[:, :32], ids, weights), ValueError, r"x must have shape \[..., 64\]"),
+        (lambda: layer(x, weights, ids), TypeError, "expert_ids must have dtype"),
+        (lambda: layer(x, ids[:3], weights[:3]), ValueError, "ids for each token"),
+        (lambda: layer(x, ids[:, :0], weights[:, :0]), ValueError, "one or more ids"),
+        (lambda: layer(x, ids, weights[:, :1]), ValueError, r"weights must have shape \[4, 3\]"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
