@@ -89,7 +89,7 @@ def test_the_tiles_on_sm120(format, act, wanted, monkeypatch):
         ("sm_120", "nvfp4", "nvfp4", blockscaled(128, 128, 64), "tile_k must be 128 or 256 .* with a sparse weight"),
         ("sm_120", "mxfp4", "mxfp8", None, "the sparse weights on sm_120 are nvfp4 with nvfp4"),
         ("sm_90", "fp8", None, None, "the sparse weights on sm_90 are int4 or int8"),
-        ("sm_80", "int4", None, None, "the sparse weights on sm_80 are none"),
+        ("sm_80", "int4", None, None, "sparse weights need sm_90, sm_120 or sm_121, got sm_80"),
     ],
 )
 def test_refusals(arch, format, act, config, message):

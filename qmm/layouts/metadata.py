@@ -32,7 +32,7 @@ def _places(nibbles: torch.Tensor, unit: int) -> torch.Tensor:
 def compress(codes: torch.Tensor, nonzero: torch.Tensor, kind: Format) -> tuple[torch.Tensor, torch.Tensor]:
     """The kept codes [N, K/2] and the nibbles, for whole tiles that follow the pattern."""
     fours = (codes.shape[0], -1, 4, kind.sparse_unit)
-    mask = (nonzero.reshape(fours).any(-1) << torch.arange(4, device=codes.device)).sum(-1)
+    mask = (nonzero.reshape(fours).any(-1).long() << torch.arange(4, device=codes.device)).sum(-1)
     nibbles = (_NIBBLES >> 4 * mask & 15).to(torch.uint8)
     return codes.reshape(fours).gather(2, _places(nibbles, kind.sparse_unit)).flatten(1), nibbles
 

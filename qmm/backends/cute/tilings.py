@@ -85,7 +85,9 @@ def _sparse_kernels(problem: Problem) -> tuple[str, ...]:
     served = {
         90: "int4 or int8 in groups that are multiples of 32 with 16-bit activations, and fp8 with act='fp8'",
         120: "nvfp4 with nvfp4, mxfp4 with mxfp4, MXFP6 or MXFP8 with either, and fp8 by channel with act='fp8'",
-    }.get(min(capability, 120), "none")
+    }.get(min(capability, 120))
+    if served is None:
+        raise UnsupportedError(f"sparse weights need sm_90, sm_120 or sm_121, got {problem.target.arch}")
     raise UnsupportedError(
         f"the sparse weights on {problem.target.arch} are {served}, "
         f"got {weight.format} with group_size={weight.group_size!r} and act={problem.act or 'none'!r}"

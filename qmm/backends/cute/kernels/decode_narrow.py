@@ -5,27 +5,43 @@ from qmm.backends.cute.kernels.decode import BOTH, BYTES, constant, group_floats
 from qmm.backends.cute.kernels.ptx import word
 from qmm.elements import INT4
 
+_TOP_BITS = 0x88888888 - 2**32
 _SUBNORMAL_STEP = 2.0**-9  # up to 15, the bits of an E4M3 count multiples of this
 
 
-def _tables(record, row):
-    """A row's sixteen E4M3 weights, four to a word: -8..-1 times the scale, then 0..7 times it."""
+def _tables(record, row, sign):
+    """A row's sixteen E4M3 weights, four to a word: 8..1 times the scale and `sign`, then 0..7 times the scale."""
     if "scales" in record:
         scale = ptx.permute(record["scales"][0], 0, 0x4141 if row else 0x4040) << 7  # in fp16, 2^-8 of its value
     else:
         scale = constant("float16", 2.0**-8)
-    pairs = [ptx.pair_mul("float16", scale, constant("float16", 256.0 * v, 256.0 * (v + 1))) for v in (-8, -6, -4, -2)]
-    negative = [ptx.to_e4m3(*pairs[:2]), ptx.to_e4m3(*pairs[2:])]
-    return negative, [ptx.permute(*negative, 0x5670) & 0x7F7F7F00, ptx.permute(*negative, 0x1234) & 0x7F * BYTES]
+    unit = 256.0 * sign
+    pairs = [ptx.pair_mul("float16", scale, constant("float16", unit * v, unit * (v - 1))) for v in (8, 6, 4, 2)]
+    down = [ptx.to_e4m3(*pairs[:2]), ptx.to_e4m3(*pairs[2:])]
+    if sign > 0:  # the zero is then the spread sign of any entry
+        return down, [ptx.permute(*down, 0x5678), ptx.permute(*down, 0x1234)]
+    return down, [ptx.permute(*down, 0x5670) & 0x7F7F7F00, ptx.permute(*down, 0x1234) & 0x7F * BYTES]
 
 
 def _look_up(x, record):
     index, side = x & 0x7777 * BOTH, ptx.mask_xor(ptx.shift_right(x, 1), 0x4444 * BOTH, 0x3210 * BOTH)
     registers = []
     for row in range(2):
-        halves = [ptx.permute(*table, ptx.shift_right(index, 16 * row)) for table in _tables(record, row)]
+        halves = [ptx.permute(*table, ptx.shift_right(index, 16 * row)) for table in _tables(record, row, -1)]
         registers.append(ptx.permute(*halves, ptx.shift_right(side, 16 * row)))
     return registers
+
+
+def magnitudes(words, record, step, negative):
+    """A fragment of `int4_fp8` with only the weights of one sign, which costs a third of one with both.
+
+    A selector with its top bit set gives the sign of a table's entry, and that is zero.
+    """
+    return [
+        ptx.permute(*_tables(record, row, 1)[not negative], ptx.shift_right(x if negative else x ^ _TOP_BITS, 16 * row))
+        for x in words[2 * (step % 2) : 2 * (step % 2) + 2]
+        for row in range(2)
+    ]
 
 
 def _subnormals(x, record):

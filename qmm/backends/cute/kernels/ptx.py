@@ -9,7 +9,7 @@ from cutlass.cutlass_dsl import CuTeDSL
 
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
 _PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
-_MMA_TYPES = {"bfloat16": "bf16", "float16": "f16", "fp8": "e4m3"}
+_MMA_TYPES = {"bfloat16": "bf16", "float16": "f16", "fp8": "e4m3", "int8": "s8"}
 _SWIZZLED_128 = 1 << 30 | 1024 >> 4  # a matrix descriptor's high word: the swizzle, and the bytes of eight rows
 
 
@@ -210,22 +210,31 @@ def scaled_mma(form, sums, fragment, tokens, metadata, weight_scales, token_scal
     return _warp_mma(form, sums, fragment, tokens, metadata, 0, (weight_scales, token_scales))
 
 
-def sparse_wgmma(dtype, sums, fragment, tokens, metadata, selector, accumulate):
+def wgmma(dtype, sums, fragment, tokens, accumulate, subtract=False, metadata=None, selector=0):
     """`tokens` is a shared address over 16, of swizzled rows of 128 bytes. The results are ready once `settled`."""
-    kind, count, narrow = _MMA_TYPES[dtype], len(sums), dtype == "fp8"
-    start, meta, keep = (f"${count + 4 + i}" for i in range(3))
+    kind, count, sparse = _MMA_TYPES[dtype], len(sums), [] if metadata is None else [metadata]
+    depth = (16 if dtype in _PAIR_TYPES else 32) << len(sparse)
+    form = f"m64n{2 * count}k{depth}.{'s32' if dtype == 'int8' else 'f32'}.{kind}.{kind}"
+    results = {"returns": [type(x) for x in sums]} if accumulate is False else {"updates": sums}
+    places = [
+        _vector(0, count)[1],
+        _vector(count, 4)[1],
+        "tokens",
+        *[f"${count + 6}, {selector}" for _ in sparse],
+        "keep",
+    ]
+    signs = [] if dtype == "int8" else ["-1" if subtract else "1", "1"]
     text = (
-        f"{{ .reg .pred keep; .reg .b64 tokens; setp.ne.b32 keep, {keep}, 0;"
-        f" mov.b64 tokens, {{{start}, {_SWIZZLED_128:#x}}};"
-        f" wgmma.mma_async.sp.sync.aligned.m64n{2 * count}k{64 if narrow else 32}.f32.{kind}.{kind}"
-        f" {_vector(0, count)[1]}, {_vector(count, 4)[1]}, tokens, {meta}, {selector}, keep,"
-        f" 1, 1{', 0' * (not narrow)}; }}"
+        f"{{ .reg .pred keep; .reg .b64 tokens; setp.ne.b32 keep, ${count + 5}, 0;"
+        f" mov.b64 tokens, {{${count + 4}, {_SWIZZLED_128:#x}}};"
+        f" wgmma.mma_async{'.sp' * len(sparse)}.sync.aligned.{form}"
+        f" {', '.join(places + signs + ['0'] * (dtype in _PAIR_TYPES))}; }}"  # the 0: tokens are not transposed
     )
-    return asm(text, *fragment, tokens, metadata, Int32(accumulate), updates=sums)
+    return asm(text, *fragment, tokens, Int32(accumulate), *sparse, **results)
 
 
 def settled(sums):
-    """Keep the compiler from reading the results of `sparse_wgmma` before the wait that precedes this."""
+    """Keep the compiler from reading the results of `wgmma` before the wait that precedes this."""
     return asm("", updates=sums)
 
 

@@ -165,6 +165,11 @@ class Wgmma(Variant):
         return max(size for size in range(8, 65, 8) if self.tile_m % size == 0)
 
     @property
+    def signs_apart(self) -> bool:
+        """Whether negative weights take an MMA of their own. With few tokens, that is cheaper than merging them."""
+        return self.narrow and self.encoding.kind.rounded_to is not None and self.tile_m <= 32
+
+    @property
     def takes_turns(self) -> bool:
         """Whether two warpgroups alternate on the tensor cores, a stage each."""
         return self.promotes and self.warpgroups == 2 and self.blocks_per_warpgroup * self.tile_m >= 128

@@ -2,22 +2,13 @@
 
 from typing import NamedTuple
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
-from cutlass.utils import hopper_helpers
+from cutlass.cute.nvgpu import warpgroup
 
 from qmm.backends.cute.kernels import decode, decode_narrow, ptx
 from qmm.backends.cute.kernels.sm90 import stages
-from qmm.layouts.fragments import BLOCK_ROWS
-
-OPERAND_TYPES = {
-    "bfloat16": cutlass.BFloat16,
-    "float16": cutlass.Float16,
-    "fp8": cutlass.Float8E4M3FN,
-    "int8": cutlass.Int8,
-}
+from qmm.backends.cute.kernels.variants import STEP_BYTES
 
 
 class Warp(NamedTuple):
@@ -26,21 +17,9 @@ class Warp(NamedTuple):
     block: Int32  # the first of its warpgroup's, within the tile
 
 
-def sum_type(v):
-    return Int32 if v.operand == "int8" else Float32
-
-
-def tiled_mma(v, accumulate=True):
-    dtype, major = OPERAND_TYPES[v.operand], OperandMajorMode.K
-    mma = hopper_helpers.make_trivial_tiled_mma(
-        dtype, dtype, major, major, sum_type(v), (1, 1, 1), (BLOCK_ROWS, v.piece), warpgroup.OperandSource.RMEM
-    )
-    mma.set(warpgroup.Field.ACCUMULATE, accumulate)
-    return mma
-
-
-def new_sums(tokens, dtype):
-    return cute.make_rmem_tensor(((2, 2, tokens // 8), 1, 1), dtype)
+def new_sums(v):
+    """For each of the warpgroup's blocks."""
+    return [[(Int32 if v.operand == "int8" else Float32)(0)] * (v.tile_m // 2) for _ in range(v.blocks_per_warpgroup)]
 
 
 class Loaded(NamedTuple):
@@ -64,68 +43,57 @@ def _load_stage(v, shared, warp, stage):
     return loaded
 
 
-def _weights(v, decoder, loaded, step, pre):
-    if v.narrow:
-        registers = decode_narrow.fragment(v.encoding, loaded.chunks[step // 2], loaded.record, step)
+def _fragments(v, decoder, loaded, step, pre):
+    """The MMAs of a k-step: their registers, and whether they subtract."""
+    if v.signs_apart:
+        both = [(decode_narrow.magnitudes(loaded.chunks[step // 2], loaded.record, step, x), x) for x in (False, True)]
+    elif v.narrow:
+        both = [(decode_narrow.fragment(v.encoding, loaded.chunks[step // 2], loaded.record, step), False)]
     else:
-        registers = decode.fragment(decoder, loaded.chunks[step // 4], loaded.record, step, pre)
-    return [ptx.pinned(register) for register in registers]
+        both = [(decode.fragment(decoder, loaded.chunks[step // 4], loaded.record, step, pre), False)]
+    return [([ptx.pinned(register) for register in registers], subtract) for registers, subtract in both]
 
 
-def _issue(v, shared, tCrA, total, weights, metadata, piece, step, stage, accumulate=True):
-    if v.sparse:  # which the DSL does not have
-        panel, half = divmod(step, 2)
-        offset = 128 * (panel * v.tile_m + piece * v.piece) + 64 * half
-        tokens = shared.token_descriptor + stage * (v.activation_bytes >> 4) + (offset >> 4)
-        kept = (metadata[step], 0) if v.narrow else (metadata[0], half)
-        _assign(total, ptx.sparse_wgmma(v.operand, _values(total), weights, tokens, *kept, accumulate))
-        return
-    mma = tiled_mma(v, accumulate)
-    tCrW = mma.make_fragment_A(mma.partition_shape_A((BLOCK_ROWS, 32 if v.narrow else 16)))
-    _assign(cute.recast_tensor(tCrW, Int32), weights)
-    cute.gemm(mma, total, tCrW[None, None, 0], cute.append_ones(tCrA[None, piece, step, stage], 2), total)
+def _multiply(v, shared, sums, fragments, kept, piece, step, stage, accumulate=True):
+    """`kept` is a sparse weight's metadata word and selector."""
+    panel, column = divmod(step * STEP_BYTES << v.sparse, 128)
+    tokens = shared.token_descriptor + stage * (v.activation_bytes >> 4)
+    tokens += (128 * (panel * v.tile_m + piece * v.piece) + column) >> 4
+    for registers, subtract in fragments:
+        sums, accumulate = ptx.wgmma(v.operand, sums, registers, tokens, accumulate, subtract, *kept), True
+    return sums
 
 
-def _values(tensor):
-    return [tensor[i] for i in range(cute.size(tensor))]
-
-
-def _assign(tensor, values):
-    for i, value in enumerate(values):
-        tensor[i] = value
-
-
-def wait(v, stage, pending, finished, metadata):
-    """Until only `pending` groups are running. The sums in `finished` may then be read.
+def wait(stage, pending, metadata):
+    """Until only `pending` groups are running.
 
     ptxas would reuse a register of `metadata` while an MMA still reads it, but for a store that never happens.
     """
     warpgroup.wait_group(pending)
     for word in metadata:
         ptx.store("shared", stage, [word], when=stage < 0)
-    for total in finished if v.sparse else ():
-        _assign(total, ptx.settled(_values(total)))
 
 
-def stage_in_batches(v, decoder, shared, warp, tCrA, sums, pre, stage, previous, in_use):
+def stage_in_batches(v, decoder, shared, warp, sums, pre, stage, previous, in_use):
     """Each batch is decoded while the one before it multiplies, so the last is still running on return.
 
-    `in_use` and the result are the metadata of the batch that is running.
+    `in_use` is the metadata of the batch that is running. Returns that and the sums.
     """
-    loaded = _load_stage(v, shared, warp, stage)
+    loaded, sums = _load_stage(v, shared, warp, stage), list(sums)
     for start in range(0, v.steps, v.batch):
         metadata = [ptx.load("shared", block.metadata + start // 2 * 4, 4)[0] for block in loaded if v.sparse]
         batch = [(step, i) for step in range(start, start + v.batch) for i in range(len(sums))]
-        decoded = [_weights(v, decoder, loaded[i], step, pre[i]) for step, i in batch]
+        decoded = [_fragments(v, decoder, loaded[i], step, pre[i]) for step, i in batch]
         warpgroup.fence()
-        for (step, i), weights in zip(batch, decoded, strict=True):
-            _issue(v, shared, tCrA, sums[i], weights, metadata[i : i + 1], 0, step, stage)
+        for (step, i), fragments in zip(batch, decoded, strict=True):
+            kept = (metadata[i], step % 2) if v.sparse else ()
+            sums[i] = _multiply(v, shared, sums[i], fragments, kept, 0, step, stage)
         warpgroup.commit_group()
-        wait(v, stage, 1, [], in_use)
+        wait(stage, 1, in_use)
         in_use = metadata
         if start == 0:
             stages.release(shared, previous, warp.lane, previous >= 0)
-    return in_use
+    return sums, in_use
 
 
 def _factors(v, shared, warp, stage, piece, row_scales):
@@ -141,9 +109,10 @@ def _factors(v, shared, warp, stage, piece, row_scales):
 
 
 def _promote(v, shared, warp, stage, pending, total, part, piece, row_scales, metadata):
-    wait(v, stage, pending, [part], metadata if (piece + 1) * v.piece == v.tile_m else [])
+    wait(stage, pending, metadata if (piece + 1) * v.piece == v.tile_m else [])
     if pending == 0 and not v.grouped_tokens:
         stages.release(shared, stage, warp.lane)
+    part[:] = ptx.settled(part)
     for j, factor in enumerate(_factors(v, shared, warp, stage, piece, row_scales)):
         total[v.piece // 2 * piece + j] += part[j] if factor is None else part[j] * factor
     if pending == 0 and v.grouped_tokens:
@@ -151,28 +120,30 @@ def _promote(v, shared, warp, stage, pending, total, part, piece, row_scales, me
         stages.release(shared, stage, warp.lane)
 
 
-def stage_in_pieces(v, shared, warp, tCrA, sums, stage):
-    """Each piece of the tile is added to the fp32 sums while the next one multiplies."""
+def stage_in_pieces(v, shared, warp, sums, stage):
+    """Each piece of the tile is added to the fp32 sums while the next one multiplies. Returns the sums."""
     loaded, earlier, pieces = _load_stage(v, shared, warp, stage), None, v.tile_m // v.piece
-    parts = [new_sums(v.piece, Float32) for _ in range(2)]
+    sums, parts = [list(total) for total in sums], [[Float32(0.0)] * (v.piece // 2) for _ in range(2)]
     for i, total in enumerate(sums):
-        decoded = [_weights(v, None, loaded[i], step, None) for step in range(v.steps)]
+        decoded = [_fragments(v, None, loaded[i], step, None) for step in range(v.steps)]
         metadata = ptx.load("shared", loaded[i].metadata, 8) if v.sparse else []
         row_scales = decode_narrow.tile_scales(v.encoding, loaded[i].record)
         for piece in range(pieces):
             turn = i * pieces + piece
             # Always false, but ptxas cannot tell. So it reuses the registers of this part, instead of spilling.
-            keep = stage < 0 if turn >= 2 else False
+            keep, part = stage < 0 if turn >= 2 else False, parts[turn % 2]
             # In step with each other, two warpgroups would both decode while the tensor cores idle.
             if v.takes_turns and turn == 0:
                 ptx.wait_for_turn(warp.index >> 2)
             warpgroup.fence()
-            for step, weights in enumerate(decoded):
-                _issue(v, shared, tCrA, parts[turn % 2], weights, metadata, piece, step, stage, step > 0 or keep)
+            for step, fragments in enumerate(decoded):
+                kept = metadata[step : step + 1]
+                part[:] = _multiply(v, shared, part, fragments, kept, piece, step, stage, step > 0 or keep)
             warpgroup.commit_group()
             if v.takes_turns and turn + 1 == pieces * len(sums):
                 ptx.pass_turn(warp.index >> 2)
             if earlier is not None:
                 _promote(v, shared, warp, stage, 1, *earlier)
-            earlier = (total, parts[turn % 2], piece, row_scales, metadata)
+            earlier = (total, part, piece, row_scales, metadata)
     _promote(v, shared, warp, stage, 0, *earlier)
+    return sums

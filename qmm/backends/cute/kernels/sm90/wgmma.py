@@ -20,6 +20,11 @@ from qmm.layouts.groups import TILE_K
 from qmm.layouts.rows import always_foldable
 
 
+def _token_type(v):
+    """To TMA, which only moves them."""
+    return cutlass.Uint8 if v.narrow else cutlass.Uint16
+
+
 def _load_token_scales(p, v, warp, tile):
     """A lane takes every 32nd token's; the epilogue shuffles them to where they are needed."""
     tokens = [tile.token + start + warp.lane for start in range(0, v.tile_m, 32)]
@@ -51,8 +56,6 @@ def _feature(tile, warp, block):
 
 @cute.jit
 def _consume(whole, v: Constexpr, decoder: Constexpr, shared, work, warp):
-    mma = multiply.tiled_mma(v)
-    tCrA = mma.make_fragment_B(mma.get_slice(0).partition_B(shared.sA))  # (mma, piece, k-step, stage)
     at = Position(Int32(0), Int32(0))
     if const_expr(v.takes_turns):
         ptx.pass_turn(warp.index >> 2, warp.index >= 4)
@@ -67,22 +70,21 @@ def _consume(whole, v: Constexpr, decoder: Constexpr, shared, work, warp):
         biases = [operands.load_bias(p, feature) for feature in features]
         # A short tile cannot hide this load's latency later; a long one has no registers for it now.
         lane_scales = _load_token_scales(p, v, warp, tile) if const_expr(v.narrow and v.tile_m <= 128) else None
-        sums = [multiply.new_sums(v.tile_m, multiply.sum_type(v)) for _ in features]
-        for i in cutlass.range_constexpr(len(sums)):
-            sums[i].fill(0)
+        sums = multiply.new_sums(v)
         previous, in_use = Int32(-1), [Int32(0)] * (len(sums) * v.sparse)
         for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
             cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
             if const_expr(v.promotes):
-                multiply.stage_in_pieces(v, shared, warp, tCrA, sums, at.stage)
+                sums = multiply.stage_in_pieces(v, shared, warp, sums, at.stage)
             else:
-                in_use = multiply.stage_in_batches(
-                    v, decoder, shared, warp, tCrA, sums, pre, at.stage, previous, in_use
+                sums, in_use = multiply.stage_in_batches(
+                    v, decoder, shared, warp, sums, pre, at.stage, previous, in_use
                 )
             previous = at.stage
             at = stages.advance(v, at)
         if const_expr(not v.promotes):
-            multiply.wait(v, at.stage, 0, sums, in_use)
+            multiply.wait(at.stage, 0, in_use)
+            sums = [ptx.settled(total) for total in sums]
             stages.release(shared, previous, warp.lane)
         _finish(p, v, shared, work, warp, tile, sums, posts, biases, lane_scales)
 
@@ -118,7 +120,7 @@ def _initialize_barriers(p, v: Constexpr, shared, work):
 def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.ComposedLayout):
     thread = cute.arch.thread_idx()[0]
     index, lane = cute.arch.make_warp_uniform(thread >> 5), thread & 31
-    shared, work = stages.carve(v, multiply.OPERAND_TYPES[v.operand], layout), tiles.schedule(p, v)
+    shared, work = stages.carve(v, _token_type(v), layout), tiles.schedule(p, v)
     if index == v.warps:
         cpasync.prefetch_descriptor(tma)
         _initialize_barriers(p, v, shared, work)
@@ -149,7 +151,7 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
 
 @cute.jit
 def launch(p, v: Constexpr, stream):
-    dtype = multiply.OPERAND_TYPES[v.operand]
+    dtype = _token_type(v)
     size = dtype.width // 8
     columns = (p.k + 31) & -32 if const_expr(v.narrow) else p.k  # 8-bit columns are reordered in runs
     pointer = cute.make_ptr(dtype, p.a, cutlass.AddressSpace.gmem, assumed_align=16)
