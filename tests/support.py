@@ -12,6 +12,7 @@ import torch
 from hypothesis import strategies as st
 
 import qmm
+from qmm import dispatch
 from qmm.formats import BLOCK, FORMATS, SPARSE_FORMATS, scale_shape
 from qmm.tensors.packed import Spec
 from qmm.tensors.sparsity import zero_points
@@ -185,6 +186,13 @@ def activations(*shape, dtype=BF16):
     return torch.randn(shape).to(DEVICE, dtype)
 
 
+def quantize_on_the_reference(patch):
+    """Unless there is a GPU. The bits are the same, and Triton's interpreter takes half a second over block scales."""
+    quantize = dispatch.quantize_activations
+    if not HAS_GPU:
+        patch.setattr(dispatch, "quantize_activations", lambda *arguments: quantize(*arguments[:-1], "reference"))
+
+
 def assert_within_contract(y, a, q, *, bias=None, act=None):
     """Each row's relative norm. Rows under 64 long are measured against what a row of 64 would weigh."""
     exact = qmm.reference.matmul(a, q, bias=bias, act=act, out_dtype=torch.float64)
@@ -197,6 +205,14 @@ def assert_within_contract(y, a, q, *, bias=None, act=None):
         size = torch.maximum(size, 2 * (x.square() @ qmm.dequantize(q, torch.float64).square().mT).sum(-1).sqrt())
     errors = (y - exact).norm(dim=-1)
     assert (errors <= bound * size).all(), f"worst relative error {(errors / size).max():.3g}, allowed {bound:.3g}"
+
+
+def assert_is_the_weight(y, q):
+    """The product with an identity matrix, within two units in the last place."""
+    w, info = qmm.dequantize(q, torch.float64).T, torch.finfo(y.dtype)
+    flushed = 2.0**-24 * w.abs().amax(0) * (y.dtype == FP16)
+    last_place = info.eps * w.abs().clamp_min(info.smallest_normal).log2().floor().exp2()
+    assert (((y - w).abs() <= 2 * last_place) | ((w.abs() < flushed) & (y.abs() <= flushed))).all()
 
 
 def guarded_matmul(a, packed, dtype, **options):

@@ -30,11 +30,26 @@ def test_the_kernel_has_the_references_bits(format, group_size, m, k, dtype, exp
     a[2:3, : k // 2] *= 2.0**-12
     if spoiler is not None:
         a[3:4, -1] = spoiler
-    expected = qmm.reference.quantize_activations(a, format, group_size=group_size, global_scale=calibrated)
+    assert_the_references_bits(a, format, calibrated, group_size=group_size)
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "k"),
+    [("fp8", None, 2100), ("int8", 128, 140), ("nvfp4", None, 140), ("mxfp4", None, 8300), ("mxfp8", 32, 33)],
+)
+def test_the_sparse_order_and_a_scale_a_token_have_the_references_bits(format, group_size, k):
+    a = (torch.randn(3, k) * torch.randn(3, k).exp()).to(BF16)
+    a[1, -1] = math.nan
+    assert_the_references_bits(a, format, torch.rand(6)[::2] + 0.01, group_size=group_size, sparse=True)
+
+
+def assert_the_references_bits(a, format, calibrated, **options):
+    expected = qmm.reference.quantize_activations(a, format, global_scale=calibrated, **options)
+    calibrated = calibrated.to(DEVICE) if isinstance(calibrated, torch.Tensor) else calibrated
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QMM_BACKEND", "triton")
-        got = qmm.quantize_activations(a.to(DEVICE), format, group_size=group_size, global_scale=calibrated).to("cpu")
-    assert (got.shape, got.dtype) == (a.shape, dtype)
+        got = qmm.quantize_activations(a.to(DEVICE), format, global_scale=calibrated, **options).to("cpu")
+    assert (got.shape, got.dtype) == (a.shape, a.dtype)
     for ours, theirs in zip(
         (got._token_scales, *got._to_plain()), (expected._token_scales, *expected._to_plain()), strict=True
     ):

@@ -2,10 +2,15 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import qmm
-from qmm.formats import FORMATS
-from tests.support import BF16, FP16, KINDS, assert_same_weight, stacked
+from qmm import chunks
+from qmm.formats import BLOCK, FORMATS
+from tests.support import BF16, FP16, KINDS, Kind, assert_same_weight, kinds, seeds, stacked
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -20,6 +25,68 @@ def test_a_stack_is_its_experts(kind):
     packed = qmm.pack(q)
     assert packed[0].shape == packed[1].shape == (3, 5, 200)
     assert_same_weight(qmm.unpack(*packed), q)
+
+
+@settings(max_examples=40)
+@given(
+    kind=st.sampled_from(list(FORMATS)).flatmap(kinds),
+    n=st.integers(1, 140),
+    k=st.integers(1, 300),
+    chunk=st.sampled_from([1, 40_000, 1 << 18]),
+    seed=seeds,
+)
+def test_a_packed_stack_is_its_packed_experts(kind, n, k, chunk, seed):
+    q = kind.stack(3, n, k, seed)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chunks, "_FEWEST_ELEMENTS", chunk)
+        packed = qmm.pack(q)
+    assert_same_weight(qmm.unpack(*packed), q)
+    assert all(x.is_contiguous() for x in tree_leaves(packed))
+    b_packed, scales = qmm.pack(q[2])
+    if b_packed._spec.group_index == packed[0]._spec.group_index:  # one uneven expert makes the stack uneven
+        assert torch.equal(packed[0]._words[2], b_packed._words)
+        assert torch.equal(packed[1]._groups[2], scales._groups) and torch.equal(packed[1]._rows[2], scales._rows)
+
+
+def test_one_expert_with_huge_scales_unfolds_the_whole_stack():
+    q = Kind("int4").stack(2, 8, 128)
+    packed = qmm.pack(q)
+    assert packed[1]._foldable.tolist() == [1] and (packed[1]._rows[:, 0, :, 0] == 2.0**-16).all()
+    q.scales[1] *= 2.0**20
+    assert qmm.pack(q, out=packed) == packed
+    assert packed[1]._foldable.tolist() == [0] and (packed[1]._rows[:, 0, :, 0] == 1).all()
+
+
+@pytest.mark.parametrize("scale", [torch.tensor(2.0), torch.tensor([2.0, 3.0])], ids=["shared", "own"])
+def test_scales_of_a_stack_keep_their_shape(scale):
+    codes, global_scale = torch.zeros(2, 4, 16, dtype=torch.uint8), scale[:, None] if scale.ndim else scale
+    q = qmm.Quantized("fp8", codes, None, global_scale=global_scale, act_scale=scale)
+    assert_same_weight(qmm.unpack(*qmm.pack(q)), q)
+
+
+def test_many_small_experts_take_few_launches():
+    class Counter(TorchDispatchMode):
+        calls = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            self.calls += 1
+            return function(*arguments, **options or {})
+
+    def launches(experts):
+        with Counter() as counter:
+            qmm.pack(qmm.quantize(torch.randn(experts, 64, 128), "nvfp4", method="absmax"))
+        return counter.calls
+
+    assert launches(32) == launches(2)
+
+
+@pytest.mark.parametrize("chunk", [1, 1 << 18])
+@pytest.mark.parametrize("group_size", ["tensor", BLOCK], ids=str)
+def test_scales_that_span_rows_stay_within_an_expert(group_size, chunk, monkeypatch):
+    w = torch.randn(3, 130, 40) * torch.tensor([1, 100, 0.01])[:, None, None]
+    expected = stacked([qmm.quantize(x, "fp8", group_size=group_size, method="absmax") for x in w])
+    monkeypatch.setattr(chunks, "_FEWEST_ELEMENTS", chunk)
+    assert_same_weight(qmm.quantize(w, "fp8", group_size=group_size, method="absmax"), expected)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -20,6 +20,7 @@ from tests.support import (
     PAIRS,
     Kind,
     activations,
+    assert_is_the_weight,
     assert_within_contract,
     guarded_matmul,
     kinds,
@@ -48,10 +49,7 @@ def test_identity_returns_the_weight(backend, config, dtype, kind):
     q = kind.random(70, 160)
     identity = torch.eye(160, dtype=dtype, device=DEVICE)
     y = qmm.matmul(identity, *qmm.pack(q), act="none", backend=backend, config=config)
-    w, info = qmm.dequantize(q, torch.float64).T, torch.finfo(dtype)
-    flushed = 2.0**-24 * w.abs().amax(0) * (dtype == FP16)
-    last_place = info.eps * w.abs().clamp_min(info.smallest_normal).log2().floor().exp2()
-    assert (((y - w).abs() <= 2 * last_place) | ((w.abs() < flushed) & (y.abs() <= flushed))).all()
+    assert_is_the_weight(y, q)
 
 
 @pytest.mark.parametrize(("backend", "config"), TILINGS, ids=name)

@@ -30,9 +30,8 @@ SAMPLE = [
 ]
 # With a count of experts. These differ little from one architecture to the next, so fewer of those compile them.
 STACKED_AND_SPARSE = [
-    (Kind("int4"), None, 64, 128),
     (Kind("mxfp4"), "mxfp4", 512, 32),
-    (Kind("int4", zeros=True, sparse=True), None, 1, None),
+    (Kind("int4", zeros=True, sparse=True), None, 64, 128),
     (Kind("fp8", sparse=True), "fp8", 512, 8),
     (Kind("mxfp4", sparse=True), "mxfp4", 16, None),
 ]
