@@ -239,15 +239,8 @@ def run(
             ends = ends.contiguous()
         elif experts is not None:  # a batch
             ends = torch.arange(m // experts, m + 1, m // experts, dtype=torch.int32, device=words.device)
-        launch(
-            *_kernel_input(a, scales, ends, prepared),
-            b_packed,
-            scales,
-            bias if bias is None else bias.contiguous(),
-            y,
-            stride,
-            ends,
-        )
+        x, x_stride = _kernel_input(a, scales, ends, prepared)
+        launch(x, x_stride, b_packed, scales, bias if bias is None else bias.contiguous(), y, stride, ends)
     if out is None:
         return y
     if rows is None:

@@ -48,6 +48,9 @@ RAGGED = Routing((3, 0, 6), tail=2)
 PORTABLE = ["reference", "triton"]
 every_kernel = pytest.mark.parametrize(("backend", "config"), MAIN_LOOPS, ids=name)
 every_backend = pytest.mark.parametrize(("backend", "config"), [("reference", None), *MAIN_LOOPS], ids=name)
+# `--fill-cache` computes on the reference, which refuses bad ends, and leaves out tests that are marked for a GPU.
+_REAL_KERNELS = [MAIN_LOOPS[0], *(pytest.param(*x.values, marks=[*x.marks, pytest.mark.gpu]) for x in MAIN_LOOPS[1:])]
+every_real_kernel = pytest.mark.parametrize(("backend", "config"), _REAL_KERNELS, ids=name)
 
 
 def as_ends(*values):
@@ -119,7 +122,7 @@ def test_each_expert_has_its_own_act_scale_and_column_order(backend, group_index
     assert_grouped_within_contract(qmm.reference.grouped_matmul(a, q, RAGGED.ends), a, q, RAGGED)
 
 
-@every_kernel
+@every_real_kernel
 @settings(max_examples=30 if HAS_GPU else 4)
 @given(values=st.lists(st.sampled_from([-(2**31), -5, 0, 7, 33, 40, 41, 290, 2**31 - 1]), min_size=4, max_size=4))
 @example(values=[40, 0, 40, 0])
@@ -131,7 +134,7 @@ def test_bad_ends_touch_nothing_outside(backend, config, values):
     assert ((y[:first] == 128) | (y[:first] == 0)).all()  # a later range may overlap it, but reads no NaN either
 
 
-@every_kernel
+@every_real_kernel
 def test_ends_are_clamped_to_the_rows(backend, config):
     q, a = INT4.stack(3, 64, 128), activations(9, 128)
     y = guarded_grouped_matmul(a, qmm.pack(q), as_ends(-4, 2, 1000), BF16, backend=backend, config=config)

@@ -152,7 +152,7 @@ def _pack_words(codes: torch.Tensor, zeros: torch.Tensor | None, encoding: Encod
     if not encoding.sparse:
         return pack_codes(codes, kind, encoding.block_scaled)
     zero = kind.element.zero_code if zeros is None else zeros.repeat_interleave(codes.shape[1] // zeros.shape[1], 1)
-    kept, nibbles = compress(codes, (codes != zero).view(torch.uint8), kind)  # meta cannot shift a bool
+    kept, nibbles = compress(codes, codes != zero, kind)
     return torch.cat((pack_codes(kept, kind, encoding.block_scaled, sparse=True), pack_metadata(nibbles, kind)), -1)
 
 
