@@ -69,7 +69,7 @@ def decode_instructions(encoding: Encoding, narrow: bool) -> float:
 def _clusters(processors: int, size: int, resident: int) -> int:
     """How many run at once."""
     if size <= 2:
-        return processors * resident // size
+        return max(1, processors * resident // size)
     return max(1, sum(group * resident // size for group in _SM_GROUPS) * processors // 132)
 
 
