@@ -4,13 +4,16 @@ CASES ?= int4
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test stress lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/qmm demo
 
 test: $(VENV)/.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 12 --dist worksteal
+
+stress: $(VENV)/.installed
+	$(BIN)/python -m tests.stress $(STRESS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

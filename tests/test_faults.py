@@ -19,7 +19,9 @@ from tests.support import (
     assert_within_contract,
     constant_weight,
     ones,
+    stacked,
 )
+from tests.tilings import wgmma
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 both_dtypes = pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
@@ -167,6 +169,21 @@ def test_out_may_be_the_input(backend):
 def test_leading_dimensions(backend, leading, act):
     y = product(backend, ones(*leading, 128), constant_weight("int4", 128, n=100), act=act)
     assert y.shape == (*leading, 100) and y.dtype == BF16 and (y == 128).all()
+
+
+def test_experts_without_rows(backend):
+    packed = qmm.pack(stacked([constant_weight("int4", 128, value=value) for value in (1, 2, 3)]))
+    ends = torch.tensor([0, 3, 3], dtype=torch.int32, device=DEVICE)
+    config = wgmma(32, 128, 8, 3) if backend == "cute" else None
+    assert qmm.grouped_matmul(ones(3, 128), *packed, ends, backend=backend, config=config).tolist() == [[256] * 128] * 3
+    assert qmm.grouped_matmul(ones(0, 128), *packed, 0 * ends, backend=backend, config=config).shape == (0, 128)
+
+
+def test_negative_zero_takes_no_place_in_a_sparse_mma(backend):
+    codes = torch.tensor([-0.0, -0.0, 1, 2]).repeat(128, 32).to(DEVICE, torch.float8_e4m3fn)
+    q = qmm.Quantized("fp8", codes, None, sparse=True, act="fp8", act_scale=1.0)
+    a, config = ones(1, 128) * torch.arange(1, 5, device=DEVICE).repeat(32), wgmma(48, 128, 4, 3)
+    assert (product(backend, a, q, config=config if backend == "cute" else None) == 352).all()
 
 
 @both_kernels

@@ -1,0 +1,111 @@
+"""The kernels that cases are drawn over. The CuTe ones are among those that the suite compiles."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+import qmm
+from qmm import dispatch
+from qmm.backends import cute
+from qmm.backends.base import Problem, Target
+from qmm.formats import BLOCK
+from qmm.layouts.packing import describe
+from tests import model, tilings
+from tests.support import BF16, FP16, FP32, KINDS, SPARSE_KINDS, Kind
+
+HOPPER = "sm_90"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    kind: Kind
+    config: qmm.Config  # a split stands for every split
+    dtype: torch.dtype = BF16
+    out_dtype: torch.dtype = BF16
+    arch: str = HOPPER  # any other runs through `tests.model`
+    grouped: bool = False
+    # Run-time values in CuTe. Triton compiles them in, so each of its kernels has one.
+    bias_dtypes: tuple = (None, BF16, FP16, FP32)
+    aligned_outs: tuple = (False, True)
+
+    @property
+    def backend(self):
+        return "triton" if self.config.kernel == "dot" else "cute"
+
+    @property
+    def split(self):
+        return (self.config.split_k or 1) > 1
+
+    @property
+    def family(self):
+        """Kernels of one family load, wait and store in the same way."""
+        act = self.kind.act if self.config.kernel == "wgmma" else self.kind.act and "act"
+        traits = [act, self.split and "split", self.grouped and "grouped", self.kind.sparse and "sparse"]
+        return "-".join([self.backend, self.config.kernel, *filter(None, traits)])
+
+    def __str__(self):
+        return " ".join(map(tilings.name, [self.family, self.arch, self.kind, self.dtype, self.out_dtype, self.config]))
+
+    def problem(self, spec, m):
+        act = dispatch.resolve_act(spec, None, None)
+        return Problem(spec, m, self.dtype, self.out_dtype, Target.named(self.arch), *act)
+
+    def compiled_as(self):
+        """The CuTe variant and architecture."""
+        spec = replace(describe(self.kind.random(8, 4096, device="cpu")), experts=2 if self.grouped else None)
+        problem = self.problem(spec, 1)
+        return cute.kernel_of(problem, cute.plan(problem, self.config))
+
+    def compile(self):
+        (cute.cache if self.arch == HOPPER else model).ensure(*self.compiled_as())
+
+
+def _cute_configs(parameters):
+    return [parameter.values[1] for parameter in parameters if hasattr(parameter, "values")]
+
+
+def _cute_kernels():
+    loops, pair_tiles = _cute_configs(tilings.MAIN_LOOPS), _cute_configs(tilings.PAIR_TILINGS)
+    for index, kind in enumerate(KINDS):
+        yield Kernel(kind, loops[index % 3], *[(BF16, FP16)[index % 2]] * 2)
+    for config in _cute_configs(tilings.TILINGS)[::2]:
+        yield Kernel(Kind("int4", global_scale="rows"), config)
+    for config, out_dtype in zip(loops, (FP16, FP32, FP32), strict=True):
+        yield Kernel(Kind("int4"), config, BF16, out_dtype)
+    for index, (kind, act) in enumerate(tilings.CUTE_PAIRS):
+        yield Kernel(replace(kind, act=act), pair_tiles[index % len(pair_tiles)])
+    for kind, dtype, config in tilings.HOPPER_SPARSE[::3]:
+        yield Kernel(kind, config, dtype, dtype)
+    families = {}
+    for arch, kind, config in tilings.GROUPED:
+        kernel = Kernel(kind, config, arch=arch, grouped=True)
+        families.setdefault(kernel.family, kernel)
+    yield from families.values()
+    for kind, tile in [case for case in tilings.sm120_tiles(False) if case[0].act][::5]:
+        yield Kernel(kind, replace(tile, split_k=1), arch="sm_120")
+    yield Kernel(tilings.SM120_PAIRS[0], replace(tilings.blockscaled(32, 64, 128), split_k=3), arch="sm_121")
+
+
+def _triton_kernels():
+    pairs = [
+        Kind("int4", act="fp8"),
+        Kind("fp8", BLOCK, FP32, act="fp8"),
+        Kind("int8", scales=FP32, act="int8"),
+        Kind("nvfp4", global_scale="rows", act="nvfp4"),
+        Kind("mxfp4", act="mxfp8"),
+        Kind("mxfp6_e2m3", act="mxfp6_e2m3"),
+    ]
+    sparse_pairs = [Kind("fp8", scales=FP32, act="fp8", sparse=True), Kind("mxfp4", act="mxfp4", sparse=True)]
+    dense = [*KINDS[::2], *pairs, *SPARSE_KINDS[::4], *sparse_pairs]
+    stacked = [Kind("int4", 64, zeros=True, group_index="even"), Kind("mxfp4"), pairs[1], pairs[3], SPARSE_KINDS[0]]
+    tiles = [(32, 64, 64, 1), (16, 64, 128, 2), (64, 128, 64, 1), (64, 64, 128, 1), (128, 128, 64, 2)]
+    for index, kind in enumerate(dense + stacked):
+        (tile_m, tile_n, tile_k, split_k), grouped = tiles[index % len(tiles)], index >= len(dense)
+        sizes = {"tile_m": tile_m, "tile_n": tile_n, "tile_k": 128 if kind.sparse else tile_k}
+        config = qmm.Config(kernel="dot", **sizes, warps=4, stages=3, split_k=1 if grouped else split_k)
+        dtype = (BF16, FP16)[index % 2]
+        ends = ((None, BF16, FP16, FP32)[index // 2 % 4],), (index % 3 == 0,)
+        yield Kernel(kind, config, dtype, FP32 if index % 7 == 6 else dtype, HOPPER, grouped, *ends)
+
+
+KERNELS = [*_triton_kernels(), *_cute_kernels()]
