@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from bench import cases, contenders, timing
+from bench import cases, contenders, matmul, timing
 from bench.cases import CASES
 from bench.contenders import CONTENDERS
 from qmm.cli import options
@@ -23,6 +23,7 @@ _ALLOWED_ERROR = 2.0**-4  # of sixteen products in a row
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", choices=[name for name, case in CASES.items() if case.act is None], default="int4")
     parser.add_argument("--m", nargs="+", type=options.positive, default=[1, 16])
+    matmul.add_jobs_argument(parser)
 
 
 def _forward(x: torch.Tensor, calls: Sequence[contenders.Call], layers: Sequence[Sequence[Any]]) -> torch.Tensor:
@@ -39,9 +40,13 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     case = CASES[arguments.case]
     quantized = [cases.weight(arguments.case, *shape) for shape in _PROJECTIONS]
     dense = [[cases.dense_weight(arguments.case, *shape) for shape in _PROJECTIONS]] * _LAYERS
-    for name in ("cute", "triton", "humming", "humming_pdl", "cublas"):
-        if not (contender := CONTENDERS[name]).available(case):
-            continue
+    names = [
+        name for name in ("cute", "triton", "humming", "humming_pdl", "cublas") if CONTENDERS[name].available(case)
+    ]
+    cells = [cases.Cell(arguments.case, *shape, m) for shape in _PROJECTIONS for m in arguments.m]
+    matmul.compile_first([(name, [cell]) for name in names for cell in cells], arguments.jobs)
+    for name in names:
+        contender = CONTENDERS[name]
         first = [contender.load(case, q) for q in quantized]
         layers = [[contenders.clone(weight) for weight in first] for _ in range(_LAYERS)]
         for m in arguments.m:

@@ -4,7 +4,6 @@ import argparse
 import functools
 import json
 import multiprocessing
-import os
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 import qmm
-from bench import cases, contenders, report, timing
+from bench import cases, contenders, matmul, report, timing
 from bench.cases import CASES
 from bench.contenders import CONTENDERS
 from qmm.backends import cute
@@ -49,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", nargs="+", type=options.positive, default=sum(_BANDS.values(), ()))
     parser.add_argument("--only", nargs="+", choices=_CONTENDERS, default=_CONTENDERS, help="contenders")
     parser.add_argument("--top", type=options.positive, default=1, help="also time the planner's next choices")
-    parser.add_argument("--jobs", type=options.positive, default=os.cpu_count(), help="processes that compile first")
+    matmul.add_jobs_argument(parser)
     parser.add_argument("--compile-only", action="store_true", help="fill the CuTe cache for an H100, with no GPU")
 
 

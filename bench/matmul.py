@@ -36,6 +36,10 @@ def add_cell_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shape", nargs="+", type=options.shape, metavar="NxK", help="default: the grid's")
     parser.add_argument("--m", nargs="+", type=options.positive, help="default: the grid's")
     parser.add_argument("--off-grid", action="store_true", help="default to shapes and M that tuning did not see")
+    add_jobs_argument(parser)
+
+
+def add_jobs_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--jobs", type=options.positive, default=os.cpu_count(), help="processes that compile first")
 
 
@@ -54,6 +58,13 @@ def _compile(name: str, group: list[Cell]) -> None:
             contender.call(case, cases.activations(cell), weight)(weight)
         torch.cuda.synchronize()
     torch.cuda.empty_cache()
+
+
+def compile_first(work: list[tuple[str, list[Cell]]], jobs: int) -> None:
+    slow = [(name, group) for name, group in work if CONTENDERS[name].compiles]
+    if jobs > 1 and slow:
+        with ProcessPoolExecutor(min(jobs, len(slow)), multiprocessing.get_context("spawn")) as pool:
+            list(tqdm(pool.map(_compile, *zip(*slow, strict=True)), "compiling", len(slow), disable=None))
 
 
 def _time(name: str, group: list[Cell]) -> Iterator[dict[str, Any]]:
@@ -103,10 +114,7 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     work = [
         (name, group) for group in groups for name in arguments.only if CONTENDERS[name].available(CASES[group[0].case])
     ]
-    slow = [(name, group) for name, group in work if CONTENDERS[name].compiles]
-    if arguments.jobs > 1 and slow:
-        with ProcessPoolExecutor(min(arguments.jobs, len(slow)), multiprocessing.get_context("spawn")) as pool:
-            list(tqdm(pool.map(_compile, *zip(*slow, strict=True)), "compiling", len(slow), disable=None))
+    compile_first(work, arguments.jobs)
     yield from (_time_reader(group[0]) for group in groups)
     for name, group in tqdm(work, "timing", disable=None):
         try:

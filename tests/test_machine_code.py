@@ -13,6 +13,7 @@ from qmm import backends
 from qmm.backends import cute
 from qmm.backends.base import Config, Problem, Target
 from qmm.backends.cute import cache
+from qmm.backends.cute.kernels.variants import Wgmma
 from qmm.dispatch import resolve_act
 from qmm.formats import FORMATS
 from qmm.layouts.packing import describe
@@ -20,6 +21,7 @@ from tests import hazards
 from tests.support import BF16, FP16, KINDS, Kind, run_python
 from tests.tilings import (
     CUTE_PAIRS,
+    DIRECT,
     GROUPED,
     HOPPER_SPARSE,
     MMA,
@@ -37,6 +39,7 @@ _SAMPLE = [
     *((kind, BF16, act, wgmma(16, 64, 4, 4, 3), 1) for kind, act in CUTE_PAIRS),
     *((Kind(format), BF16, None, None, m) for format in ("int4", "nvfp4", "mxfp4", "fp8") for m in (1, 64, 4096)),
     *((kind, BF16, act, None, 4096) for kind, act in CUTE_PAIRS),
+    *((kind, BF16, kind.act, config, 1) for kind, config in DIRECT),
     *((kind, dtype, kind.act, config, 1) for kind, dtype, config in HOPPER_SPARSE),
 ]
 
@@ -109,13 +112,13 @@ def test_a_tile_compiles_or_is_refused_in_a_sentence(kind, **fields):
 def test_hopper_kernels(kind, dtype, act, config, m):
     variant, code = compiled(problem_on("sm_90", kind, dtype, act, m), config or Config())
     mnemonics = {instruction.mnemonic for instruction in code}
-    expected = {None: "HGMMA", "fp8": "QGMMA", "int8": "IGMMA"}[act] if variant.name == "wgmma" else "HMMA"
+    expected = {None: "HGMMA", "fp8": "QGMMA", "int8": "IGMMA"}[act] if isinstance(variant, Wgmma) else "HMMA"
     assert {mnemonic for mnemonic in mnemonics if mnemonic.endswith("MMA")} == {expected}
     assert all((".SP." in instruction.name) == kind.sparse for instruction in code if instruction.is_mma)
     assert not sass.spills(code)
     assert not mnemonics & {"ATOM", "ATOMG", "ATOMS", "RED", "REDG"}
     assert not any("desc[UR1]" in instruction.operands for instruction in code)  # see tests/model/retarget.py
-    if variant.name == "wgmma":
+    if isinstance(variant, Wgmma):
         assert "UTMALDG" in mnemonics
         assert not hazards.clobbered_operands(code)
         assert hazards.waits_per_wgmma(code) < 1

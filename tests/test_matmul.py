@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import qmm
@@ -26,7 +26,7 @@ from tests.support import (
     kinds,
     seeds,
 )
-from tests.tilings import CUTE_PAIRS, MAIN_LOOPS, PAIR_TILINGS, TILINGS, cute, name, wgmma
+from tests.tilings import CUTE_PAIRS, DIRECT, MAIN_LOOPS, PAIR_TILINGS, TILINGS, cute, name, wgmma
 
 
 @pytest.mark.parametrize(("backend", "config"), MAIN_LOOPS, ids=name)
@@ -131,6 +131,28 @@ def test_pairs_on_8_bit_mma(backend, config, kind, act, m, n, k, seed):
     assert_within_contract(
         guarded_matmul(a, packed, BF16, bias=bias, backend=backend, config=config), a, q, bias=bias, act=act
     )
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize(("kind", "config"), DIRECT, ids=name)
+@settings(max_examples=4)
+@example(m=1100, n=3500, k=700, seed=0)
+@given(m=st.integers(1, 600), n=st.sampled_from([67, 200, 388, 642]), k=st.integers(385, 1100), seed=seeds)
+def test_fp8_with_tokens_as_rows(kind, config, m, n, k, seed):
+    q, a, bias = kind.random(n, k, seed), activations(m, k), activations(n)
+    a *= torch.randint(-2, 3, (m, k // 128 + 1), device=a.device).exp2().repeat_interleave(128, 1)[:, :k]
+    packed, options = qmm.pack(q), {"bias": bias, "backend": "cute", "config": config}
+    y = guarded_matmul(a, packed, BF16, **options)
+    assert_within_contract(y, a, q, bias=bias)
+    assert torch.equal(qmm.matmul(a, *packed, **options), y)
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize("n", [200, 131])
+def test_fp8_blocks_with_one_scale_a_token_and_fp32_output(n):
+    (kind, config), a = DIRECT[1], qmm.quantize_activations(activations(150, 500), "fp8")
+    q = kind.random(n, 500)
+    assert_within_contract(guarded_matmul(a, qmm.pack(q), FP32, backend="cute", config=config), a, q)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

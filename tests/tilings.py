@@ -16,6 +16,10 @@ def wgmma(tile_m, tile_n, warps, stages, split_k=1):
     return qmm.Config(kernel="wgmma", tile_m=tile_m, tile_n=tile_n, warps=warps, stages=stages, split_k=split_k)
 
 
+def direct(*fields):
+    return replace(wgmma(*fields), kernel="direct")
+
+
 def multistage(tile_m, tile_n, warps, stages, split_k=1):
     return qmm.Config(kernel="multistage", tile_m=tile_m, tile_n=tile_n, warps=warps, stages=stages, split_k=split_k)
 
@@ -62,6 +66,14 @@ CUTE_PAIRS = [
     (Kind("fp8", scales=FP32), "fp8"),
     (Kind("fp8", BLOCK, FP32), "fp8"),
     (Kind("int8", scales=FP32), "int8"),
+]
+DIRECT = [
+    (Kind("fp8", BLOCK, FP32, global_scale="rows", act="fp8"), direct(256, 128, 8, 4)),
+    (Kind("fp8", BLOCK, BF16, act="fp8"), direct(128, 192, 8, 3, 2)),
+    (Kind("fp8", BLOCK, FP32, act="fp8"), direct(128, 256, 8, 4)),
+    (Kind("fp8", BLOCK, FP32, act="fp8"), direct(256, 64, 8, 3, 3)),
+    (Kind("fp8", scales=FP32, act="fp8"), direct(128, 64, 8, 4)),
+    (Kind("fp8", scales=FP32, act="fp8"), direct(256, 128, 8, 4)),
 ]
 
 
@@ -120,7 +132,7 @@ HOPPER_SPARSE = [
     (Kind("int4", 64, FP32, global_scale="rows", sparse=True), BF16, wgmma(64, 256, 8, 3, 2)),
     (Kind("int8", scales=FP32, sparse=True), BF16, MMA),
     (Kind("int8", 128, zeros=True, sparse=True), BF16, wgmma(32, 128, 8, 3)),
-    *((_SPARSE_FP8, BF16, wgmma(*x)) for x in [(16, 64, 4, 4, 3), (128, 256, 8, 4), (256, 128, 8, 4), (48, 128, 4, 3)]),
+    *((_SPARSE_FP8, BF16, wgmma(*x)) for x in [(16, 64, 4, 4, 3), (64, 256, 8, 4), (256, 128, 8, 4), (48, 128, 4, 3)]),
     (Kind("fp8", BLOCK, FP32, act="fp8", sparse=True), BF16, wgmma(64, 128, 8, 4)),
 ]
 _GROUPED_LOOPS = [MMA, wgmma(32, 128, 8, 3)]
@@ -134,6 +146,7 @@ GROUPED = [
     ("sm_90", Kind("mxfp4"), qmm.Config(kernel="mma", tile_m=2, tile_n=48, warps=8, stages=2)),
     *(("sm_90", replace(kind, act=act), wgmma(48, 128, 8, 3)) for kind, act in CUTE_PAIRS),
     ("sm_90", Kind("fp8", BLOCK, FP32, act="fp8"), wgmma(16, 64, 4, 4, 2)),
+    *(("sm_90", *case) for case in DIRECT[:2]),
     *(("sm_90", _SPARSE_INT4, config) for config in _GROUPED_LOOPS),
     ("sm_90", _SPARSE_FP8, wgmma(32, 128, 8, 3)),
     ("sm_120", Kind("nvfp4", global_scale="scalar"), MMA),

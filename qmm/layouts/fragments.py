@@ -7,10 +7,10 @@ them neighbours lets a lane store two outputs at once. Register `2 * upper + row
 in its low half and the odd one in its high half, so decoders treat both halves of a word alike.
 
 - 4 bits: a word a step, and a nibble of each half for each register. E2M1 moves the bits further: `E2M1_BITS`.
-- 8 bits: a word for each step and row, which is also an 8-bit MMA's register; in two planes of four words a lane.
-  Integers are two's complement.
-- 6 bits: as 8, in the top of each byte, with every fourth word dealt out to the spare bits of the three before it;
-  in three planes of two words a lane.
+- 8 bits: a word for each step and row, which is also an 8-bit MMA's register; as [row, step, lane], which an MMA
+  can read from shared memory as it is. Integers are two's complement.
+- 6 bits: the words of 8 bits, by step and then row, with a code in the top of each byte and every fourth word dealt
+  out to the spare bits of the three before it; in three planes of two words a lane.
 - `int4_fp8`: a word a step, with a half for each row, which is the selector of a look-up in that row's table.
 - E2M1 that is packed for a block-scaled MMA: that MMA's registers, a word for each 32 columns and row. A word lies
   within one run of 16 columns, so it is the codes of two neighbouring `t`, a nibble of each byte for each.
@@ -65,7 +65,7 @@ def pack_codes(codes: torch.Tensor, kind: Format, block_scaled: bool, sparse: bo
         if element == E2M1 and not (block_scaled or sparse):
             packed = _move_bits(packed.view(torch.int16), list(enumerate(E2M1_BITS)))
     elif element.bits == 8:
-        packed = (lanes ^ element.zero_code).view(-1, 32, 2, 16).transpose(1, 2)
+        packed = (lanes ^ element.zero_code).view(-1, 32, 4, 2, 4).transpose(1, 3)
     else:
         *kept, dealt = lanes.view(-1, 32, 2, 4, 4).unbind(3)
         packed = torch.stack([word << 2 | (dealt >> 2 * i) & 3 for i, word in enumerate(kept)], dim=1)
@@ -80,7 +80,7 @@ def unpack_codes(words: torch.Tensor, kind: Format, block_scaled: bool, sparse: 
         packed = words.view(torch.uint8)
         lanes = torch.stack((packed & 15, packed >> 4), dim=-1)
     elif element.bits == 8:
-        lanes = words.view(torch.uint8).view(-1, 2, 32, 16).transpose(1, 2) ^ element.zero_code
+        lanes = words.view(torch.uint8).view(-1, 2, 4, 32, 4).transpose(1, 3) ^ element.zero_code
     else:
         kept = words.view(torch.uint8).view(-1, 3, 32, 2, 4).unbind(1)
         dealt = (kept[0] & 3) | (kept[1] & 3) << 2 | (kept[2] & 3) << 4

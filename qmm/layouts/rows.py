@@ -17,6 +17,7 @@ from qmm.layouts.groups import Encoding
 PLANES = {torch.bfloat16: 0, torch.float16: 1}
 GIVEN_PLANE = 2
 NVFP4_FOLD = 2.0**-7  # every E4M3 scale is moderate, for both dtypes
+BF16_FOLD_EXPONENT = -16
 
 _FOLDABLE_SCALES = (2.0**-90, 2.0**10)
 
@@ -28,7 +29,7 @@ def fold_factor(encoding: Encoding, dtype: torch.dtype) -> float | None:
         return None
     if kind.scale == "e4m3":
         return NVFP4_FOLD
-    return 2.0**-16 if dtype == torch.bfloat16 else None
+    return 2.0**BF16_FOLD_EXPONENT if dtype == torch.bfloat16 else None
 
 
 def always_foldable(encoding: Encoding) -> bool:

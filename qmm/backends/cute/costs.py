@@ -7,7 +7,7 @@
 from typing import Any, NamedTuple
 
 from qmm.backends.base import Problem
-from qmm.backends.cute.kernels.variants import Variant, Wgmma
+from qmm.backends.cute.kernels.variants import Direct, Variant, Wgmma
 from qmm.formats import ceil_div
 from qmm.layouts.groups import TILE_K, Encoding
 
@@ -24,6 +24,8 @@ class Workload(NamedTuple):
     promote: float
     steps: float
     steps_alone: float  # with no second warp on the scheduler to hide its latencies
+    chain: float  # one warp's instructions, end to end
+    chain_steps: float
     tile_megabytes: float  # from L2, into the busiest SM
     weight_megabytes: float
     weight_share: float  # the busiest SM's megabytes, over those that it has in flight
@@ -32,6 +34,8 @@ class Workload(NamedTuple):
     exchanged: float
     is_narrow: float
     is_mma: float
+    is_direct: float
+    parts: float
 
 
 class Prices(NamedTuple):
@@ -42,6 +46,10 @@ class Prices(NamedTuple):
     steps_alone: float = 30.5
     is_narrow: float = 0.372
     is_mma: float = 0.891
+    is_direct: float = 1.0
+    chain: float = 0.3
+    chain_steps: float = 10.0
+    parts: float = 0.01
     tile_megabytes: float = 4.63
     weight_megabytes: float = 0.274
     weight_share: float = 0.456
@@ -91,13 +99,18 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
     weight_stage = kernel.code_bytes + kernel.record_bytes
     in_flight = together * weight_stage * (kernel.stages - 1) * (1 if wgmma else kernel.warps)
     tile = kernel.tile_m * kernel.tile_n / 1000
-    promoted = isinstance(kernel, Wgmma) and kernel.promotes
+    promoted, direct = isinstance(kernel, Wgmma) and kernel.promotes, isinstance(kernel, Direct)
+    decode = 0 if direct else units * decode_instructions(kernel.encoding, kernel.narrow)
+    decode *= 0.7 if isinstance(kernel, Wgmma) and kernel.signs_apart else 1
+    promote = units * kernel.tile_m * promoted * (1 if problem.act_group is None or direct else 2.5)
     return Workload(
         tensor=units * max(kernel.tile_m, 8) * (2 if kernel.narrow else 4 if wgmma else 6) * _SPARSE**kernel.sparse,
-        decode=units * decode_instructions(kernel.encoding, kernel.narrow),
-        promote=units * kernel.tile_m * promoted * (1 if problem.act_group is None else 2),
+        decode=decode,
+        promote=promote,
         steps=load * k_tiles * (kernel.warps if wgmma else 1) / 4 / 1000,
         steps_alone=load * k_tiles / 1000 * (together * kernel.warps == 4) * (1 if wgmma else kernel.strips / 4),
+        chain=(decode + promote / 2) * 4 / (together * kernel.warps),
+        chain_steps=ceil_div(load, resident) * k_tiles / 1000 / (1 if wgmma else kernel.warps),
         tile_megabytes=load * k_tiles * kernel.stage_bytes / 1e6,
         weight_megabytes=problem.token_tiles(problem.m)
         * problem.weight.n
@@ -112,6 +125,8 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
         exchanged=load * tile * (split_k > 1),
         is_narrow=kernel.narrow,
         is_mma=not wgmma,
+        is_direct=direct,
+        parts=split_k - 1,
     )
 
 
@@ -121,12 +136,14 @@ def microseconds(work: Workload, prices: Prices = Prices()) -> Any:  # noqa: B00
     compute = ((prices.tensor * work.tensor) ** prices.overlap + issue**prices.overlap) ** (1 / prices.overlap)
     exposed = prices.steps_alone * work.steps_alone * (1 + prices.is_narrow * work.is_narrow)
     limits = (
-        (compute + exposed) * prices.is_mma**work.is_mma,
+        (compute + exposed) * prices.is_mma**work.is_mma * prices.is_direct**work.is_direct,
+        prices.chain * work.chain + prices.chain_steps * work.chain_steps,
         prices.tile_megabytes * work.tile_megabytes,
         prices.weight_megabytes * work.weight_megabytes,
         prices.weight_share * work.weight_share,
     )
     ends = prices.waves * work.waves + prices.outputs * work.outputs + prices.exchanged * work.exchanged
+    ends = ends + prices.parts * work.parts
     return (
         sum(limit**prices.sharpness for limit in limits) ** (1 / prices.sharpness)
         + ends

@@ -53,7 +53,8 @@ def _candidates(problem: Problem, kernel: str, everything: bool) -> Iterator[Til
     elif kernel != "mma":
         for tiling in tilings.space(kernel):
             if everything or tiling.tile_m in _token_tiles(problem, False):
-                yield from _with_splits(problem, tiling)
+                for stages in (BESIDE_ANOTHER, 0) if kernel == "direct" else (0,):
+                    yield from _with_splits(problem, dataclasses.replace(tiling, stages=stages))
 
 
 def rank(problem: Problem, config: Config) -> list[Tiling]:
@@ -73,7 +74,7 @@ def _rank(problem: Problem, config: Config) -> list[Tiling]:
         kernel = variant(problem, tiling)
         if not on_hopper:
             return warp_costs.cycles(problem, kernel, tiling.split_k)
-        starved = tiling.kernel == "wgmma" and tiling.stages == 2  # it frees a stage only during the next
+        starved = isinstance(kernel, Wgmma) and tiling.stages == 2  # it frees a stage only during the next
         return float(costs.microseconds(costs.workload(problem, kernel, tiling.split_k))) * (1.3 if starved else 1)
 
     candidates = (tiling for kernel in kernels for tiling in _candidates(problem, kernel, config != Config()))

@@ -10,6 +10,7 @@ from qmm.backends.cute.kernels.variants import (
     LARGEST_CLUSTER,
     RESERVED_SHARED_BYTES,
     BlockScaled,
+    Direct,
     Mma,
     Multistage,
     Variant,
@@ -31,6 +32,7 @@ _SPACES = {
     "mma": ((2, 4, 8, 16, 32), (16, 32, 48, 64), (TILE_K,), (1, 2, 4, 8, 16)),
     "multistage": ((16, 32, 64, 128), (64, 128, 256), (CHUNK_K,), (4, 8)),
     "wgmma": ((8, *range(16, 257, 16)), (64, 128, 192, 256), (TILE_K,), (4, 8, 12)),
+    "direct": ((128, 256), (64, 128, 192, 256), (TILE_K,), (8,)),
     "blockscaled": ((16, 32, 64, 128, 256), (64, 128, 256), (64, 128, 256), (4, 8)),
 }
 
@@ -104,7 +106,8 @@ def kernels(problem: Problem) -> tuple[str, ...]:
         return ("mma", "multistage", "wgmma") if capability == 90 else ("mma", "multistage")
     if capability == 90:
         _check_hopper_pair(problem)
-        return ("wgmma",)
+        scales_shared = problem.encoding.scale_dtype is None or problem.weight.group_size == BLOCK
+        return ("wgmma", "direct") if problem.weight.format == "fp8" and scales_shared else ("wgmma",)
     if capability < 120:
         raise UnsupportedError(f"act must be 'none' on {problem.target.arch}, got {problem.act!r}")
     _check_sm120_pair(problem)
@@ -123,8 +126,8 @@ def variant(problem: Problem, tiling: Tiling) -> Variant:
     if tiling.kernel == "multistage":
         return Multistage(*types, *shape, tiling.split_k > 1, stacked=problem.grouped)
     grouped = problem.act_group is not None and FORMATS[str(problem.act)].scale == "float"
-    kind = Wgmma if tiling.kernel == "wgmma" else BlockScaled
-    block_scales = grouped and problem.spec.group_size == BLOCK
+    kind = {"wgmma": Wgmma, "direct": Direct, "blockscaled": BlockScaled}[tiling.kernel]
+    block_scales = (grouped or kind is Direct) and problem.spec.group_size == BLOCK
     return kind(*types, *shape, tiling.split_k > 1, grouped, block_scales, stacked=problem.grouped)
 
 
@@ -142,15 +145,17 @@ def _check_sizes(problem: Problem, tiling: Tiling) -> None:
             raise UnsupportedError(f"tile_m must be 8 or a multiple of 16 up to {most_tokens}, got {tiling.tile_m}")
     for name, choices in zip(("tile_m", "tile_n", "tile_k", "warps"), _SPACES[tiling.kernel], strict=True):
         require(tiling, name, choices)
+    if problem.weight.sparse:
+        require(tiling, "tile_k", (128, 256), " with a sparse weight")
     if tiling.kernel == "blockscaled":
         require(tiling, "tile_n", (64, 128) if tiling.tile_m <= 64 else (128, 256), f" with tile_m={tiling.tile_m}")
         require(tiling, "warps", (8,) if tiling.tile_m * tiling.tile_n >= 8192 else (4,), " with this tile")
-    most_parts = min(most_parts, {"mma": 1, "wgmma": LARGEST_CLUSTER}.get(tiling.kernel, MOST_PARTS))
+    most_parts = min(
+        most_parts, {"mma": 1, "wgmma": LARGEST_CLUSTER, "direct": LARGEST_CLUSTER}.get(tiling.kernel, MOST_PARTS)
+    )
     require(tiling, "split_k", range(1, most_parts + 1), f" with K={problem.weight.k}")
-    if problem.weight.sparse:
-        require(tiling, "tile_k", (128, 256), " with a sparse weight")
     if problem.grouped:
-        if tiling.kernel != "wgmma":
+        if tiling.kernel not in ("wgmma", "direct"):
             require(tiling, "split_k", (1,), " with a stack of experts")
         # Ends that go back and forth could give every expert every row.
         tiles = ceil_div(problem.m, tiling.tile_m) * ceil_div(problem.weight.n, tiling.tile_n)
@@ -173,7 +178,7 @@ def _stages(problem: Problem, tiling: Tiling) -> int:
     else:
         spills = tiling.tile_n == 256 and problem.act is None  # on half an SM's registers
         shares = (tiling.stages == BESIDE_ANOTHER or half >= 5) and not spills
-        most = 8 if tiling.kernel == "wgmma" else 3 if tiling.warps > 4 else 4
+        most = 8 if isinstance(two, Wgmma) else 3 if tiling.warps > 4 else 4
     return max(2, min(half if shares else whole, most))
 
 

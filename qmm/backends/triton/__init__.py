@@ -65,7 +65,7 @@ def product_programs(
     inputs: tuple[Pointer | None, ...] = (Pointer(problem.dtype), None, None)
     if tokens is not None:
         inputs = (Pointer(torch.uint8), Pointer(torch.float32), activations.scale_pointer(tokens))
-    inputs += (Pointer(torch.int32), Pointer(torch.uint8), Pointer(torch.float32))
+    inputs += (Pointer(torch.int32), Pointer(torch.uint8), Pointer(torch.float32), Pointer(torch.int32))
     inputs += (Pointer(torch.int32, aligned=False) if problem.grouped else None,)
     outputs = (
         None if bias_dtype is None else Pointer(bias_dtype, aligned=False),
@@ -117,7 +117,7 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
         product, *summation = for_call(None if bias is None else bias.dtype, aligned)
         tokens = (a, None, None) if isinstance(a, torch.Tensor) else (a._codes, a._token_scales, a._group_scales)
         inputs, stride = (
-            (*tokens, b_packed._words, scales._groups, scales._rows, ends),
+            (*tokens, b_packed._words, scales._groups, scales._rows, scales._foldable, ends),
             a_stride * tokens[0].itemsize // 16,
         )
         if not summation:

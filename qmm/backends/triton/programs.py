@@ -97,5 +97,8 @@ def _compile(program: Program) -> Any:
     arch = program.target.arch
     if arch.startswith("sm_"):
         options["launch_pdl"] = program.variant.machine.dependent_launch
+        if isinstance(product := program.variant, Product) and product.can_fold and program.warps == 8:
+            # Its second loop would take it just past what lets two blocks share an SM.
+            options["maxnreg"] = 128 if product.tile_m * product.tile_n <= 128 * 128 else 255
         return triton.compile(source, GPUTarget("cuda", int(arch[3:]), 32), options)
     return triton.compile(source, GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32), options)

@@ -43,6 +43,11 @@ def constant(dtype, low, high=None):
     return word(pair.view(torch.int32).item())
 
 
+def load_bytes(address, lane, half):
+    """The four words of half a chunk of 8-bit codes."""
+    return ptx.load_matrices(address + (16 * (lane & 7) + 64 * (lane & 8) + 8 * (lane & 16)) + 256 * half)
+
+
 def load_codes(encoding, address, lane):
     """This lane's words of the strip and chunk at a shared address.
 
@@ -52,8 +57,10 @@ def load_codes(encoding, address, lane):
     if bits == 4 and encoding.block_scaled:
         owners = [ptx.load("shared", address + 16 * ((lane & -4) + (lane >> 1 & 1)) + 32 * i, 16) for i in range(2)]
         return [owners[step & 1][(step & 2) + row] << (4 - 4 * (lane & 1)) for step in range(4) for row in range(2)]
-    if bits != 6:
-        return [x for plane in range(bits // 4) for x in ptx.load("shared", address + 512 * plane + 16 * lane, 16)]
+    if bits == 4:
+        return ptx.load("shared", address + 16 * lane, 16)
+    if bits == 8:
+        return load_bytes(address, lane, 0) + load_bytes(address, lane, 1)
     words = []
     for kept in zip(*(ptx.load("shared", address + 256 * plane + 8 * lane, 8) for plane in range(3)), strict=True):
         upper = ptx.select_bits(0xC0 * BYTES, kept[2] << 6, kept[1] << 4)

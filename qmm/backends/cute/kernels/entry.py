@@ -16,6 +16,7 @@ _LAUNCHES = {
     "mma": mma.launch,
     "multistage": multistage.launch,
     "wgmma": wgmma.launch,
+    "direct": wgmma.launch,
     "blockscaled": blockscaled.launch,
 }
 

@@ -137,23 +137,28 @@ def can_store(p, dtype, count):
     return (Int32(p.out | p.out_stride) & (count * size_of(dtype) - 1)) | (p.n & (count - 1)) == 0
 
 
+def store_run(dtype, address, values, inside, whole):
+    """Neighbouring features of one token, each if it is `inside` the output; in one store if `whole`."""
+    size = size_of(dtype)
+    if whole:
+        pairs = zip(values[::2], values[1::2], strict=True)
+        ptx.store("global", address, values if size == 4 else [ptx.to_pair(dtype, *pair) for pair in pairs], inside[0])
+        return
+    for i, value in enumerate(values):
+        if size == 4:
+            ptx.store("global", address + 4 * i, [value], inside[i])
+        else:
+            ptx.store_half(address + 2 * i, ptx.to_pair(dtype, value, value), inside[i])
+
+
 def store_quads_as(p, dtype, token, feature, quads, paired, stride=8):
     """Store quads of one pair of features, for tokens that go up by `stride`."""
-    size = size_of(dtype)
-    first = p.out + Int64(token) * p.out_stride + Int64(feature) * size
+    first = p.out + Int64(token) * p.out_stride + Int64(feature) * size_of(dtype)
     tokens_left = [cutlass.select_(feature + i < p.n, p.m - token, Int32(0)) for i in range(2)]
     addresses = [first, first + p.out_stride]
     for octet, quad in enumerate(quads):
         for odd, address in enumerate(addresses):
-            values, inside = quad[odd::2], [stride * octet + odd < left for left in tokens_left]
-            if paired:
-                ptx.store("global", address, values if size == 4 else [ptx.to_pair(dtype, *values)], inside[0])
-                continue
-            for i, value in enumerate(values):
-                if size == 4:
-                    ptx.store("global", address + 4 * i, [value], inside[i])
-                else:
-                    ptx.store_half(address + 2 * i, ptx.to_pair(dtype, value, value), inside[i])
+            store_run(dtype, address, quad[odd::2], [stride * octet + odd < left for left in tokens_left], paired)
         addresses = [address + stride * p.out_stride for address in addresses]
 
 

@@ -233,6 +233,19 @@ def wgmma(dtype, sums, fragment, tokens, accumulate, subtract=False, metadata=No
     return asm(text, *fragment, tokens, Int32(accumulate), *sparse, **results)
 
 
+def wgmma_from_shared(sums, tokens, weights, octet_bytes, accumulate):
+    """FP8, with tokens as for `wgmma` but as the rows. `weights` is the low word of an unswizzled descriptor."""
+    count = len(sums)
+    results = {"returns": [Float32] * count} if accumulate is False else {"updates": sums}
+    text = (
+        f"{{ .reg .pred keep; .reg .b64 tokens, weights; setp.ne.b32 keep, ${count + 2}, 0;"
+        f" mov.b64 tokens, {{${count}, {_SWIZZLED_128:#x}}}; mov.b64 weights, {{${count + 1}, {octet_bytes >> 4}}};"
+        f" wgmma.mma_async.sync.aligned.m64n{2 * count}k32.f32.e4m3.e4m3"
+        f" {_vector(0, count)[1]}, tokens, weights, keep, 1, 1; }}"
+    )
+    return asm(text, tokens, weights, Int32(accumulate), **results)
+
+
 def settled(sums):
     """Keep the compiler from reading the results of `wgmma` before the wait that precedes this."""
     return asm("", updates=sums)
@@ -319,6 +332,12 @@ def send(target, values, barrier):
         *values,
         barrier,
     )
+
+
+def has_completed(barrier, phase):
+    """Does not wait."""
+    text = "{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [$1], $2; selp.b32 $0, 1, 0, done; }"
+    return asm(text, barrier, phase, returns=[Int32])[0] != 0
 
 
 def arrive(barrier, when):

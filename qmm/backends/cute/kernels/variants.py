@@ -170,11 +170,6 @@ class Wgmma(Variant):
         return self.narrow and self.encoding.kind.rounded_to is not None and self.tile_m <= 32
 
     @property
-    def takes_turns(self) -> bool:
-        """Whether two warpgroups alternate on the tensor cores, a stage each."""
-        return self.promotes and self.warpgroups == 2 and self.blocks_per_warpgroup * self.tile_m >= 128
-
-    @property
     def token_scale_bytes(self) -> int:
         return 4 * self.tile_m if self.grouped_tokens else 0
 
@@ -205,7 +200,7 @@ class Wgmma(Variant):
         blocks = self.blocks_per_warpgroup
         sums = blocks * self.tile_m // 2
         if self.promotes:
-            return sums + min(sums, 64) + 16 * blocks + 16
+            return sums + min(sums, 64) + (40 if self.signs_apart else 16) * blocks + 16
         words = blocks * (self.code_words + self.encoding.record_bytes // 32)
         return sums + 8 * batch * blocks + words + 32
 
@@ -246,6 +241,25 @@ class Wgmma(Variant):
         """The k-steps decoded between waits: as many as there are registers for."""
         most = self.steps // 2
         return next((batch for batch in (most, 2) if self.registers(batch) <= self.register_budget), 1)
+
+
+@dataclass(frozen=True)
+class Direct(Wgmma):
+    """Two warpgroups take half of a tile's tokens each, and the MMA reads the weights from shared memory."""
+
+    name = "direct"
+
+    @property
+    def piece(self) -> int:
+        """The features of one MMA."""
+        return 128 if self.tile_n == 256 else self.tile_n
+
+    def registers(self, batch: int) -> int:
+        return self.tile_m * self.tile_n // 256 + self.piece // 2 + 4 * self.blocks + 24
+
+    @property
+    def producer_registers(self) -> int:
+        return 40
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 
 from qmm.backends.triton.kernels import numbers, sparse
-from qmm.layouts.rows import NVFP4_FOLD
+from qmm.layouts.rows import BF16_FOLD_EXPONENT, NVFP4_FOLD
 
+_BF16_FOLD_EXPONENT = tl.constexpr(BF16_FOLD_EXPONENT)
 _NVFP4_FOLD = tl.constexpr(NVFP4_FOLD)
 
 
@@ -63,8 +64,8 @@ def load_registers(blocks, step, v: tl.constexpr):
             x = tl.join(x, x >> 4).permute(0, 1, 2, 4, 7, 5, 3, 6)  # from step0, t1, step1, row, t0
             first, second = tl.split(x.reshape(shape[0], shape[1], 128, 4, 2))
         elif bits == 8:
-            x = tl.load(base + _four_strips(256, v)).reshape(shape[0], shape[1], 4, 2, 32, 2, 2)
-            first, second = tl.split(x.permute(0, 1, 2, 4, 3, 5, 6).reshape(shape[0], shape[1], 128, 4, 2))
+            x = tl.load(base + _four_strips(256, v)).reshape(shape[0], shape[1], 4, 2, 4, 32)
+            first, second = tl.split(x.permute(0, 1, 2, 5, 4, 3).reshape(shape[0], shape[1], 128, 4, 2))
         else:
             planes = base + _four_strips(64, v)
             one, two, three = tl.load(planes), tl.load(planes + 64), tl.load(planes + 128)
@@ -136,16 +137,27 @@ def scales(records, step, v: tl.constexpr):
 
 
 @triton.jit
+def integers(blocks, records, step, v: tl.constexpr, natural: tl.constexpr):
+    """An int32 tile of codes less their zero points."""
+    w: tl.constexpr = v.weight
+    if w.zeros_at is not None:
+        zeros = spread(section(records, step, v, w.zeros_at, "uint8").to(tl.int32), v.kept_k)
+        return codes(blocks, step, v, natural) - zeros
+    elif w.element.bits == 8:  # stored in two's complement
+        r0, r1, r2, r3 = load_registers(blocks, step, v)
+        return _matrix(r0, r1, r2, r3, v, natural).to(tl.int8).to(tl.int32)
+    else:
+        return codes(blocks, step, v, natural) - w.element.zero_code
+
+
+@triton.jit
 def elements(blocks, records, step, v: tl.constexpr, natural: tl.constexpr):
     """An fp32 tile before scaling; for `int4_fp8`, whose scale is part of the element, after."""
     w: tl.constexpr = v.weight
-    x = codes(blocks, step, v, natural)
-    if not w.element.is_integer:
-        values = numbers.decode_float(x, w.element)
-    elif w.zeros_at is None:
-        values = (x - w.element.zero_code).to(tl.float32)
+    if w.element.is_integer:
+        values = integers(blocks, records, step, v, natural).to(tl.float32)
     else:
-        values = (x - spread(section(records, step, v, w.zeros_at, "uint8").to(tl.int32), v.kept_k)).to(tl.float32)
+        values = numbers.decode_float(codes(blocks, step, v, natural), w.element)
     if w.rounded and w.scale is not None:
         values = numbers.decode_float(
             numbers.encode_float(values * spread(scales(records, step, v), v.kept_k), w.rounded_to), w.rounded_to
@@ -200,7 +212,7 @@ def _through_fp32(blocks, records, step, pre, v: tl.constexpr):
 
 
 @triton.jit
-def _in_pairs(blocks, records, step, pre, v: tl.constexpr):
+def _in_pairs(blocks, records, step, pre, folded: tl.constexpr, v: tl.constexpr):
     w: tl.constexpr = v.weight
     dtype: tl.constexpr = numbers.half_type(v.mma)
     r0, r1, r2, r3 = load_registers(blocks, step, v)
@@ -210,6 +222,9 @@ def _in_pairs(blocks, records, step, pre, v: tl.constexpr):
         scale = _times(scale.to(dtype, bitcast=True), _constant(numbers.gap(v.scale_element, v.mma), dtype, v), v)
         scale = _times(scale, _constant(numbers.gap(w.element, v.mma) * _NVFP4_FOLD, dtype, v), v)
         tile = _times(tile, spread(scale, v.kept_k), v)
+    elif folded:  # the same for moderate E8M0 scales, by adding exponents
+        scale = (section(records, step, v, 0, "uint8").to(tl.int16) + (127 - w.element.bias + _BF16_FOLD_EXPONENT)) << 7
+        tile = _times(tile, spread(scale.to(dtype, bitcast=True), v.kept_k), v)
     else:
         if w.element.is_integer:
             magic: tl.constexpr = 1024.0 if v.mma == "float16" else 128.0
@@ -228,12 +243,12 @@ def _in_pairs(blocks, records, step, pre, v: tl.constexpr):
 
 
 @triton.jit
-def halves(blocks, records, step, pre, v: tl.constexpr):
+def halves(blocks, records, step, pre, folded: tl.constexpr, v: tl.constexpr):
     """A 16-bit tile of weights times their row's `pre`."""
     if v.weight.element.name == "int8" or v.weight.rounded or v.weight.offset_dtype is not None:
         tile = _through_fp32(blocks, records, step, pre, v)
     else:
-        tile = _in_pairs(blocks, records, step, pre, v)
+        tile = _in_pairs(blocks, records, step, pre, folded, v)
     if v.weight.sparse:
         tile = sparse.expand(tile.to(tl.int16, bitcast=True), blocks, step, v).to(tile.dtype, bitcast=True)
     return tile

@@ -41,11 +41,14 @@ def _token_elements(stored, v: tl.constexpr):
 
 
 @triton.jit
-def _wide_tokens(rows, group_scales, token, step, m, k, v: tl.constexpr):
+def _wide_tokens(rows, group_scales, token, present, step, m, k, v: tl.constexpr):
     """A 16-bit tile of activations, in their natural order."""
     if v.tokens is None:
         column = step * v.tile_k + tl.arange(0, v.tile_k)
-        return tl.load(rows[:, None] + column[None, :], column[None, :] < tl.cdiv(k, 8) * 8, other=0.0)
+        inside = column[None, :] < tl.cdiv(k, 8) * 8
+        if v.tile_m == 16:  # reading one token sixteen times would queue on its few lines of L2
+            inside &= present[:, None]
+        return tl.load(rows[:, None] + column[None, :], inside, other=0.0)
     else:
         x = _token_elements(_load_codes(rows, step, k, v), v)
         if not v.weight.sparse:
@@ -70,7 +73,7 @@ def _narrow_dot(blocks, records, stored, step, v: tl.constexpr):
         if not w.element.is_integer:
             weights = decode.codes(blocks, step, v, False).to(tl.int8).to(numbers.byte_type(w.element), bitcast=True)
         elif v.mma == "int8":
-            weights = decode.elements(blocks, records, step, v, False).to(tl.int32).to(tl.int8)
+            weights = decode.integers(blocks, records, step, v, False).to(tl.int8)
         else:
             weights = decode.elements(blocks, records, step, v, False).to(tl.float8e4nv)
         if w.sparse:
@@ -116,6 +119,30 @@ def _store(out, out_stride, y, first_token, first_feature, stop_token, n, v: tl.
 
 
 @triton.jit
+def _main_loop(sums, tokens, group_scales, weights, start, stop, m, k, folded: tl.constexpr, v: tl.constexpr):
+    w: tl.constexpr = v.weight
+    rows, token, present = tokens
+    blocks, first_records, record_tiles, pre = weights
+    # The loop for weights that cannot be folded is rare, and pipelining it would cost every launch registers.
+    for step in tl.range(start, stop, num_stages=1 if v.can_fold and not folded else None):
+        records = first_records + step * v.tile_k // 128 * (record_tiles > 1).to(tl.int32) * (4 * w.record_bytes)
+        if v.mma == "scaled":
+            scales = _load_scales(group_scales, token, step, m, k, v)
+            sums = _scaled_dot(blocks, records, _load_codes(rows, step, k, v), scales, step, sums, v)
+        elif v.mma == "int8" or v.mma == "fp8":
+            partial = _narrow_dot(blocks, records, _load_codes(rows, step, k, v), step, v)
+            if w.scale is not None and not w.rounded:
+                partial *= decode.scales(records, step, v) * pre[:, None]
+            if v.tokens.scale is not None:
+                partial *= _load_scales(group_scales, token, step, m, k, v).T
+            sums += partial
+        else:
+            x = _wide_tokens(rows, group_scales, token, present, step, m, k, v)
+            sums = numbers.dot(decode.halves(blocks, records, step, pre, folded, v), x.T, sums, v.machine)
+    return sums
+
+
+@triton.jit
 def product(
     a,
     token_scales,
@@ -123,6 +150,7 @@ def product(
     words,
     groups,
     factors,
+    foldable,
     ends,
     bias,
     out,
@@ -172,22 +200,13 @@ def product(
         _wait_for_inputs(v)
 
     pre = tl.load(factors)
+    present = first_token + tl.arange(0, v.tile_m) < stop_token
+    tokens, weights = (rows, token, present), (blocks, first_records, record_tiles, pre)
     sums = tl.zeros((v.tile_n, v.tile_m), tl.float32)
-    for step in range(start, stop):
-        records = first_records + step * v.tile_k // 128 * (record_tiles > 1).to(tl.int32) * (4 * w.record_bytes)
-        if v.mma == "scaled":
-            scales = _load_scales(group_scales, token, step, m, k, v)
-            sums = _scaled_dot(blocks, records, _load_codes(rows, step, k, v), scales, step, sums, v)
-        elif v.mma == "int8" or v.mma == "fp8":
-            partial = _narrow_dot(blocks, records, _load_codes(rows, step, k, v), step, v)
-            if w.scale is not None and not w.rounded:
-                partial *= decode.scales(records, step, v) * pre[:, None]
-            if v.tokens.scale is not None:
-                partial *= _load_scales(group_scales, token, step, m, k, v).T
-            sums += partial
-        else:
-            x = _wide_tokens(rows, group_scales, token, step, m, k, v)
-            sums = numbers.dot(decode.halves(blocks, records, step, pre, v), x.T, sums, v.machine)
+    if v.can_fold:  # one of the loops is empty; as the arms of a branch, each would take shared memory of its own
+        middle = tl.where(tl.load(foldable) != 0, stop, start)
+        sums, start = _main_loop(sums, tokens, group_scales, weights, start, middle, m, k, True, v), middle
+    sums = _main_loop(sums, tokens, group_scales, weights, start, stop, m, k, False, v)
 
     if v.tokens is not None:
         sums *= tl.load(token_scales + token)[None, :]

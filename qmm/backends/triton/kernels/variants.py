@@ -67,6 +67,11 @@ class Product:
     scale_element: Element = E4M3  # of NVFP4
 
     @property
+    def can_fold(self) -> bool:
+        """Whether there is a second main loop, for a weight that `layouts.rows` finds foldable."""
+        return self.weight.scale == "e8m0" and self.mma == "bfloat16" and self.tokens is None and not self.weight.sparse
+
+    @property
     def kept_k(self) -> int:
         """The weight's codes in a row of one step."""
         return self.tile_k // 2 if self.weight.sparse else self.tile_k

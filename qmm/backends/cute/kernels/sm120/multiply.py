@@ -38,8 +38,10 @@ def _load_codes(v, warp, stage, column):
             codes.append(decode.load_codes(v.encoding, place, warp.lane))
         elif v.encoding.kind.element.bits == 6:
             codes.append([ptx.load("shared", place + 8 * warp.lane + (256 * j + 4 * step), 4)[0] for j in range(3)])
+        elif v.encoding.kind.element.bits == 8:
+            codes.append(decode.load_bytes(place, warp.lane, step))
         else:
-            codes.append(ptx.load("shared", place + 16 * warp.lane + 512 * step, 16))
+            codes.append(ptx.load("shared", place + 16 * warp.lane, 16))
         if v.sparse:
             start = v.encoding.metadata_start
             codes[-1] += ptx.load("shared", place + (size - start) // 32 * warp.lane + (start + 4 * step), 4)

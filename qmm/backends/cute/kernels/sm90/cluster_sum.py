@@ -8,19 +8,18 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
-from qmm.backends.cute.kernels import operands, ptx
+from qmm.backends.cute.kernels import ptx
 from qmm.backends.cute.kernels.variants import QUAD_BYTES
-from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
 
 
 def owned_quads(p, v, rank):
-    return (v.quads - 1 - rank + p.split_k) // p.split_k
+    return ptx.ceil_div(v.quads - rank, p.split_k)
 
 
-def send(p, v, shared, rank, strip, lane, quads):
-    """`quads` are one strip's."""
-    first = strip * len(quads)
-    owner = first % p.split_k
+def send(p, v, shared, rank, run, lane, quads):
+    """`quads` are one of the tile's runs of that many."""
+    first = run * len(quads)
+    owner = ptx.divide(first, p.split_k)[1]
     place = shared.inbox + (first - owner + rank) * QUAD_BYTES + 16 * lane
     for quad in quads:
         ptx.send(ptx.in_block(place, owner), quad, ptx.in_block(ptx.address(shared.delivered), owner))
@@ -30,8 +29,8 @@ def send(p, v, shared, rank, strip, lane, quads):
 
 
 @cute.jit
-def collect(p, v: Constexpr, shared, rank, tile, warp, lane):
-    octets = v.tile_m // 8
+def collect(p, v: Constexpr, shared, rank, warp, lane, store: Constexpr):
+    """`store` takes a quad's index in the tile, and its sums."""
     cute.arch.mbarrier_wait(shared.delivered, 0)
     for slot in cutlass.range(warp, owned_quads(p, v, rank), v.warps, unroll=1):
         place = shared.inbox + slot * p.split_k * QUAD_BYTES + 16 * lane
@@ -40,7 +39,4 @@ def collect(p, v: Constexpr, shared, rank, tile, warp, lane):
         for source in cutlass.range(2, p.split_k, unroll=2):
             part = ptx.load("shared", place + source * QUAD_BYTES, 16, Float32)
             total = [total[i] + part[i] for i in range(4)]
-        quad = slot * p.split_k + rank
-        token = tile.token + 8 * (quad % octets) + 2 * (lane & 3)
-        feature = tile.block * BLOCK_ROWS + STRIP_ROWS * (quad // octets) + 2 * (lane >> 2)
-        operands.store_quads(p, v, token, feature, [total])
+        store(slot * p.split_k + rank, total)

@@ -1,9 +1,11 @@
 """What a warpgroup of the wgmma kernel does with one stage: decode its weights and multiply."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Constexpr, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from qmm.backends.cute.kernels import decode, decode_narrow, ptx
@@ -27,19 +29,23 @@ class Loaded(NamedTuple):
 
     chunks: list
     record: dict
-    metadata: Int32  # its address
+    metadata: list  # of an 8-bit MMA; a 16-bit one reads its own a batch at a time
 
 
-def _load_stage(v, shared, warp, stage):
+def _codes(v, shared, warp, stage, block):
+    first = shared.codes + stage * v.code_bytes + (warp.block + block) * v.encoding.tile_bytes
+    return first + (warp.index & 3) * v.encoding.chunk_bytes
+
+
+def load_stage(v, shared, warp, stage):
     encoding, loaded = v.encoding, []
     for i in range(v.blocks_per_warpgroup):
-        block, strip = warp.block + i, warp.index & 3
-        codes = shared.codes + stage * v.code_bytes + block * encoding.tile_bytes + strip * encoding.chunk_bytes
-        record = shared.records + stage * v.record_bytes + (4 * block + strip) * encoding.record_bytes
+        codes, strip = _codes(v, shared, warp, stage, i), 4 * (warp.block + i) + (warp.index & 3)
+        record = shared.records + stage * v.record_bytes + strip * encoding.record_bytes
         record = decode.load_record(encoding, record, warp.lane)
         chunks = [codes + 4 * j * encoding.chunk_bytes for j in range(encoding.chunks)]
         words = [decode.load_codes(encoding, chunk, warp.lane) for chunk in chunks]
-        loaded.append(Loaded(words, record, codes + encoding.metadata_start + 8 * warp.lane))
+        loaded.append(Loaded(words, record, decode.load_metadata(encoding, codes, warp.lane) if v.narrow else []))
     return loaded
 
 
@@ -79,9 +85,10 @@ def stage_in_batches(v, decoder, shared, warp, sums, pre, stage, previous, in_us
 
     `in_use` is the metadata of the batch that is running. Returns that and the sums.
     """
-    loaded, sums = _load_stage(v, shared, warp, stage), list(sums)
+    loaded, sums = load_stage(v, shared, warp, stage), list(sums)
     for start in range(0, v.steps, v.batch):
-        metadata = [ptx.load("shared", block.metadata + start // 2 * 4, 4)[0] for block in loaded if v.sparse]
+        place, blocks = v.encoding.metadata_start + 8 * warp.lane + start // 2 * 4, range(len(sums) * v.sparse)
+        metadata = [ptx.load("shared", _codes(v, shared, warp, stage, i) + place, 4)[0] for i in blocks]
         batch = [(step, i) for step in range(start, start + v.batch) for i in range(len(sums))]
         decoded = [_fragments(v, decoder, loaded[i], step, pre[i]) for step, i in batch]
         warpgroup.fence()
@@ -96,54 +103,70 @@ def stage_in_batches(v, decoder, shared, warp, sums, pre, stage, previous, in_us
     return sums, in_use
 
 
-def _factors(v, shared, warp, stage, piece, row_scales):
-    """What each of a piece's sums is multiplied by, or None."""
-    place, factors = shared.token_scales + stage * v.token_scale_bytes + 4 * v.piece * piece + 8 * (warp.lane & 3), []
-    if not v.grouped_tokens:
-        return [None if row_scales is None else row_scales[j >> 1 & 1] for j in range(v.piece // 2)]
-    rows = None if row_scales is None else row_scales[:1] * 2 if v.block_scales else row_scales
-    for octet in range(v.piece // 8):
-        tokens = ptx.load("shared", place + 32 * octet, 8, Float32)
-        factors += [tokens[j % 2] if rows is None else tokens[j % 2] * rows[j // 2] for j in range(4)]
-    return factors
+class Piece(NamedTuple):
+    """Some tokens of one block, summed over one K tile."""
+
+    total: list  # the block's fp32 sums
+    part: list
+    index: int
+    row_scales: list | None
+    metadata: list  # that no later piece needs
 
 
-def _promote(v, shared, warp, stage, pending, total, part, piece, row_scales, metadata):
-    wait(stage, pending, metadata if (piece + 1) * v.piece == v.tile_m else [])
-    if pending == 0 and not v.grouped_tokens:
-        stages.release(shared, stage, warp.lane)
-    part[:] = ptx.settled(part)
-    for j, factor in enumerate(_factors(v, shared, warp, stage, piece, row_scales)):
-        total[v.piece // 2 * piece + j] += part[j] if factor is None else part[j] * factor
-    if pending == 0 and v.grouped_tokens:
-        cute.arch.sync_warp()
-        stages.release(shared, stage, warp.lane)
+def _token_scales(v, shared, warp, stage, piece):
+    first = shared.token_scales + stage * v.token_scale_bytes + 4 * v.piece * piece.index + 8 * (warp.lane & 3)
+    return [ptx.load("shared", first + 32 * octet, 8, Float32) for octet in range(v.piece // 8) if v.grouped_tokens]
 
 
-def stage_in_pieces(v, shared, warp, sums, stage):
-    """Each piece of the tile is added to the fp32 sums while the next one multiplies. Returns the sums."""
-    loaded, earlier, pieces = _load_stage(v, shared, warp, stage), None, v.tile_m // v.piece
+def _promote(v, piece, token_scales):
+    piece.part[:] = ptx.settled(piece.part)
+    rows = piece.row_scales[:1] * 2 if v.block_scales and piece.row_scales else piece.row_scales
+    for j, value in enumerate(piece.part):
+        factors = [token_scales[j >> 2][j & 1]] if token_scales else []
+        factors += [rows[j >> 1 & 1]] if rows else []
+        factor = functools.reduce(operator.mul, factors) if factors else None
+        piece.total[len(piece.part) * piece.index + j] += value if factor is None else value * factor
+
+
+@cute.jit
+def _load_following(v: Constexpr, shared, warp, loaded, following, ready, wanted):
+    if wanted:
+        if not ready:
+            cute.arch.mbarrier_wait(shared.full + following.stage, following.phase)
+        loaded = load_stage(v, shared, warp, following.stage)
+    return loaded
+
+
+def stage_in_pieces(v, shared, warp, sums, loaded, stage, following, goes_on):
+    """Each piece of the tile is added to the fp32 sums while the next one multiplies.
+
+    The following stage's weights are read behind the last addition. Returns them after the sums.
+    """
+    earlier, pieces = None, v.tile_m // v.piece
     sums, parts = [list(total) for total in sums], [[Float32(0.0)] * (v.piece // 2) for _ in range(2)]
     for i, total in enumerate(sums):
         decoded = [_fragments(v, None, loaded[i], step, None) for step in range(v.steps)]
-        metadata = ptx.load("shared", loaded[i].metadata, 8) if v.sparse else []
-        row_scales = decode_narrow.tile_scales(v.encoding, loaded[i].record)
+        row_scales, metadata = decode_narrow.tile_scales(v.encoding, loaded[i].record), loaded[i].metadata
         for piece in range(pieces):
             turn = i * pieces + piece
             # Always false, but ptxas cannot tell. So it reuses the registers of this part, instead of spilling.
             keep, part = stage < 0 if turn >= 2 else False, parts[turn % 2]
-            # In step with each other, two warpgroups would both decode while the tensor cores idle.
-            if v.takes_turns and turn == 0:
-                ptx.wait_for_turn(warp.index >> 2)
             warpgroup.fence()
             for step, fragments in enumerate(decoded):
                 kept = metadata[step : step + 1]
                 part[:] = _multiply(v, shared, part, fragments, kept, piece, step, stage, step > 0 or keep)
             warpgroup.commit_group()
-            if v.takes_turns and turn + 1 == pieces * len(sums):
-                ptx.pass_turn(warp.index >> 2)
             if earlier is not None:
-                _promote(v, shared, warp, stage, 1, *earlier)
-            earlier = (total, part, piece, row_scales, metadata)
-    _promote(v, shared, warp, stage, 0, *earlier)
-    return sums
+                token_scales = _token_scales(v, shared, warp, stage, earlier)
+                wait(stage, 1, earlier.metadata)
+                _promote(v, earlier, token_scales)
+            earlier = Piece(total, part, piece, row_scales, metadata if piece + 1 == pieces else [])
+    token_scales = _token_scales(v, shared, warp, stage, earlier)
+    ready = ptx.has_completed(ptx.address(shared.full + following.stage), following.phase)
+    wait(stage, 0, earlier.metadata)
+    if v.grouped_tokens:
+        cute.arch.sync_warp()
+    stages.release(shared, stage, warp.lane)
+    loaded = _load_following(v, shared, warp, loaded, following, ready, goes_on)
+    _promote(v, earlier, token_scales)
+    return sums, loaded

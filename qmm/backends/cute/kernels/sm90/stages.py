@@ -33,9 +33,10 @@ def carve(v, dtype, layout):
     base = cute.arch.get_dyn_smem(cutlass.Uint8, 1024)
     sA = cute.make_tensor(cute.recast_ptr(base, layout.inner, dtype=dtype), layout.outer)
     sizes = [v.stages * size for size in (v.activation_bytes, v.code_bytes, v.record_bytes, v.token_scale_bytes)]
-    starts = [Int32(base.toint()) + sum(sizes[: i + 1]) for i in range(4)]
-    full = cute.recast_ptr(base + (sum(sizes) + v.inbox_bytes), dtype=Int64)
-    return Shared(sA, (Int32(base.toint()) & 0x3FFFF) >> 4, *starts, full, full + v.stages, full + 2 * v.stages)
+    first = cute.arch.make_warp_uniform(Int32(base.toint()))  # or ptxas works the address out again in the main loop
+    starts = [first + sum(sizes[: i + 1]) for i in range(4)]
+    full = cute.make_ptr(Int64, starts[-1] + v.inbox_bytes, cutlass.AddressSpace.smem, assumed_align=8)
+    return Shared(sA, (first & 0x3FFFF) >> 4, *starts, full, full + v.stages, full + 2 * v.stages)
 
 
 def advance(v, at):
@@ -81,9 +82,12 @@ def _copy_weights(p, v, shared, sources, k_tile, stage, policy):
         v.record_bytes // v.blocks,
         ptx.address(shared.full + stage),
     )
+    runs = 2 if v.name == "direct" and v.blocks > 1 else 1  # its MMA needs each chunk's strips evenly spaced
     for i, (codes, records) in enumerate(sources):
-        target = shared.codes + stage * v.code_bytes + i * code_bytes
-        ptx.copy_bulk(target, codes + Int64(k_tile) * code_bytes, code_bytes, full, policy)
+        for run in range(runs):
+            target = shared.codes + stage * v.code_bytes + (run * v.blocks + i) * (code_bytes // runs)
+            source = codes + Int64(k_tile) * code_bytes + run * (code_bytes // runs)
+            ptx.copy_bulk(target, source, code_bytes // runs, full, policy)
         if record_bytes:
             source = records + Int64(k_tile * operands.record_step(p) * record_bytes)
             ptx.copy_bulk(

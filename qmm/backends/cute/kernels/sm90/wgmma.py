@@ -4,6 +4,8 @@ It computes the transposed product, since only the MMA's A operand can come from
 unless a cluster shares one tile's K.
 """
 
+import functools
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, const_expr
@@ -11,7 +13,7 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from qmm.backends.cute.kernels import decode_narrow, experts, operands, ptx, tiles
 from qmm.backends.cute.kernels.decode import Decoder
-from qmm.backends.cute.kernels.sm90 import cluster_sum, multiply, stages
+from qmm.backends.cute.kernels.sm90 import cluster_sum, direct, multiply, stages
 from qmm.backends.cute.kernels.sm90.multiply import Warp
 from qmm.backends.cute.kernels.sm90.stages import Position
 from qmm.backends.cute.kernels.variants import QUAD_BYTES
@@ -47,7 +49,14 @@ def _finish(p, v, shared, work, warp, tile, sums, posts, biases, lane_scales):
         else:
             operands.store_quads(p, v, token, _feature(tile, warp, i), quads)
     if v.split:
-        cluster_sum.collect(p, v, shared, work.rank, tile, warp.index, warp.lane)
+        store = functools.partial(_store_quad, p, v, tile, warp.lane)
+        cluster_sum.collect(p, v, shared, work.rank, warp.index, warp.lane, store)
+
+
+def _store_quad(p, v, tile, lane, index, quad):
+    strip, octet = ptx.divide(index, v.tile_m // 8)
+    token, feature = tile.token + 8 * octet + 2 * (lane & 3), STRIP_ROWS * (tile.strip + strip) + 2 * (lane >> 2)
+    operands.store_quads(p, v, token, feature, [quad])
 
 
 def _feature(tile, warp, block):
@@ -55,10 +64,30 @@ def _feature(tile, warp, block):
 
 
 @cute.jit
+def _sum_in_batches(v: Constexpr, decoder: Constexpr, shared, work, warp, pre, at):
+    sums, previous, in_use = multiply.new_sums(v), Int32(-1), [Int32(0)] * (v.blocks_per_warpgroup * v.sparse)
+    for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
+        cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
+        sums, in_use = multiply.stage_in_batches(v, decoder, shared, warp, sums, pre, at.stage, previous, in_use)
+        previous, at = at.stage, stages.advance(v, at)
+    multiply.wait(at.stage, 0, in_use)
+    stages.release(shared, previous, warp.lane)
+    return [ptx.settled(total) for total in sums], at
+
+
+@cute.jit
+def _sum_in_pieces(v: Constexpr, shared, work, warp, at):
+    cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
+    sums, loaded = multiply.new_sums(v), multiply.load_stage(v, shared, warp, at.stage)
+    for following in cutlass.range(work.k_start + 1, work.k_stop + 1, unroll=1):
+        stage, at = at.stage, stages.advance(v, at)
+        sums, loaded = multiply.stage_in_pieces(v, shared, warp, sums, loaded, stage, at, following < work.k_stop)
+    return sums, at
+
+
+@cute.jit
 def _consume(whole, v: Constexpr, decoder: Constexpr, shared, work, warp):
     at = Position(Int32(0), Int32(0))
-    if const_expr(v.takes_turns):
-        ptx.pass_turn(warp.index >> 2, warp.index >= 4)
     for index in cutlass.range(work.first, stages.tile_count(whole, v, work), work.stride, unroll=1):
         p, tile = tiles.locate(whole, v, index)
         features = [_feature(tile, warp, i) for i in range(v.blocks_per_warpgroup)]
@@ -70,29 +99,19 @@ def _consume(whole, v: Constexpr, decoder: Constexpr, shared, work, warp):
         biases = [operands.load_bias(p, feature) for feature in features]
         # A short tile cannot hide this load's latency later; a long one has no registers for it now.
         lane_scales = _load_token_scales(p, v, warp, tile) if const_expr(v.narrow and v.tile_m <= 128) else None
-        sums = multiply.new_sums(v)
-        previous, in_use = Int32(-1), [Int32(0)] * (len(sums) * v.sparse)
-        for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
-            cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
-            if const_expr(v.promotes):
-                sums = multiply.stage_in_pieces(v, shared, warp, sums, at.stage)
-            else:
-                sums, in_use = multiply.stage_in_batches(
-                    v, decoder, shared, warp, sums, pre, at.stage, previous, in_use
-                )
-            previous = at.stage
-            at = stages.advance(v, at)
-        if const_expr(not v.promotes):
-            multiply.wait(at.stage, 0, in_use)
-            sums = [ptx.settled(total) for total in sums]
-            stages.release(shared, previous, warp.lane)
+        if const_expr(v.promotes):
+            sums, at = _sum_in_pieces(v, shared, work, warp, at)
+        else:
+            sums, at = _sum_in_batches(v, decoder, shared, work, warp, pre, at)
         _finish(p, v, shared, work, warp, tile, sums, posts, biases, lane_scales)
 
 
 @cute.jit
 def _consume_decoded(p, v: Constexpr, shared, work, warp):
     plain, folded = Decoder(v.encoding, v.operand), Decoder(v.encoding, v.operand, folded=True)
-    if const_expr(v.narrow or plain.fold is None):
+    if const_expr(v.name == "direct"):
+        direct.consume(p, v, shared, work, warp)
+    elif const_expr(v.narrow or plain.fold is None):
         _consume(p, v, plain, shared, work, warp)
     elif const_expr(always_foldable(v.encoding)):
         _consume(p, v, folded, shared, work, warp)

@@ -1,0 +1,145 @@
+"""FP8 by FP8 with both operands read from shared memory, and so with tokens as the MMA's rows.
+
+Arithmetic beside a running MMA takes nearly a cycle from it. Here a thread has two tokens of each 64 and all features,
+so it scales a K tile's sums by a few numbers, at one instruction a sum; with tokens as columns that takes nearly two.
+"""
+
+import functools
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr
+from cutlass.cute.nvgpu import warpgroup
+
+from qmm.backends.cute.kernels import decode_narrow, operands, ptx, tiles
+from qmm.backends.cute.kernels.decode import load_record
+from qmm.backends.cute.kernels.sm90 import cluster_sum, stages
+from qmm.backends.cute.kernels.sm90.stages import Position
+from qmm.backends.cute.kernels.variants import STEP_BYTES
+from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
+
+_MMA_TOKENS = 64
+_WORD_BYTES = 128  # one word of every lane: 8 features by 16 columns, which the MMA calls a core matrix
+
+
+def _token(v, warp_index, lane, half):
+    """Within the tile. A thread has two tokens, eight apart, in each of its warpgroup's MMAs."""
+    first = (warp_index >> 2) * (v.tile_m // 2) + 16 * (warp_index & 3) + (lane >> 2)
+    return first + _MMA_TOKENS * (half >> 1) + 8 * (half & 1)
+
+
+def _halves(v):
+    return range(v.tile_m // _MMA_TOKENS)
+
+
+def _factors(v, shared, warp, stage):
+    """For each of the thread's tokens and each 64-row block, or None."""
+    tokens, blocks = [[] for _ in _halves(v)], [[] for _ in range(v.blocks)]
+    if v.grouped_tokens:
+        first = shared.token_scales + stage * v.token_scale_bytes
+        tokens = [ptx.load("shared", first + 4 * _token(v, warp.index, warp.lane, i), 4, Float32) for i in _halves(v)]
+    if v.block_scales and v.record_bytes:
+        step = 2 if v.blocks % 2 == 0 else 1  # tiles then start on a block of scales
+        first = shared.records + stage * v.record_bytes
+        records = [
+            load_record(v.encoding, first + 4 * i * v.encoding.record_bytes, 0) for i in range(0, v.blocks, step)
+        ]
+        blocks = [decode_narrow.tile_scales(v.encoding, records[i // step])[:1] for i in range(v.blocks)]
+    return [[(t[0] * b[0] if t and b else (t + b + [None])[0]) for b in blocks] for t in tokens]
+
+
+def _multiply(v, shared, warp, stage, part, token, block, keep):
+    tokens = shared.token_descriptor + ((stage * v.activation_bytes + ((warp.index >> 2) * (v.tile_m // 2)) * 128) >> 4)
+    weights = ((shared.codes & 0x3FFFF) + stage * v.code_bytes >> 4) + (_WORD_BYTES >> 4 << 16)
+    warpgroup.fence()
+    for step in range(v.steps):
+        chunk, odd = divmod(step, 2)
+        place = (chunk * v.blocks + block) * 4 * v.encoding.chunk_bytes + 2 * odd * _WORD_BYTES
+        starts = tokens + ((128 * token + step * STEP_BYTES) >> 4), weights + (place >> 4)
+        part = ptx.wgmma_from_shared(part, *starts, 4 * _WORD_BYTES, step > 0 or keep)
+    warpgroup.commit_group()
+    return part
+
+
+def _stage(v, shared, warp, stage, sums):
+    """The other warpgroup multiplies while this one adds. `sums` is [token half, strip, 4 features]."""
+    sums, part, factors = [list(row) for row in sums], [Float32(0.0)] * (v.piece // 2), _factors(v, shared, warp, stage)
+    pieces = [(half, start) for half in _halves(v)[::2] for start in range(0, v.tile_n, v.piece)]
+    for turn, (half, start) in enumerate(pieces):
+        keep = stage < 0 if turn else False  # always false, but so ptxas reuses the registers
+        part = _multiply(v, shared, warp, stage, part, half // 2 * _MMA_TOKENS, start // BLOCK_ROWS, keep)
+        warpgroup.wait_group(0)
+        part = ptx.settled(part)
+        if turn + 1 == len(pieces):
+            stages.release(shared, stage, warp.lane)
+        for j, value in enumerate(part):
+            # The MMA's octets are a strip's even features, then its odd ones.
+            strip, lower, index = start // STRIP_ROWS + (j >> 3), half + (j >> 1 & 1), 2 * (j & 1) + (j >> 2 & 1)
+            factor = factors[lower][strip // 4]
+            sums[lower][4 * strip + index] += value if factor is None else value * factor
+    return sums
+
+
+def _load_ends(p, v, work, warp, tile):
+    """A lane takes two features of each block; the epilogue shuffles them to where they are needed."""
+    features = [(tile.block + i) * BLOCK_ROWS + 2 * warp.lane for i in range(v.blocks)]
+    factors = [operands.load_factors(p, v, feature) for feature in features]
+    biases = [operands.load_bias(p, feature) for feature in features]
+    biases = [[cutlass.select_(work.rank == 0, x, Float32(0.0)) for x in pair] for pair in biases]
+    tokens = [operands.load_token_scale(p, tile.token + _token(v, warp.index, warp.lane, i)) for i in _halves(v)]
+    return [[pre[i] * post[i] for i in range(2)] for pre, post in factors], biases, tokens
+
+
+def _finished(v, lane, sums, posts, biases, token_scales):
+    """Quads, by strip and then by token."""
+    quads = []
+    for strip in range(v.strips):
+        owners = [8 * (strip & 3) + 2 * (lane & 3) + (i >> 1) for i in range(4)]
+        post, bias = (
+            [cute.arch.shuffle_sync(pairs[strip >> 2][i & 1], owners[i]) for i in range(4)] for pairs in (posts, biases)
+        )
+        for row, scale in zip(sums, token_scales, strict=True):
+            quads.append([row[4 * strip + i] * scale * post[i] + bias[i] for i in range(4)])
+    return quads
+
+
+def _store_as(p, v, tile, lane, warp_index, first, quads, whole):
+    size = operands.size_of(v.out_dtype)
+    for i, quad in enumerate(quads):
+        strip, half = (
+            divmod(first + i, len(_halves(v))) if isinstance(first, int) else ptx.divide(first, len(_halves(v)))
+        )
+        token = tile.token + _token(v, warp_index, lane, half)
+        feature = (tile.strip + strip) * STRIP_ROWS + 4 * (lane & 3)
+        address = p.out + Int64(token) * p.out_stride + Int64(feature) * size
+        operands.store_run(v.out_dtype, address, quad, [(token < p.m) & (feature + j < p.n) for j in range(4)], whole)
+
+
+@cute.jit
+def _store(p, v: Constexpr, tile, lane, warp_index, first: Constexpr, quads):
+    if operands.can_store(p, v.out_dtype, 4):
+        _store_as(p, v, tile, lane, warp_index, first, quads, True)
+    else:
+        _store_as(p, v, tile, lane, warp_index, first, quads, False)
+
+
+def _store_quad(p, v, tile, lane, index, quad):
+    _store(p, v, tile, lane, *ptx.divide(index, v.quads // v.warps), [quad])
+
+
+@cute.jit
+def consume(whole, v: Constexpr, shared, work, warp):
+    at = Position(Int32(0), Int32(0))
+    for index in cutlass.range(work.first, stages.tile_count(whole, v, work), work.stride, unroll=1):
+        p, tile = tiles.locate(whole, v, index)
+        ends, sums = _load_ends(p, v, work, warp, tile), [[Float32(0.0)] * (v.tile_n // 4) for _ in _halves(v)]
+        for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
+            cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
+            sums, at = _stage(v, shared, warp, at.stage, sums), stages.advance(v, at)
+        quads = _finished(v, warp.lane, sums, *ends)
+        if const_expr(v.split):
+            cluster_sum.send(p, v, shared, work.rank, warp.index, warp.lane, quads)
+            store = functools.partial(_store_quad, p, v, tile, warp.lane)
+            cluster_sum.collect(p, v, shared, work.rank, warp.index, warp.lane, store)
+        else:
+            _store(p, v, tile, warp.lane, warp.index, 0, quads)
