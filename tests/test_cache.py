@@ -1,17 +1,23 @@
 """The disk cache of CuTe kernels, and the command that fills it."""
 
 import dataclasses
+import errno
+import hashlib
 import importlib.util
+import multiprocessing
+import os
+import resource
 import shutil
+import tempfile
 
 import pytest
 import torch
 
 import qmm
-from qmm.backends.cute import cache
+from qmm.backends.cute import cache, toolchain
 from qmm.backends.cute.kernels.variants import Mma
 from qmm.layouts.groups import Encoding
-from tests.support import BF16, Kind, run_python
+from tests.support import BF16, Kind, meta_call, run_python
 
 VARIANT = Mma(Encoding("int4", 128, None, None, False), "bfloat16", "bfloat16", 2, 16, 128, 1, 2)
 ARCH = "sm_90a"
@@ -53,11 +59,100 @@ def test_a_damaged_or_foreign_entry_is_rebuilt_and_a_whole_one_is_kept(folder, m
     assert not cache.holds(VARIANT, ARCH)
 
 
-@needs_dsl
-def test_an_unwritable_folder_is_named(folder):
+@pytest.fixture
+def stand_in(monkeypatch):
+    """A compiler that takes no time, and whose output is each process's own."""
+    monkeypatch.setattr(toolchain, "missing", lambda: None)
+    monkeypatch.setattr(toolchain, "build", lambda *kernel: kernel[2].write_bytes(b"%8d" % os.getpid() * 8000))
+
+
+def test_eight_processes_fill_one_cache_and_none_sees_half_an_entry(folder, stand_in):
+    context = multiprocessing.get_context("fork")
+    variants, together = [dataclasses.replace(VARIANT, stages=stages) for stages in range(2, 17)], context.Barrier(8)
+
+    def fill():
+        for variant in variants:
+            together.wait(10)
+            cache.ensure(variant, ARCH)
+            assert all(cache.holds(variant, ARCH) for _ in range(10))
+
+    processes = [context.Process(target=fill) for _ in range(8)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0] * 8
+    assert set(folder.iterdir()) == {cache.path(variant, ARCH) for variant in variants}
+
+
+@pytest.mark.parametrize("body", [b"", b"\xff\n\xff", b"library\n{}"])
+def test_another_programs_file_is_replaced_though_its_digest_is_right(body, stand_in):
+    entry = cache.ensure(VARIANT, ARCH)
+    entry.write_bytes(body + hashlib.sha256(body).digest())
+    assert not cache.holds(VARIANT, ARCH)
+    assert cache.ensure(VARIANT, ARCH) == entry and cache.holds(VARIANT, ARCH)
+
+
+def test_an_entry_that_cannot_be_loaded_is_named(stand_in):
+    with pytest.raises(OSError, match=f"cannot load {cache.path(VARIANT, ARCH)} .*; delete it") as caught:
+        cache.load.__wrapped__(VARIANT, ARCH)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_file_in_the_folders_place_is_named(folder, stand_in):
     folder.write_text("a file")
     with pytest.raises(OSError, match="set QMM_CACHE_DIR to a writable folder"):
         cache.ensure(VARIANT, ARCH)
+
+
+def test_a_read_only_folder_serves_what_it_holds(stand_in, monkeypatch):
+    def refuse(*arguments):  # permissions would not stop root
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    entry = cache.ensure(VARIANT, ARCH)
+    monkeypatch.setattr(tempfile, "mkdtemp", refuse)
+    assert cache.ensure(VARIANT, ARCH) == entry
+    with pytest.raises(OSError, match=r"Read-only file system.*set QMM_CACHE_DIR"):
+        cache.ensure(VARIANT, "sm_80")
+
+
+def test_a_full_folder_is_named_and_keeps_no_scraps(folder, stand_in):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match="a writable folder with room"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (64_010, limits[1]))  # the library fits, and its record does not
+        try:
+            cache.ensure(VARIANT, ARCH)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(folder.iterdir()) == []
+
+
+@needs_dsl
+def test_a_linker_that_fails_is_quoted(folder, monkeypatch):
+    monkeypatch.setattr(toolchain, "build", lambda variant, arch, library: toolchain.link(library))
+    monkeypatch.setenv("CC", "cc -lno-such-library")
+    with pytest.raises(OSError, match=r"could not link .*cannot find -lno-such-library.*set CC") as caught:
+        cache.ensure(VARIANT, ARCH)
+    assert "\n" not in str(caught.value) and list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda patch: patch.setattr(toolchain, "dsl_version", lambda: None), "DSL is not installed; install qmm's"),
+        (lambda patch: patch.setattr(toolchain, "dsl_version", lambda: "4.4.2"), "must be release .*, got 4.4.2"),
+        (lambda patch: patch.setenv("PATH", "/nowhere"), "no C compiler 'cc' to link with; install one"),
+        (lambda patch: patch.setattr(torch.version, "cuda", "12.8"), "driver 580 or later, got one for CUDA 12.8"),
+    ],
+)
+def test_where_cute_cannot_compile_auto_takes_triton_and_cute_says_why(spoil, reason, monkeypatch):
+    monkeypatch.setattr(toolchain, "dsl_version", lambda: "4.9.0")
+    monkeypatch.delenv("CC", raising=False)
+    spoil(monkeypatch)
+    call = meta_call("int4", 1, 4096, 4096)
+    assert qmm.explain(*call, arch="sm_90").backend == "triton"
+    with pytest.raises(qmm.UnsupportedError, match=reason):
+        qmm.explain(*call, arch="sm_90", backend="cute")
 
 
 @needs_dsl

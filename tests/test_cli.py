@@ -64,6 +64,19 @@ def test_info_says_why_a_backend_is_unavailable():
     assert "TRITON_INTERPRET=1" in on_cpu[1]
 
 
+@pytest.mark.parametrize(("command", "status"), [("info", 0), ("demo", 0), ("selftest", 2)])
+def test_a_driver_that_is_too_old_is_reported(command, status, capsys, monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old.\nPlease update")
+
+    for name, function in (("init", init), ("device_count", lambda: 1), ("is_available", lambda: False)):
+        monkeypatch.setattr(torch.cuda, name, function)
+    assert main([command]) == status
+    assert "cannot use this machine's GPU: The NVIDIA driver on your system is too old. P" in "".join(
+        capsys.readouterr()
+    )
+
+
 def test_precompile_fills_tritons_cache(tmp_path):
     arguments = ["--arch", "sm_89", "--format", "fp8", "--act", "fp8", "--shape", "256x256", "--m", 1]
     process = run_python("-m", "qmm", "precompile", *arguments, TRITON_CACHE_DIR=str(tmp_path))

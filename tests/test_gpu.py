@@ -1,13 +1,17 @@
 """Streams, graphs, memory and sizes that only a GPU has."""
 
+import gc
 import math
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 
 import qmm
-from tests.support import BF16, DEVICE, Kind, activations, assert_within_contract, constant_weight, ones
+from qmm import dispatch
+from tests.support import BF16, DEVICE, Kind, activations, assert_within_contract, constant_weight, ones, run_python
 from tests.tilings import MMA, cute, multistage, name, wgmma
 
 SPLIT_AND_NOT = [
@@ -130,6 +134,36 @@ def test_a_call_allocates_only_its_output_and_partial_sums_and_never_waits(backe
             torch.cuda.set_sync_debug_mode("default")
         assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == outputs + has_partial_sums(config)
         assert_within_contract(y, a, q, bias=bias)
+
+
+def _memory():
+    """Python's blocks, the process's resident pages, and torch's bytes on the GPU."""
+    gc.collect()
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return torch.tensor([sys.getallocatedblocks(), pages, torch.cuda.memory_allocated()])
+
+
+@pytest.mark.parametrize(("backend", "config"), SPLIT_AND_NOT[0:3:2], ids=name)
+def test_memory_does_not_grow_over_100_000_calls(backend, config, monkeypatch):
+    """Each round brings as many new values of M as are remembered, and so ends with that table full."""
+    monkeypatch.setattr(dispatch, "_prepared", {})
+    packed, count, after = qmm.pack(constant_weight("int4", 128)), dispatch._MOST_PREPARED, []
+    a = ones(2 * count, 128)
+    for first in (1, count + 1):
+        for m in range(first, first + count):
+            rows = a[:m]
+            for _ in range(math.ceil(50_000 / count)):
+                y = qmm.matmul(rows, *packed, backend=backend, config=config)
+        assert (y == 128).all()
+        del y
+        after.append(_memory())
+    assert (after[1] - after[0] <= torch.tensor([count, 4096, 0])).all(), after
+
+
+@pytest.mark.parametrize("backend", ["triton", pytest.param("cute", marks=pytest.mark.cute)])
+def test_a_first_call_may_be_inside_a_graph_capture(backend):
+    process = run_python("-m", "tests.first_capture", backend)
+    assert process.returncode == 0, process.stderr
 
 
 def test_packing_does_not_depend_on_the_device():

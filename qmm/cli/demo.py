@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import qmm
-from qmm.cli import options, timing
+from qmm.cli import info, options, timing
 from qmm.errors import FLOAT_DTYPES
 
 _MOST_COPIES = 200
@@ -104,6 +104,8 @@ def run(arguments: argparse.Namespace) -> int:
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     print(f"{arguments.format} weights, M={arguments.m}, on {where}\n\n{options.table(rows)}\n")
     print("Total error is against the unquantized product, kernel error against the quantized one in float64.")
+    if fault := info.gpu_fault():
+        print(fault)
     for backend, reason in notes.items():
         print(f"Not {backend}: {reason}.")
     if outside:

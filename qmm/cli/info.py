@@ -27,11 +27,25 @@ def versions(packages: tuple[str, ...] = _PACKAGES) -> dict[str, str]:
     return found
 
 
+def gpu_fault() -> str | None:
+    """Why torch cannot use a GPU that the machine has, such as a driver that is too old."""
+    if torch.cuda.device_count() == 0:  # which asks NVML, and so works with any driver
+        return None
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return f"torch cannot use this machine's GPU: {' '.join(str(error).split())}"
+    return None
+
+
 def run(arguments: argparse.Namespace) -> int:
     print(", ".join(f"{name} {version}" for name, version in versions().items()))
     print(f"backend: {backends.requested(None)}")
     print(f"kernel cache: {cache.directory()} ({len(list(cache.directory().glob('*.so')))} CuTe kernels)")
-    for device in [torch.device("cuda", index) for index in range(torch.cuda.device_count())] + [torch.device("cpu")]:
+    if fault := gpu_fault():
+        print(f"\n{fault}")
+    gpus = [torch.device("cuda", index) for index in range(0 if fault else torch.cuda.device_count())]
+    for device in [*gpus, torch.device("cpu")]:
         target = Target.of(device)
         details = (
             f": {torch.cuda.get_device_name(device)}, {target.arch}, {target.processors} SMs" if target.is_gpu else ""

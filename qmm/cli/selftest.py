@@ -65,7 +65,7 @@ def _problems(arguments: argparse.Namespace, target: Target) -> list[Problem]:
 
 def run(arguments: argparse.Namespace) -> int:
     if not torch.cuda.is_available():
-        raise ValueError("it needs a GPU, and torch sees none")
+        raise ValueError(info.gpu_fault() or "it needs a GPU, and torch sees none")
     device = torch.device("cuda", torch.cuda.current_device())
     target = Target.of(device)
     print(", ".join(f"{name} {version}" for name, version in info.versions().items()))

@@ -16,7 +16,7 @@ import triton
 
 from qmm import dispatch
 from qmm.backends.base import Target
-from qmm.backends.cute import cache, passes
+from qmm.backends.cute import cache, passes, toolchain
 from tests.model.retarget import retarget
 
 _PTXAS = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
@@ -45,10 +45,9 @@ def ensure(variant, arch, swapped=None):
         (ptx,) = folder.glob("*.ptx")
         ptx.write_text(retarget(ptx.read_text(), swapped))
         (folder / "loader.c").write_text(_LOADER)
-        run = functools.partial(subprocess.run, cwd=folder, check=True)
-        run([_PTXAS, "-O1", "-arch=sm_90a", ptx, "-o", "kernel.cubin"])  # -O3 can take minutes
-        wrap = "-Wl,--wrap=_cudaLibraryLoadData"
-        run(["cc", "-shared", "-fPIC", "-s", wrap, "-o", name, "loader.c", "kernel.o", cache.runtime_archive()])
+        assemble = [_PTXAS, "-O1", "-arch=sm_90a", ptx, "-o", "kernel.cubin"]  # -O3 can take minutes
+        subprocess.run(assemble, cwd=folder, check=True)
+        toolchain.link(folder / name, "-Wl,--wrap=_cudaLibraryLoadData", "loader.c", "kernel.o")
         (folder / name).replace(entry)
     return entry
 

@@ -30,7 +30,7 @@ def unavailable(target: Target) -> str | None:
     if target.arch not in ARCHES:
         return f"it needs a GPU of {one_of(ARCHES)}, got {target.arch}".replace("'", "")
     if torch.version.cuda is not None and int(torch.version.cuda.split(".")[0]) < 13:
-        return f"it needs a torch built for CUDA 13, got one for CUDA {torch.version.cuda}"
+        return f"it needs a torch built for CUDA 13, and so driver 580 or later, got one for CUDA {torch.version.cuda}"
     return cache.missing_runtime()
 
 

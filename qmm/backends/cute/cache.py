@@ -11,13 +11,12 @@ import importlib.util
 import json
 import os
 import platform
-import shutil
-import subprocess
 import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from qmm.backends.cute import toolchain
 from qmm.backends.cute.kernels.variants import Variant
 from qmm.errors import UnsupportedError
 
@@ -58,14 +57,18 @@ def _ffi_version() -> str:
 def holds(variant: Variant, arch: str) -> bool:
     """Whether the entry is there, whole, and built for this FFI's ABI."""
     entry = path(variant, arch)
-    if not os.access(entry, os.R_OK):
+    try:
+        content = entry.read_bytes()
+    except OSError:
         return False
-    content = entry.read_bytes()
     body, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
     if hashlib.sha256(body).digest() != digest:
         return False
-    record = json.loads(body.rsplit(b"\n", 1)[1])
-    return bool(record["name"] == entry.name and record["ffi"].split(".")[:2] == _ffi_version().split(".")[:2])
+    try:
+        record = json.loads(body.rpartition(b"\n")[2])
+        return bool(record["name"] == entry.name and record["ffi"].split(".")[:2] == _ffi_version().split(".")[:2])
+    except (ValueError, KeyError):  # another program's record
+        return False
 
 
 def missing_runtime() -> str | None:
@@ -75,15 +78,7 @@ def missing_runtime() -> str | None:
 
 
 def missing_compiler() -> str | None:
-    if importlib.util.find_spec("cutlass") is None:
-        return "the CuTe DSL is not installed; install qmm's cute extra"
-    if shutil.which(_linker()) is None:
-        return f"there is no C compiler {_linker()!r} to link with; install one or set CC"
-    return None
-
-
-def _linker() -> str:
-    return os.environ.get("CC") or "cc"
+    return toolchain.missing()
 
 
 def ensure(variant: Variant, arch: str) -> Path:
@@ -96,33 +91,22 @@ def ensure(variant: Variant, arch: str) -> Path:
             try:
                 _build(variant, arch, entry)
             except OSError as error:
+                if error.errno is None:  # the linker's, which says what to do
+                    raise
                 raise OSError(
-                    f"cannot write to {entry.parent} ({error.strerror}); set QMM_CACHE_DIR to a writable folder"
+                    f"cannot write to {entry.parent} ({error.strerror}); "
+                    "set QMM_CACHE_DIR to a writable folder with room"
                 ) from error
     return entry
 
 
-def runtime_archive() -> Path:
-    """What a kernel's host code is linked with."""
-    from cutlass.cute.export.aot_config import get_libdir
-
-    return Path(get_libdir(), "libcuda_dialect_runtime_static.a")
-
-
 def _build(variant: Variant, arch: str, entry: Path) -> None:
-    from qmm.backends.cute.kernels.entry import compile_object
-
     entry.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".building-") as folder:
-        kernel, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
-        compile_object(variant, arch, kernel)
-        subprocess.run([_linker(), "-shared", "-s", "-o", library, kernel, runtime_archive()], check=True)
-        versions = {"dsl": importlib.metadata.version("nvidia-cutlass-dsl"), "ffi": _ffi_version()}
-        body = (
-            library.read_bytes()
-            + b"\n"
-            + json.dumps({"name": entry.name, "variant": repr(variant)} | versions).encode()
-        )
+        library = Path(folder, "kernel.so")
+        toolchain.build(variant, arch, library)
+        record = {"name": entry.name, "variant": repr(variant), "dsl": toolchain.dsl_version(), "ffi": _ffi_version()}
+        body = library.read_bytes() + b"\n" + json.dumps(record).encode()
         library.write_bytes(body + hashlib.sha256(body).digest())
         library.replace(entry)
 
@@ -141,5 +125,11 @@ def load(variant: Variant, arch: str) -> Callable[..., None]:
 
     entry = ensure(variant, arch)
     _open_cuda_runtime()
-    function: Callable[..., None] = tvm_ffi.load_module(str(entry)).qmm
+    try:
+        function: Callable[..., None] = tvm_ffi.load_module(str(entry)).qmm
+    except RuntimeError as error:
+        raise OSError(
+            f"cannot load {entry} ({' '.join(str(error).split())}); delete it if another system built it, "
+            "or set QMM_CACHE_DIR to a folder that is not mounted noexec"
+        ) from error
     return function

@@ -4,9 +4,12 @@ Triton's own launcher specialises on the values of arguments. Stating the signat
 lets a kernel be compiled for any architecture with no GPU, into the cache entry that a later launch finds.
 """
 
+import errno
 import functools
 import importlib
+import json
 import os
+import subprocess
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -22,6 +25,7 @@ _POINTERS = {
     torch.uint8: "*u8",
     torch.int32: "*i32",
 }
+_UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
 
 
 def interpreting() -> bool:
@@ -53,14 +57,46 @@ class Program:
         return getattr(importlib.import_module(f"qmm.backends.triton.kernels.{module}"), name)
 
     def compile(self) -> Any:
-        return self.function if self.variant.machine.interpreted else _compile(self)
+        try:
+            return self.function if self.variant.machine.interpreted else _compile(self)
+        except json.JSONDecodeError as error:
+            raise OSError(f"an entry of Triton's cache is damaged; delete {_cache_folder()}") from error
+        except OSError as error:
+            if error.errno not in _UNWRITABLE:
+                raise
+            raise OSError(
+                f"Triton cannot write to {_cache_folder()} ({error.strerror}); "
+                "set TRITON_CACHE_DIR to a writable folder with room"
+            ) from error
 
     @functools.cached_property
     def _runnable(self) -> Any:
-        return self.compile()
+        kernel = self.compile()
+        if not self.variant.machine.interpreted:
+            _load(kernel)
+        return kernel
 
     def __call__(self, grid: tuple[int, int, int], *arguments: torch.Tensor | int | None) -> None:
         self._runnable[grid](*arguments, self.variant)
+
+
+def _cache_folder() -> str:
+    import triton
+
+    return str(triton.knobs.cache.dir)
+
+
+def _load(kernel: Any) -> None:
+    """Triton builds its launcher from C at this point, unless its cache has it."""
+    try:
+        kernel[1, 1, 1]
+    except (FileNotFoundError, subprocess.CalledProcessError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        raise OSError(
+            "Triton could not build its launcher; install a C compiler and Python's headers "
+            "(such as gcc and python3-dev), or set CC"
+        ) from error
 
 
 @dataclass(frozen=True)

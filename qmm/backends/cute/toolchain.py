@@ -1,0 +1,59 @@
+"""Turning a variant into a shared library, with the CuTe DSL and a C compiler."""
+
+import functools
+import importlib.metadata
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from qmm.backends.cute.kernels.variants import Variant
+
+DSL_RELEASES = ("4.9",)
+_COMPILERS = ("cc", "gcc", "clang")
+
+
+@functools.cache
+def dsl_version() -> str | None:
+    try:
+        return importlib.metadata.version("nvidia-cutlass-dsl")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _c_compiler() -> list[str]:
+    """CC may have arguments, as in "ccache gcc"."""
+    return shlex.split(os.environ.get("CC", "")) or [next(filter(shutil.which, _COMPILERS), _COMPILERS[0])]
+
+
+def missing() -> str | None:
+    if (version := dsl_version()) is None:
+        return "the CuTe DSL is not installed; install qmm's cute extra"
+    if ".".join(version.split(".")[:2]) not in DSL_RELEASES:
+        return f"the CuTe DSL must be release {' or '.join(DSL_RELEASES)}, got {version}; install qmm's cute extra"
+    if shutil.which(compiler := _c_compiler()[0]) is None:
+        return f"there is no C compiler {compiler!r} to link with; install one or set CC"
+    return None
+
+
+def link(library: Path, *inputs: str | Path) -> None:
+    """Link a kernel's host code with the DSL's runtime, in the folder of `library`."""
+    from cutlass.cute.export.aot_config import get_libdir
+
+    compiler, runtime = _c_compiler(), Path(get_libdir(), "libcuda_dialect_runtime_static.a")
+    command = [*compiler, "-shared", "-fPIC", "-s", "-o", library, *inputs, runtime]
+    linker = subprocess.run(command, cwd=library.parent, capture_output=True, text=True, errors="replace")
+    if linker.returncode != 0:
+        complaint = " ".join(linker.stderr.split())[:300] or f"status {linker.returncode}"
+        raise OSError(
+            f"{shlex.join(compiler)!r} could not link a kernel in {library.parent.parent} ({complaint}); "
+            "make room there, or set CC to a C compiler that works"
+        )
+
+
+def build(variant: Variant, arch: str, library: Path) -> None:
+    from qmm.backends.cute.kernels.entry import compile_object
+
+    compile_object(variant, arch, library.with_suffix(".o"))
+    link(library, library.with_suffix(".o"))
