@@ -151,6 +151,25 @@ def test_damaged_folders(folder, spoil, message):
     assert str(caught.value).startswith(str(folder)) and "\n" not in str(caught.value)
 
 
+@pytest.mark.parametrize("layer", ["two\nlines", "\x1b[2J", "long" * 5000], ids=["newline", "escape", "long"])
+@pytest.mark.parametrize(
+    "scale", [torch.ones(1).int(), torch.full((1, 1), torch.nan)], ids=["on opening", "on reading"]
+)
+def test_a_complaint_is_one_short_line_whatever_the_names(tmp_path, layer, scale):
+    codes = torch.zeros(2, 2).to(torch.float8_e4m3fn)
+    save_file({f"{layer}.weight": codes, f"{layer}.weight_scale": scale}, tmp_path / "model.safetensors")
+    write_json(tmp_path / "config.json", {"quantization_config": {"quant_method": "fp8"}})
+    with pytest.raises(ValueError, match=r"model\.safetensors.* must (have dtype|be finite)") as caught:
+        dict(qmm.load(tmp_path))
+    assert str(caught.value).isprintable() and len(str(caught.value)) < 1100
+
+
+def test_a_version_of_any_length_asks_for_an_upgrade(tmp_path):
+    save_file({"x": torch.ones(1)}, tmp_path / "model.safetensors", {"qmm_version": "9" * 5000})
+    with pytest.raises(qmm.UnsupportedError, match="upgrade qmm"):
+        qmm.load(tmp_path)
+
+
 def test_a_shard_that_is_cut_after_opening(folder):
     loaded = qmm.load(folder)
     os.truncate(folder / FIRST, 8)

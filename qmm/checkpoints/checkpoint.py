@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from qmm.checkpoints.documents import read_json
+from qmm.checkpoints.documents import in_one_line, read_json
 from qmm.checkpoints.layers import Layer, blaming
 from qmm.checkpoints.settings import CONFIG_FILE
 from qmm.checkpoints.shards import Stored
@@ -39,11 +39,12 @@ class Checkpoint(Mapping[str, Quantized | torch.Tensor]):
         return torch.Size(self.quantized[key].shape if key in self.quantized else self.plain[key].shape)
 
     def __getitem__(self, key: str) -> Quantized | torch.Tensor:
-        if key not in self.quantized:
-            return self.plain[key].read().to(self.device)
-        layer = self.quantized[key]
-        with blaming(f"{layer.parts[0].shard.path}: {key}"):
-            q = layer.read()
+        with in_one_line():
+            if key not in self.quantized:
+                return self.plain[key].read().to(self.device)
+            layer = self.quantized[key]
+            with blaming(f"{layer.parts[0].shard.path}: {key}"):
+                q = layer.read()
         return q.to(self.device)
 
     def __contains__(self, key: object) -> bool:

@@ -2,12 +2,15 @@
 
 import json
 import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 MOST_CONFIG_BYTES = 16 << 20
 MOST_INDEX_BYTES = 128 << 20
 MOST_DEPTH = 64
+MOST_MESSAGE_LENGTH = 1000
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -16,6 +19,19 @@ def brief(value: object) -> str:
     shortener = reprlib.Repr()
     shortener.maxstring, shortener.maxlevel = 120, 2
     return shortener.repr(value)
+
+
+@contextmanager
+def in_one_line() -> Iterator[None]:
+    """A complaint quotes names and values from a file, which must neither flood nor steer the terminal."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        if len(error.args) == 1 and isinstance(text := error.args[0], str):
+            if len(text) > MOST_MESSAGE_LENGTH:
+                text = f"{text[: MOST_MESSAGE_LENGTH // 2]}...{text[-MOST_MESSAGE_LENGTH // 2 :]}"
+            error.args = ("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text),)
+        raise
 
 
 def check_file(path: Path) -> None:

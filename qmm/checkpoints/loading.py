@@ -7,6 +7,7 @@ import torch
 
 from qmm.checkpoints import hub, native, tools
 from qmm.checkpoints.checkpoint import Checkpoint
+from qmm.checkpoints.documents import in_one_line
 from qmm.checkpoints.layers import blaming, untaken
 from qmm.checkpoints.shards import open_tensors
 from qmm.tensors.bundle import Device
@@ -18,12 +19,17 @@ def load(path: str | os.PathLike[str], *, device: Device = "cpu") -> Checkpoint:
     A quantized layer is under `<layer>.weight`, whichever tool wrote it. Each lookup reads one entry onto `device`.
     """
     target, path = _as_device(device), _locate(path)
+    with in_one_line():
+        return _open(path, target)
+
+
+def _open(path: Path, target: torch.device) -> Checkpoint:
     tensors, shards = open_tensors(path)
     own = [shard for shard in shards if native.VERSION_KEY in shard.metadata]
     for shard in own:
         with blaming(shard.path):
             version = shard.metadata[native.VERSION_KEY]
-            native.check_version(int(version) if version.isdecimal() else version)
+            native.check_version(int(version) if version.isdecimal() and len(version) < 10 else version)
     if own or native.described_keys(tensors):  # these describe themselves, whatever config lies beside them
         layers = native.find_layers(tensors)
         method, plain = "qmm" if layers else None, untaken(tensors, layers)
