@@ -182,10 +182,11 @@ def test_experts_are_replaced_only_by_their_like():
 
 def test_a_router_that_is_a_linear_layer_stays_in_floats():
     model = tiny("jamba", num_experts=2, attn_layer_offset=1)
+    router = model.model.layers[1].feed_forward.router  # an nn.Linear in transformers 5.17
     assert (
         "routes tokens" in quantize_model(model, "int8", method="absmax").skipped["model.layers.1.feed_forward.router"]
     )
-    assert type(model.model.layers[1].feed_forward.router) is torch.nn.Linear
+    assert model.model.layers[1].feed_forward.router is router and router.weight.is_floating_point()
 
 
 def test_checkpoints_whose_experts_make_no_layer(tmp_path):

@@ -102,7 +102,7 @@ def draw(seed, number, small=False):
     weight = _weight(random.Random(f"weight {seed} {index} {turn // (1 if small else _CASES_A_WEIGHT)}"), kernel, small)
     config, tile_m = kernel.config, kernel.config.tile_m
     if kernel.split:
-        parts = min(-(-weight.k // _tile_k(config)), 8 if config.kernel == "wgmma" else 16)
+        parts = min(-(-weight.k // _tile_k(config)), 8 if config.kernel in ("wgmma", "direct") else 16)
         config = replace(config, split_k=2 if small else rng.randint(2, parts))
     if kernel.grouped:
         routing = _routing(rng, weight.experts, tile_m, small)

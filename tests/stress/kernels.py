@@ -74,6 +74,8 @@ def _cute_kernels():
         yield Kernel(Kind("int4"), config, BF16, out_dtype)
     for index, (kind, act) in enumerate(tilings.CUTE_PAIRS):
         yield Kernel(replace(kind, act=act), pair_tiles[index % len(pair_tiles)])
+    for kind, config in tilings.DIRECT:
+        yield Kernel(kind, config)
     for kind, dtype, config in tilings.HOPPER_SPARSE[::3]:
         yield Kernel(kind, config, dtype, dtype)
     families = {}
