@@ -233,9 +233,9 @@ def add_parts(parts, bias, out, out_stride, m, n, count, v: tl.constexpr):
     total = tl.zeros(feature.shape, tl.float32)
     for first in range(0, count, 8):
         for i in tl.static_range(8):
-            total += tl.load(
-                parts + ((first + i) * m + token) * width + feature, (feature < width) & (first + i < count), other=0.0
-            )
+            # One comparison, because Triton 3.9's interpreter cannot join a scalar condition to a mask.
+            present = feature < tl.where(first + i < count, width, 0)
+            total += tl.load(parts + ((first + i) * m + token) * width + feature, present, other=0.0)
     if v.bias:
         total += numbers.widen(tl.load(bias + feature, feature < n))
     tl.store(out + token * out_stride + feature, numbers.narrow(total, out.dtype.element_ty, v.machine), feature < n)
