@@ -23,42 +23,44 @@ class Workload(NamedTuple):
     decode: float
     promote: float
     steps: float
-    steps_alone: float  # with no second warp on the scheduler to hide its latencies
     chain: float  # one warp's instructions, end to end
     chain_steps: float
     tile_megabytes: float  # from L2, into the busiest SM
     weight_megabytes: float
+    streamed: float  # megabytes from memory, into the busiest SM
     weight_share: float  # the busiest SM's megabytes, over those that it has in flight
     waves: float
     outputs: float
     exchanged: float
-    is_narrow: float
     is_mma: float
     is_direct: float
     parts: float
+    copies: float
+    crowding: float  # blocks that share the busiest SM, beyond one
 
 
 class Prices(NamedTuple):
-    tensor: float = 0.398
-    decode: float = 0.709
-    promote: float = 0.544
-    steps: float = 70.6
-    steps_alone: float = 30.5
-    is_narrow: float = 0.372
-    is_mma: float = 0.891
-    is_direct: float = 1.0
-    chain: float = 0.3
-    chain_steps: float = 10.0
-    parts: float = 0.01
-    tile_megabytes: float = 4.63
+    tensor: float = 0.558
+    decode: float = 0.608
+    promote: float = 0.442
+    steps: float = 91.6
+    is_mma: float = 1.01
+    is_direct: float = 0.805
+    chain: float = 1.12
+    chain_steps: float = 112
+    copies: float = 21.5
+    crowding: float = 1.28
+    parts: float = 0.0665
+    tile_megabytes: float = 6.53
     weight_megabytes: float = 0.274
-    weight_share: float = 0.456
-    overlap: float = 1.46
-    sharpness: float = 2.04
-    launch: float = 0.802
-    waves: float = 1.17
-    outputs: float = 0.0635
-    exchanged: float = 0.145
+    streamed: float = 20.8
+    weight_share: float = 0.688
+    overlap: float = 2.16
+    sharpness: float = 3.01
+    launch: float = 0.455
+    waves: float = 1.21
+    outputs: float = 0.0389
+    exchanged: float = 0.161
 
 
 def decode_instructions(encoding: Encoding, narrow: bool) -> float:
@@ -83,7 +85,8 @@ def _clusters(processors: int, size: int, resident: int) -> int:
 
 def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
     processors, wgmma = problem.target.processors, isinstance(kernel, Wgmma)
-    tiles = problem.token_tiles(kernel.tile_m) * ceil_div(problem.weight.n, kernel.tile_n)
+    token_tiles = problem.token_tiles(kernel.tile_m)
+    tiles = token_tiles * ceil_div(problem.weight.n, kernel.tile_n)
     resident = min(kernel.fitting, 3) if kernel.warps == 4 and kernel.tile_m <= 64 else min(kernel.resident, 2)
     if split_k == 1:
         load = ceil_div(tiles, processors)
@@ -108,7 +111,6 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
         decode=decode,
         promote=promote,
         steps=load * k_tiles * (kernel.warps if wgmma else 1) / 4 / 1000,
-        steps_alone=load * k_tiles / 1000 * (together * kernel.warps == 4) * (1 if wgmma else kernel.strips / 4),
         chain=(decode + promote / 2) * 4 / (together * kernel.warps),
         chain_steps=ceil_div(load, resident) * k_tiles / 1000 / (1 if wgmma else kernel.warps),
         tile_megabytes=load * k_tiles * kernel.stage_bytes / 1e6,
@@ -119,14 +121,16 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
         / TILE_K
         * weight_stage
         / 1e6,
+        streamed=load * k_tiles * weight_stage / 1e6 * problem.token_tiles(problem.m) / token_tiles,
         weight_share=load * k_tiles * weight_stage / in_flight,
         waves=ceil_div(load, resident),
         outputs=load * tile / split_k,
         exchanged=load * tile * (split_k > 1),
-        is_narrow=kernel.narrow,
         is_mma=not wgmma,
         is_direct=direct,
         parts=split_k - 1,
+        copies=load * k_tiles * kernel.blocks / 1000 * direct,
+        crowding=together - 1,
     )
 
 
@@ -134,16 +138,16 @@ def microseconds(work: Workload, prices: Prices = Prices()) -> Any:  # noqa: B00
     """Plain arithmetic, so that fitting can pass tensors. Units that work at once add up like a norm."""
     issue = prices.decode * work.decode + prices.promote * work.promote + prices.steps * work.steps
     compute = ((prices.tensor * work.tensor) ** prices.overlap + issue**prices.overlap) ** (1 / prices.overlap)
-    exposed = prices.steps_alone * work.steps_alone * (1 + prices.is_narrow * work.is_narrow)
     limits = (
-        (compute + exposed) * prices.is_mma**work.is_mma * prices.is_direct**work.is_direct,
+        compute * prices.is_mma**work.is_mma * prices.is_direct**work.is_direct,
         prices.chain * work.chain + prices.chain_steps * work.chain_steps,
         prices.tile_megabytes * work.tile_megabytes,
         prices.weight_megabytes * work.weight_megabytes,
-        prices.weight_share * work.weight_share,
+        prices.streamed * work.streamed,
+        prices.weight_share * work.weight_share * prices.crowding**work.crowding,
     )
     ends = prices.waves * work.waves + prices.outputs * work.outputs + prices.exchanged * work.exchanged
-    ends = ends + prices.parts * work.parts
+    ends = ends + prices.parts * work.parts + prices.copies * work.copies
     return (
         sum(limit**prices.sharpness for limit in limits) ** (1 / prices.sharpness)
         + ends

@@ -75,7 +75,9 @@ def _rank(problem: Problem, config: Config) -> list[Tiling]:
         if not on_hopper:
             return warp_costs.cycles(problem, kernel, tiling.split_k)
         starved = isinstance(kernel, Wgmma) and tiling.stages == 2  # it frees a stage only during the next
-        return float(costs.microseconds(costs.workload(problem, kernel, tiling.split_k))) * (1.3 if starved else 1)
+        spills = isinstance(kernel, Wgmma) and kernel.registers(1) > kernel.register_budget + 4
+        estimate = float(costs.microseconds(costs.workload(problem, kernel, tiling.split_k)))
+        return estimate * (1.3 if starved else 1) * (2 if spills else 1)
 
     candidates = (tiling for kernel in kernels for tiling in _candidates(problem, kernel, config != Config()))
     return ranked(candidates, config, functools.partial(tilings.settle, problem), cost)

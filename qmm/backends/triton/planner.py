@@ -110,7 +110,11 @@ def _candidates(problem: Problem) -> Iterator[Tiling]:
     """Best first. Warps wait for each MMA, so several small blocks on an SM beat one large one."""
     (m, n, k), processors = (_tokens(problem), problem.weight.n, problem.weight.k), problem.target.processors
     wide, crowded = problem.act is None, problem.token_tiles(128) * ceil_div(n, 128) >= 1.5 * processors
-    if m <= 32:
+    # With few tokens, FP4 is fastest on an H100 at two strips a warp and three blocks an SM.
+    few_warps = m <= 16 and wide and problem.encoding.kind.element == E2M1 and not problem.encoding.sparse
+    if few_warps:
+        shapes = [(16, 128, 128, 3)]
+    elif m <= 32:
         shapes = [(round_up(m, 16), 128 if problem.token_tiles(32) * n * k > 2**25 else 64, 64 if crowded else 128, 4)]
     elif m <= 64 or not wide:
         shapes = [(64, 64, 128, 5 if wide else 3)]
@@ -120,10 +124,10 @@ def _candidates(problem: Problem) -> Iterator[Tiling]:
         tile_k = tile_k if tile_k in _tile_ks(problem) else _tile_ks(problem)[0]
         tile_n = 128 if mma(problem) == "scaled" else tile_n
         tiles = ceil_div(m, tile_m) * ceil_div(n, tile_n)
-        blocks = processors * (8 if m <= 32 and crowded else 2)
+        blocks = 3 * processors + tiles // 2 if few_warps else processors * (8 if m <= 32 and crowded else 2)
         split_k = 1 if problem.grouped else max(1, min(blocks // tiles, k // 512, 8))
         for count in range(stages if problem.target.capability else 2, 1, -1):  # AMD's pipeliner works best with two
-            for warps in (tile_n // 16, 4, 8):
+            for warps in (4 if few_warps else tile_n // 16, 4, 8):
                 yield Tiling("dot", tile_m, tile_n, tile_k, warps, count, split_k)
 
 

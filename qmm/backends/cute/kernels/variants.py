@@ -200,13 +200,15 @@ class Wgmma(Variant):
         blocks = self.blocks_per_warpgroup
         sums = blocks * self.tile_m // 2
         if self.promotes:
-            return sums + min(sums, 64) + (40 if self.signs_apart else 16) * blocks + 16
+            weights = 40 if self.signs_apart else 20 if self.code_words == 4 else 16
+            return sums + min(sums, 64) + weights * blocks + (self.piece // 4 if self.grouped_tokens else 0) + 16
         words = blocks * (self.code_words + self.encoding.record_bytes // 32)
         return sums + 8 * batch * blocks + words + 32
 
     @property
     def fewest_registers(self) -> int:
-        return self.registers(1)
+        """A promoting loop that is a little short spills, but works."""
+        return self.registers(1) - (20 if self.promotes and self.warpgroups == 3 else 0)
 
     @property
     def resident(self) -> int:

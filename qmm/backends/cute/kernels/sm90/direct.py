@@ -8,12 +8,13 @@ import functools
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr
 from cutlass.cute.nvgpu import warpgroup
 
 from qmm.backends.cute.kernels import decode_narrow, operands, ptx, tiles
 from qmm.backends.cute.kernels.decode import load_record
 from qmm.backends.cute.kernels.sm90 import cluster_sum, stages
+from qmm.backends.cute.kernels.sm90.multiply import scaled
 from qmm.backends.cute.kernels.sm90.stages import Position
 from qmm.backends.cute.kernels.variants import STEP_BYTES
 from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
@@ -32,20 +33,22 @@ def _halves(v):
     return range(v.tile_m // _MMA_TOKENS)
 
 
-def _factors(v, shared, warp, stage):
-    """For each of the thread's tokens and each 64-row block, or None."""
-    tokens, blocks = [[] for _ in _halves(v)], [[] for _ in range(v.blocks)]
+def _load_scales(v, shared, warp, stage):
+    """Those of the thread's tokens, and those of the tile's 64-row blocks; either may be empty."""
+    tokens, blocks = [], []
     if v.grouped_tokens:
         first = shared.token_scales + stage * v.token_scale_bytes
-        tokens = [ptx.load("shared", first + 4 * _token(v, warp.index, warp.lane, i), 4, Float32) for i in _halves(v)]
+        tokens = [
+            ptx.load("shared", first + 4 * _token(v, warp.index, warp.lane, i), 4, Float32)[0] for i in _halves(v)
+        ]
     if v.block_scales and v.record_bytes:
         step = 2 if v.blocks % 2 == 0 else 1  # tiles then start on a block of scales
         first = shared.records + stage * v.record_bytes
         records = [
             load_record(v.encoding, first + 4 * i * v.encoding.record_bytes, 0) for i in range(0, v.blocks, step)
         ]
-        blocks = [decode_narrow.tile_scales(v.encoding, records[i // step])[:1] for i in range(v.blocks)]
-    return [[(t[0] * b[0] if t and b else (t + b + [None])[0]) for b in blocks] for t in tokens]
+        blocks = [decode_narrow.tile_scales(v.encoding, records[i // step])[0] for i in range(v.blocks)]
+    return tokens, blocks
 
 
 def _multiply(v, shared, warp, stage, part, token, block, keep):
@@ -61,23 +64,29 @@ def _multiply(v, shared, warp, stage, part, token, block, keep):
     return part
 
 
-def _stage(v, shared, warp, stage, sums):
-    """The other warpgroup multiplies while this one adds. `sums` is [token half, strip, 4 features]."""
-    sums, part, factors = [list(row) for row in sums], [Float32(0.0)] * (v.piece // 2), _factors(v, shared, warp, stage)
+def _stage(v, shared, warp, stage, following, sums):
+    """The other warpgroup multiplies while this one adds, and all that can wait happens behind this one's MMAs.
+
+    `sums` is [token, feature]. Returns them, and whether the following stage had arrived.
+    """
+    sums, part = [list(row) for row in sums], [Float32(0.0)] * (v.piece // 2)
     pieces = [(half, start) for half in _halves(v)[::2] for start in range(0, v.tile_n, v.piece)]
     for turn, (half, start) in enumerate(pieces):
-        keep = stage < 0 if turn else False  # always false, but so ptxas reuses the registers
+        keep, last = stage < 0 if turn else False, turn + 1 == len(pieces)  # false, but so ptxas reuses the registers
         part = _multiply(v, shared, warp, stage, part, half // 2 * _MMA_TOKENS, start // BLOCK_ROWS, keep)
+        if turn == 0:
+            tokens, blocks = _load_scales(v, shared, warp, stage)
+        if last:
+            ready = stages.has_arrived(shared, following)
         warpgroup.wait_group(0)
         part = ptx.settled(part)
-        if turn + 1 == len(pieces):
+        if last:
             stages.release(shared, stage, warp.lane)
         for j, value in enumerate(part):
             # The MMA's octets are a strip's even features, then its odd ones.
             strip, lower, index = start // STRIP_ROWS + (j >> 3), half + (j >> 1 & 1), 2 * (j & 1) + (j >> 2 & 1)
-            factor = factors[lower][strip // 4]
-            sums[lower][4 * strip + index] += value if factor is None else value * factor
-    return sums
+            sums[lower][4 * strip + index] += scaled(value, tokens[lower : lower + 1] + blocks[strip >> 2 :][:1])
+    return sums, ready
 
 
 def _load_ends(p, v, work, warp, tile):
@@ -129,13 +138,15 @@ def _store_quad(p, v, tile, lane, index, quad):
 
 @cute.jit
 def consume(whole, v: Constexpr, shared, work, warp):
-    at = Position(Int32(0), Int32(0))
+    at, ready = Position(Int32(0), Int32(0)), Boolean(False)
     for index in cutlass.range(work.first, stages.tile_count(whole, v, work), work.stride, unroll=1):
         p, tile = tiles.locate(whole, v, index)
         ends, sums = _load_ends(p, v, work, warp, tile), [[Float32(0.0)] * (v.tile_n // 4) for _ in _halves(v)]
         for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
-            cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
-            sums, at = _stage(v, shared, warp, at.stage, sums), stages.advance(v, at)
+            if not ready:
+                cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
+            stage, at = at.stage, stages.advance(v, at)
+            sums, ready = _stage(v, shared, warp, stage, at, sums)
         quads = _finished(v, warp.lane, sums, *ends)
         if const_expr(v.split):
             cluster_sum.send(p, v, shared, work.rank, warp.index, warp.lane, quads)

@@ -118,14 +118,18 @@ def _token_scales(v, shared, warp, stage, piece):
     return [ptx.load("shared", first + 32 * octet, 8, Float32) for octet in range(v.piece // 8) if v.grouped_tokens]
 
 
+def scaled(value, factors):
+    """The factors are multiplied first, since many values share them."""
+    return value * functools.reduce(operator.mul, factors) if factors else value
+
+
 def _promote(v, piece, token_scales):
     piece.part[:] = ptx.settled(piece.part)
     rows = piece.row_scales[:1] * 2 if v.block_scales and piece.row_scales else piece.row_scales
     for j, value in enumerate(piece.part):
         factors = [token_scales[j >> 2][j & 1]] if token_scales else []
         factors += [rows[j >> 1 & 1]] if rows else []
-        factor = functools.reduce(operator.mul, factors) if factors else None
-        piece.total[len(piece.part) * piece.index + j] += value if factor is None else value * factor
+        piece.total[len(piece.part) * piece.index + j] += scaled(value, factors)
 
 
 @cute.jit
@@ -162,7 +166,7 @@ def stage_in_pieces(v, shared, warp, sums, loaded, stage, following, goes_on):
                 _promote(v, earlier, token_scales)
             earlier = Piece(total, part, piece, row_scales, metadata if piece + 1 == pieces else [])
     token_scales = _token_scales(v, shared, warp, stage, earlier)
-    ready = ptx.has_completed(ptx.address(shared.full + following.stage), following.phase)
+    ready = stages.has_arrived(shared, following)
     wait(stage, 0, earlier.metadata)
     if v.grouped_tokens:
         cute.arch.sync_warp()

@@ -44,6 +44,11 @@ def advance(v, at):
     return Position(cutlass.select_(wraps, Int32(0), at.stage + 1), at.phase ^ Int32(wraps))
 
 
+def has_arrived(shared, at):
+    """Asked early, this takes the barrier's latency off a main loop."""
+    return ptx.has_completed(ptx.address(shared.full + at.stage), at.phase)
+
+
 def release(shared, stage, lane, when=True):
     """Tell the producer that a warp is done with this stage."""
     ptx.arrive(ptx.address(shared.empty + stage), (lane == 0) & when)
