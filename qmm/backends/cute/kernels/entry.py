@@ -8,15 +8,15 @@ from cutlass import Constexpr, Int32, Int64
 
 from qmm.backends.cute.kernels.operands import Operands
 from qmm.backends.cute.kernels.sm80 import mma, multistage
-from qmm.backends.cute.kernels.sm90 import wgmma
+from qmm.backends.cute.kernels.sm90 import roles
 from qmm.backends.cute.kernels.sm120 import blockscaled
 from qmm.backends.cute.kernels.variants import Variant
 
 _LAUNCHES = {
     "mma": mma.launch,
     "multistage": multistage.launch,
-    "wgmma": wgmma.launch,
-    "direct": wgmma.launch,
+    "wgmma": roles.launch,
+    "direct": roles.launch,
     "blockscaled": blockscaled.launch,
 }
 

@@ -297,7 +297,7 @@ def fence_before_refill():
 
 
 def wait_for_turn(warpgroup):
-    """For two warpgroups that alternate. Barrier 0 is the whole block's."""
+    """For two teams of four warps that alternate. Barrier 0 is the whole block's."""
     asm("bar.sync $0, 256;", 1 + warpgroup)
 
 

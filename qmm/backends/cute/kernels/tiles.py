@@ -74,8 +74,10 @@ def locate(p, v, index):
 
 
 def claim(p, v, thread, parts=1):
-    """As `locate`, for a block that is one of `parts` on a single tile. For a stack, this waits for the previous
-    kernel, and does not return if the routing leaves the block nothing to do."""
+    """As `locate`, for a block that is one of `parts` on a single tile.
+
+    For a stack, this waits for the previous kernel, and does not return if the routing leaves the block nothing to do.
+    """
     if v.stacked:
         ptx.wait_for_previous_kernel()
     own, tile = locate(p, v, ptx.divide(cute.arch.block_idx()[0], parts)[0])

@@ -23,13 +23,14 @@ _MMA_TOKENS = 64
 _WORD_BYTES = 128  # one word of every lane: 8 features by 16 columns, which the MMA calls a core matrix
 
 
-def _token(v, warp_index, lane, half):
+def _token(v, warp_index, lane, row):
     """Within the tile. A thread has two tokens, eight apart, in each of its warpgroup's MMAs."""
     first = (warp_index >> 2) * (v.tile_m // 2) + 16 * (warp_index & 3) + (lane >> 2)
-    return first + _MMA_TOKENS * (half >> 1) + 8 * (half & 1)
+    return first + _MMA_TOKENS * (row >> 1) + 8 * (row & 1)
 
 
-def _halves(v):
+def _rows(v):
+    """The tokens of a thread, counted."""
     return range(v.tile_m // _MMA_TOKENS)
 
 
@@ -38,9 +39,7 @@ def _load_scales(v, shared, warp, stage):
     tokens, blocks = [], []
     if v.grouped_tokens:
         first = shared.token_scales + stage * v.token_scale_bytes
-        tokens = [
-            ptx.load("shared", first + 4 * _token(v, warp.index, warp.lane, i), 4, Float32)[0] for i in _halves(v)
-        ]
+        tokens = [ptx.load("shared", first + 4 * _token(v, warp.index, warp.lane, i), 4, Float32)[0] for i in _rows(v)]
     if v.block_scales and v.record_bytes:
         step = 2 if v.blocks % 2 == 0 else 1  # tiles then start on a block of scales
         first = shared.records + stage * v.record_bytes
@@ -69,11 +68,11 @@ def _stage(v, shared, warp, stage, following, sums):
 
     `sums` is [token, feature]. Returns them, and whether the following stage had arrived.
     """
-    sums, part = [list(row) for row in sums], [Float32(0.0)] * (v.piece // 2)
-    pieces = [(half, start) for half in _halves(v)[::2] for start in range(0, v.tile_n, v.piece)]
-    for turn, (half, start) in enumerate(pieces):
+    sums, part = [list(values) for values in sums], [Float32(0.0)] * (v.piece // 2)
+    pieces = [(row, start) for row in _rows(v)[::2] for start in range(0, v.tile_n, v.piece)]
+    for turn, (row, start) in enumerate(pieces):
         keep, last = stage < 0 if turn else False, turn + 1 == len(pieces)  # false, but so ptxas reuses the registers
-        part = _multiply(v, shared, warp, stage, part, half // 2 * _MMA_TOKENS, start // BLOCK_ROWS, keep)
+        part = _multiply(v, shared, warp, stage, part, row // 2 * _MMA_TOKENS, start // BLOCK_ROWS, keep)
         if turn == 0:
             tokens, blocks = _load_scales(v, shared, warp, stage)
         if last:
@@ -81,11 +80,11 @@ def _stage(v, shared, warp, stage, following, sums):
         warpgroup.wait_group(0)
         part = ptx.settled(part)
         if last:
-            stages.release(shared, stage, warp.lane)
+            stages.release(shared, stage)
         for j, value in enumerate(part):
             # The MMA's octets are a strip's even features, then its odd ones.
-            strip, lower, index = start // STRIP_ROWS + (j >> 3), half + (j >> 1 & 1), 2 * (j & 1) + (j >> 2 & 1)
-            sums[lower][4 * strip + index] += scaled(value, tokens[lower : lower + 1] + blocks[strip >> 2 :][:1])
+            strip, own, index = start // STRIP_ROWS + (j >> 3), row + (j >> 1 & 1), 2 * (j & 1) + (j >> 2 & 1)
+            sums[own][4 * strip + index] += scaled(value, tokens[own : own + 1] + blocks[strip >> 2 :][:1])
     return sums, ready
 
 
@@ -95,7 +94,7 @@ def _load_ends(p, v, work, warp, tile):
     factors = [operands.load_factors(p, v, feature) for feature in features]
     biases = [operands.load_bias(p, feature) for feature in features]
     biases = [[cutlass.select_(work.rank == 0, x, Float32(0.0)) for x in pair] for pair in biases]
-    tokens = [operands.load_token_scale(p, tile.token + _token(v, warp.index, warp.lane, i)) for i in _halves(v)]
+    tokens = [operands.load_token_scale(p, tile.token + _token(v, warp.index, warp.lane, i)) for i in _rows(v)]
     return [[pre[i] * post[i] for i in range(2)] for pre, post in factors], biases, tokens
 
 
@@ -107,25 +106,23 @@ def _finished(v, lane, sums, posts, biases, token_scales):
         post, bias = (
             [cute.arch.shuffle_sync(pairs[strip >> 2][i & 1], owners[i]) for i in range(4)] for pairs in (posts, biases)
         )
-        for row, scale in zip(sums, token_scales, strict=True):
-            quads.append([row[4 * strip + i] * scale * post[i] + bias[i] for i in range(4)])
+        for values, scale in zip(sums, token_scales, strict=True):
+            quads.append([values[4 * strip + i] * scale * post[i] + bias[i] for i in range(4)])
     return quads
 
 
 def _store_as(p, v, tile, lane, warp_index, first, quads, whole):
     size = operands.size_of(v.out_dtype)
     for i, quad in enumerate(quads):
-        strip, half = (
-            divmod(first + i, len(_halves(v))) if isinstance(first, int) else ptx.divide(first, len(_halves(v)))
-        )
-        token = tile.token + _token(v, warp_index, lane, half)
+        strip, row = ptx.divide(first + i, len(_rows(v)))
+        token = tile.token + _token(v, warp_index, lane, row)
         feature = (tile.strip + strip) * STRIP_ROWS + 4 * (lane & 3)
         address = p.out + Int64(token) * p.out_stride + Int64(feature) * size
         operands.store_run(v.out_dtype, address, quad, [(token < p.m) & (feature + j < p.n) for j in range(4)], whole)
 
 
 @cute.jit
-def _store(p, v: Constexpr, tile, lane, warp_index, first: Constexpr, quads):
+def _store(p, v: Constexpr, tile, lane, warp_index, first, quads):
     if operands.can_store(p, v.out_dtype, 4):
         _store_as(p, v, tile, lane, warp_index, first, quads, True)
     else:
@@ -141,7 +138,7 @@ def consume(whole, v: Constexpr, shared, work, warp):
     at, ready = Position(Int32(0), Int32(0)), Boolean(False)
     for index in cutlass.range(work.first, stages.tile_count(whole, v, work), work.stride, unroll=1):
         p, tile = tiles.locate(whole, v, index)
-        ends, sums = _load_ends(p, v, work, warp, tile), [[Float32(0.0)] * (v.tile_n // 4) for _ in _halves(v)]
+        ends, sums = _load_ends(p, v, work, warp, tile), [[Float32(0.0)] * (v.tile_n // 4) for _ in _rows(v)]
         for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
             if not ready:
                 cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)

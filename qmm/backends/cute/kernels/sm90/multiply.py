@@ -83,7 +83,7 @@ def wait(stage, pending, metadata):
 def stage_in_batches(v, decoder, shared, warp, sums, pre, stage, previous, in_use):
     """Each batch is decoded while the one before it multiplies, so the last is still running on return.
 
-    `in_use` is the metadata of the batch that is running. Returns that and the sums.
+    `in_use` is the metadata of the batch that is running. Returns the sums and that.
     """
     loaded, sums = load_stage(v, shared, warp, stage), list(sums)
     for start in range(0, v.steps, v.batch):
@@ -99,7 +99,7 @@ def stage_in_batches(v, decoder, shared, warp, sums, pre, stage, previous, in_us
         wait(stage, 1, in_use)
         in_use = metadata
         if start == 0:
-            stages.release(shared, previous, warp.lane, previous >= 0)
+            stages.release(shared, previous, previous >= 0)
     return sums, in_use
 
 
@@ -168,9 +168,7 @@ def stage_in_pieces(v, shared, warp, sums, loaded, stage, following, goes_on):
     token_scales = _token_scales(v, shared, warp, stage, earlier)
     ready = stages.has_arrived(shared, following)
     wait(stage, 0, earlier.metadata)
-    if v.grouped_tokens:
-        cute.arch.sync_warp()
-    stages.release(shared, stage, warp.lane)
+    stages.release(shared, stage)
     loaded = _load_following(v, shared, warp, loaded, following, ready, goes_on)
     _promote(v, earlier, token_scales)
     return sums, loaded

@@ -49,9 +49,9 @@ def has_arrived(shared, at):
     return ptx.has_completed(ptx.address(shared.full + at.stage), at.phase)
 
 
-def release(shared, stage, lane, when=True):
-    """Tell the producer that a warp is done with this stage."""
-    ptx.arrive(ptx.address(shared.empty + stage), (lane == 0) & when)
+def release(shared, stage, when=None):
+    """Tell the producer that this thread is done with a stage."""
+    ptx.arrive(ptx.address(shared.empty + stage), when)
 
 
 def _weight_sources(p, v, tile):

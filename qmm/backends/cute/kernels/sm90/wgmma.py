@@ -1,7 +1,6 @@
-"""The warp-specialised Hopper kernel: TMA into a ring of stages, weights decoded into registers, and `wgmma`.
+"""The warpgroups' loop over tiles, with weights decoded into registers.
 
-It computes the transposed product, since only the MMA's A operand can come from registers. Blocks are persistent,
-unless a cluster shares one tile's K.
+It computes the transposed product, since only the MMA's A operand can come from registers.
 """
 
 import functools
@@ -9,22 +8,13 @@ import functools
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, const_expr
-from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from qmm.backends.cute.kernels import decode_narrow, experts, operands, ptx, tiles
+from qmm.backends.cute.kernels import decode_narrow, operands, ptx, tiles
 from qmm.backends.cute.kernels.decode import Decoder
-from qmm.backends.cute.kernels.sm90 import cluster_sum, direct, multiply, stages
-from qmm.backends.cute.kernels.sm90.multiply import Warp
+from qmm.backends.cute.kernels.sm90 import cluster_sum, multiply, stages
 from qmm.backends.cute.kernels.sm90.stages import Position
-from qmm.backends.cute.kernels.variants import QUAD_BYTES
 from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
-from qmm.layouts.groups import TILE_K
 from qmm.layouts.rows import always_foldable
-
-
-def _token_type(v):
-    """To TMA, which only moves them."""
-    return cutlass.Uint8 if v.narrow else cutlass.Uint16
 
 
 def _load_token_scales(p, v, warp, tile):
@@ -71,7 +61,7 @@ def _sum_in_batches(v: Constexpr, decoder: Constexpr, shared, work, warp, pre, a
         sums, in_use = multiply.stage_in_batches(v, decoder, shared, warp, sums, pre, at.stage, previous, in_use)
         previous, at = at.stage, stages.advance(v, at)
     multiply.wait(at.stage, 0, in_use)
-    stages.release(shared, previous, warp.lane)
+    stages.release(shared, previous)
     return [ptx.settled(total) for total in sums], at
 
 
@@ -107,11 +97,9 @@ def _consume(whole, v: Constexpr, decoder: Constexpr, shared, work, warp):
 
 
 @cute.jit
-def _consume_decoded(p, v: Constexpr, shared, work, warp):
+def consume(p, v: Constexpr, shared, work, warp):
     plain, folded = Decoder(v.encoding, v.operand), Decoder(v.encoding, v.operand, folded=True)
-    if const_expr(v.name == "direct"):
-        direct.consume(p, v, shared, work, warp)
-    elif const_expr(v.narrow or plain.fold is None):
+    if const_expr(v.narrow or plain.fold is None):
         _consume(p, v, plain, shared, work, warp)
     elif const_expr(always_foldable(v.encoding)):
         _consume(p, v, folded, shared, work, warp)
@@ -120,74 +108,3 @@ def _consume_decoded(p, v: Constexpr, shared, work, warp):
             _consume(p, v, folded, shared, work, warp)
         else:
             _consume(p, v, plain, shared, work, warp)
-
-
-@cute.jit
-def _initialize_barriers(p, v: Constexpr, shared, work):
-    with cute.arch.elect_one():
-        for stage in cutlass.range_constexpr(v.stages):
-            cute.arch.mbarrier_init(shared.full + stage, 1 + 32 * v.gathers_scales)
-            cute.arch.mbarrier_init(shared.empty + stage, v.warps)
-        if const_expr(v.split):
-            cute.arch.mbarrier_init(shared.delivered, 1)
-            nbytes = cluster_sum.owned_quads(p, v, work.rank) * p.split_k * QUAD_BYTES
-            cute.arch.mbarrier_arrive_and_expect_tx(shared.delivered, nbytes)
-    cute.arch.mbarrier_init_fence()
-
-
-@cute.kernel
-def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.ComposedLayout):
-    thread = cute.arch.thread_idx()[0]
-    index, lane = cute.arch.make_warp_uniform(thread >> 5), thread & 31
-    shared, work = stages.carve(v, _token_type(v), layout), tiles.schedule(p, v)
-    if index == v.warps:
-        cpasync.prefetch_descriptor(tma)
-        _initialize_barriers(p, v, shared, work)
-    if const_expr(v.split):
-        cute.arch.cluster_arrive_relaxed()
-    if const_expr(not v.stacked):
-        if index == 0:
-            stages.prefetch(p, v, work, lane)
-    if const_expr(v.split):
-        cute.arch.cluster_wait()
-    else:
-        cute.arch.barrier()
-    ptx.wait_for_previous_kernel()
-    ptx.launch_dependents()
-
-    if index >= v.warps:
-        if const_expr(v.donates_registers):
-            cute.arch.setmaxregister_decrease(v.producer_registers)
-        if index == v.warps:
-            stages.produce(p, v, shared, work, tma, mA)
-    else:
-        if const_expr(v.donates_registers):
-            cute.arch.setmaxregister_increase(v.register_budget)
-        _consume_decoded(p, v, shared, work, Warp(index, lane, (index >> 2) * v.blocks_per_warpgroup))
-        if const_expr(v.stacked):
-            experts.clear_unrouted(p, v, thread)
-
-
-@cute.jit
-def launch(p, v: Constexpr, stream):
-    dtype = _token_type(v)
-    size = dtype.width // 8
-    columns = (p.k + 31) & -32 if const_expr(v.narrow) else p.k  # 8-bit columns are reordered in runs
-    pointer = cute.make_ptr(dtype, p.a, cutlass.AddressSpace.gmem, assumed_align=16)
-    stride = cute.assume(p.a_stride // size, divby=16 // size)
-    a = cute.make_tensor(pointer, cute.make_layout((p.m, columns), stride=(stride, 1)))
-    atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
-    layout = cute.tile_to_shape(atom, (v.tile_m, TILE_K, v.stages), (0, 1, 2))
-    stage = cute.slice_(layout, (None, None, 0))
-    tma, mA = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), a, stage, (v.tile_m, TILE_K))
-    cluster = (p.split_k, 1, 1) if const_expr(v.split) else None
-    kernel(p, v, tma, mA, layout).launch(
-        grid=(p.grid, 1, 1),
-        block=(v.threads, 1, 1),
-        cluster=cluster,
-        smem=v.shared_bytes,
-        stream=stream,
-        use_pdl=True,
-        min_blocks_per_mp=v.resident,
-        preferred_smem_carveout=100,
-    )
