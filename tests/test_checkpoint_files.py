@@ -196,7 +196,7 @@ def test_bad_arguments(folder):
     ("rules", "message"),
     [
         (["("], "is not a valid pattern"),
-        (["(" * 400 + ")" * 400], "is not a valid pattern"),
+        (["(" * 9000 + ")" * 9000], "is not a valid pattern"),  # torch.compile raises the recursion limit
         ([r"(.|..|.)+\d$"], "takes too long to match"),
         ([rf"(.|..|.){{,11}}[!{number}]$" for number in range(200)], "takes? too long"),
         (["a{999999999}"], "limit of 1000000 characters"),

@@ -13,6 +13,7 @@ from tests.support import ROOT
 
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
 WORKER = [sys.executable, "-m", "tests.stress.worker"]
+_NO_REPORT = r"COMPUTE-SANITIZER|\w+ SUMMARY|Target application returned"
 _TORCH_KERNELS = ["--kernel-name-exclude", "kns=native", "--kernel-name-exclude", "kns=gemm"]
 
 
@@ -41,7 +42,7 @@ def _execute(command, environment, log, seconds):
 def _sanitizer_reports(text, log):
     """The first report during each case. Reports come when a kernel ends, and a case waits for its kernels."""
     reports, number = {}, None
-    for started, report in re.findall(r"^started (\d+)|^========= (?!COMPUTE-SANITIZER|\w+ SUMMARY)(\S.*)", text, re.M):
+    for started, report in re.findall(rf"^started (\d+)|^========= (?!{_NO_REPORT})(\S.*)", text, re.M):
         if started:
             number = int(started)
         else:
