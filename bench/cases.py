@@ -29,12 +29,13 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     recorded_as: str | None = None  # its name in a CSV of recorded peers
     sparse: bool = False
+    beside: str | None = None  # the case of qmm's own that it is compared with
 
 
 CASES = {
     "int4": Case("int4", recorded_as="int4g128_a16"),
-    "int4-zeros": Case("int4", symmetric=False),
-    "int4-fp16": Case("int4", dtype=torch.float16),
+    "int4-zeros": Case("int4", symmetric=False, beside="int4"),
+    "int4-fp16": Case("int4", dtype=torch.float16, beside="int4"),
     "nvfp4": Case("nvfp4", recorded_as="nvfp4_a16"),
     "mxfp4": Case("mxfp4", recorded_as="mxfp4_a16"),
     "int8": Case("int8", recorded_as="int8ch_a16"),
@@ -52,8 +53,8 @@ CASES = {
     "mxfp6*mxfp6": Case("mxfp6_e2m3", "mxfp6_e2m3"),
     "mxfp6*mxfp8": Case("mxfp6_e2m3", "mxfp8"),
     "mxfp8*mxfp8": Case("mxfp8", "mxfp8"),
-    "int4-sparse": Case("int4", sparse=True),
-    "fp8-sparse*fp8": Case("fp8", "fp8", sparse=True),
+    "int4-sparse": Case("int4", sparse=True, beside="int4"),
+    "fp8-sparse*fp8": Case("fp8", "fp8", sparse=True, beside="fp8*fp8"),
     "nvfp4-sparse*nvfp4": Case("nvfp4", "nvfp4", 32, sparse=True),
 }
 

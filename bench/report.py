@@ -15,7 +15,7 @@ from bench.timing import floor_us
 
 Times = dict[Cell, dict[str, float]]
 OURS = ("cute", "triton", "cute_no_wgmma")
-_YARDSTICKS = ("cublas", "read-only")
+_YARDSTICKS = ("plain", "cublas", "read-only")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,13 @@ def share_peers(times: Times) -> None:
         job = CASES[cell.case].recorded_as
         if job and job == CASES[other.case].recorded_as and (cell.n, cell.k, cell.m) == (other.n, other.k, other.m):
             measured |= {name: us for name, us in theirs.items() if name not in (*measured, *OURS, *_YARDSTICKS)}
+
+
+def add_plain(times: Times) -> None:
+    """CuTe's own time without a case's zero points, fp16 or sparsity."""
+    for cell, measured in times.items():
+        other = times.get(Cell(CASES[cell.case].beside or "", cell.n, cell.k, cell.m), {})
+        measured |= {"plain": other["cute"]} if "cute" in other else {}
 
 
 def add_recorded(times: Times, path: Path) -> None:
@@ -80,6 +87,7 @@ def summary(times: Times) -> str:
     for case in dict.fromkeys(cell.case for cell in times):
         for ours, against in (
             ("cute", None),
+            ("cute", "plain"),
             ("cute", "cublas"),
             ("triton", None),
             ("triton", "gemlite"),
@@ -143,10 +151,13 @@ def write(path: Path, recorded: Path | None) -> None:
         else:
             times[cell][row["contender"]] = row["us"]
     share_peers(times)
+    add_plain(times)
     if recorded is not None:
         add_recorded(times, recorded)
     setting = ", ".join([results["card"], *(f"{name} {version}" for name, version in results["versions"].items())])
     legend = "Times are in microseconds. Bold marks a loss, and a star a recorded peer, rescaled by cuBLAS."
+    if any("plain" in measured for measured in times.values()):
+        legend += " `plain` is CuTe without zero points, fp16 or sparsity."
     sections = [f"# `python -m bench {results['command']}`", f"{setting}. {legend}", summary(times)]
     sections += [f"## `{case}`\n\n{cells(times, case)}" for case in dict.fromkeys(cell.case for cell in times)]
     sections += ["## Left out\n\n" + "\n".join(failures)] if failures else []

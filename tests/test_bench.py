@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from bench import loops, report, sass, timing
+from bench import experts, loops, report, sass, timing
 
 
 @pytest.mark.parametrize("fault", [math.nan, 100.0])
@@ -37,6 +37,14 @@ def test_a_band_is_the_geometric_mean_against_each_cells_best_peer(tmp_path):
     assert "| `int4` | cute | best peer | 2.00 |  | 0.90 | 1.53 | 0.90 |" in text
     assert "90.0 machete* | **0.90**" in text and "gemlite, `int4` 4096x4096: wrong result" in text
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_experts_are_compared_by_their_planned_kernel_against_the_better_humming():
+    times = [(1, "cute", 10), (1, "humming", 40), (1, "humming_pdl", 50), (16, "cute", 20), (16, "humming_pdl", 20)]
+    place = {"layer": "qwen3", "case": "int4"}
+    rows = [place | {"tokens": tokens, "contender": name, "us": us} for tokens, name, us in times]
+    rows += [rows[0] | {"us": 1, "forced": True}, rows[1] | {"us": 1, "failed": "wrong result"}]
+    assert "| qwen3 | `int4` | 2.00 |  |" in experts.summary(rows)
 
 
 def test_a_loop_is_counted_without_its_barriers_retries():

@@ -448,7 +448,9 @@ class BlockScaled(WarpTiled):
 
     @property
     def fewest_registers(self) -> int:
-        return self.sums * (1 + self.promotes) + (12 if self.sparse else 10) * self.warp_strips + 5 * self.warp_octets + 24
+        return (
+            self.sums * (1 + self.promotes) + (12 if self.sparse else 10) * self.warp_strips + 5 * self.warp_octets + 24
+        )
 
     @property
     def register_budget(self) -> int:
