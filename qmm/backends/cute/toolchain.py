@@ -10,8 +10,17 @@ from pathlib import Path
 
 from qmm.backends.cute.kernels.variants import Variant
 
-DSL_RELEASES = ("4.9",)
+DSL_RELEASES = ("4.8", "4.9")
 _COMPILERS = ("cc", "gcc", "clang")
+# Host code reports a failed launch through this function, which DSL 4.8's static runtime lacks.
+_RAISE_CUDA_ERROR = """
+const char *cudaGetErrorString(int);
+__attribute__((weak, visibility("hidden")))
+void CuteDSLRT_TVMFFISetRaisedCudaError(void (*set_raised)(const char *, const char **, int), int code) {
+  const char *parts[] = {"CUDA error: ", cudaGetErrorString(code)};
+  set_raised("RuntimeError", parts, 2);
+}
+"""
 
 
 @functools.cache
@@ -42,6 +51,9 @@ def link(library: Path, *inputs: str | Path) -> None:
     from cutlass.cute.export.aot_config import get_libdir
 
     compiler, runtime = _c_compiler(), Path(get_libdir(), "libcuda_dialect_runtime_static.a")
+    if str(dsl_version()).startswith("4.8."):
+        (source := library.with_name("raise.c")).write_text(_RAISE_CUDA_ERROR)
+        inputs += (source,)
     command = [*compiler, "-shared", "-fPIC", "-s", "-o", library, *inputs, runtime]
     linker = subprocess.run(command, cwd=library.parent, capture_output=True, text=True, errors="replace")
     if linker.returncode != 0:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64
@@ -55,6 +56,8 @@ def qmm(
 
 def compile_object(variant: Variant, arch: str, target: Path, more_options: str = "") -> None:
     arguments = [kind(0) for kind in Operands.__annotations__.values()]
-    options = f"--enable-tvm-ffi --gpu-arch {arch} --divmod-semantics=legacy {more_options}"  # no operand is negative
+    # No operand is negative. DSL 4.8 divides in that way, and has no such option.
+    division = "" if cutlass.__version__.startswith("4.8.") else "--divmod-semantics=legacy"
+    options = f"--enable-tvm-ffi --gpu-arch {arch} {division} {more_options}"
     compiled = cute.compile(qmm, variant, *arguments, cute.runtime.make_fake_stream(), options=options)
     compiled.export_to_c(str(target), function_name="qmm")

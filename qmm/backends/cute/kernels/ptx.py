@@ -4,6 +4,7 @@ import itertools
 import re
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 from cutlass.cutlass_dsl import CuTeDSL
 
@@ -24,13 +25,19 @@ def word(value):
     return Int32(value - (value >> 31 << 32) if isinstance(value, int) and value > 0 else value)
 
 
+def _typed(x):
+    if isinstance(x, ir.Value):  # as DSL 4.8 leaves some results
+        return next(kind for kind in _CONSTRAINTS if kind.mlir_type == x.type)(x)
+    return word(x) if isinstance(x, int) else Float32(x) if isinstance(x, float) else x
+
+
 def asm(text, *inputs, returns=(), updates=(), pure=False, when=None):
     """`$n` counts the results, then the inputs. Unless `pure`, instructions keep their order.
 
     `updates` takes the place of `returns` for values that are changed in their registers.
     """
     returns = returns or [type(x) for x in updates]
-    inputs = [word(x) if isinstance(x, int) else Float32(x) if isinstance(x, float) else x for x in inputs]
+    inputs = [_typed(x) for x in inputs]
     if when is not None:
         guarded = re.sub(r"(^|; )(?=(st|cp|bar|mbarrier)\.|exit)", r"\1@on ", text)
         text = f"{{ .reg .pred on; setp.ne.b32 on, ${len(returns) + len(inputs)}, 0; {guarded} }}"
