@@ -60,7 +60,7 @@ class Format:
             group_size = tuple(group_size)
         also = ""
         if self.scale == "float":
-            if type(group_size) is int and group_size > 0 and group_size % 16 == 0:
+            if type(group_size) is int and 0 < group_size < 2**63 and group_size % 16 == 0:
                 return group_size
             choices = ["channel", "tensor"] if self.element.is_integer else ["channel", "tensor", BLOCK]
             also = "a positive multiple of 16, "

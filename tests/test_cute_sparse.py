@@ -53,6 +53,14 @@ def test_identity_returns_the_weight(config, dtype):
 
 
 @pytest.mark.cute
+@pytest.mark.parametrize(("arch", "format", "m"), [("sm_80", "int4", 70), ("sm_89", "fp8", 3), ("sm_120", "fp8", 70)])
+def test_16_bit_activations_on_other_cards(arch, format, m, monkeypatch):
+    model.install(monkeypatch, arch)
+    q, a = Kind(format, sparse=True).random(200, 700), activations(m, 700)
+    assert_within_contract(guarded_matmul(a, qmm.pack(q), BF16, backend="cute"), a, q)
+
+
+@pytest.mark.cute
 @pytest.mark.parametrize("kind", [SM120_SPARSE[0], SM120_SPARSE[2]], ids=str)
 @pytest.mark.parametrize("swapped", ["metadata", "scales"])
 def test_the_model_with_swapped_lanes_fails(kind, swapped, monkeypatch, request):
@@ -87,9 +95,9 @@ def test_the_tiles_on_sm120(format, act, wanted, monkeypatch):
     [
         ("sm_120", "mxfp8", "mxfp8", blockscaled(128, 128, 256), "needs 110,592 bytes of shared memory, and 101,376"),
         ("sm_120", "nvfp4", "nvfp4", blockscaled(128, 128, 64), "tile_k must be 128 or 256 .* with a sparse weight"),
-        ("sm_120", "mxfp4", "mxfp8", None, "the sparse weights on sm_120 are nvfp4 with nvfp4"),
-        ("sm_90", "fp8", None, None, "the sparse weights on sm_90 are int4 or int8"),
-        ("sm_80", "int4", None, None, "sparse weights need sm_90, sm_120 or sm_121, got sm_80"),
+        ("sm_120", "mxfp4", "mxfp8", None, "the sparse weights on sm_120 are .* nvfp4 with nvfp4"),
+        ("sm_90", "nvfp4", None, None, "the sparse weights on sm_90 are int4, int8 or FP8"),
+        ("sm_80", "fp8", "fp8", None, "with 16-bit activations, got fp8"),
     ],
 )
 def test_refusals(arch, format, act, config, message):

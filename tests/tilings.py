@@ -134,6 +134,9 @@ HOPPER_SPARSE = [
     (Kind("int8", 128, zeros=True, sparse=True), BF16, wgmma(32, 128, 8, 3)),
     *((_SPARSE_FP8, BF16, wgmma(*x)) for x in [(16, 64, 4, 4, 3), (64, 256, 8, 4), (256, 128, 8, 4), (48, 128, 4, 3)]),
     (Kind("fp8", BLOCK, FP32, act="fp8", sparse=True), BF16, wgmma(64, 128, 8, 4)),
+    (Kind("fp8", scales=FP32, sparse=True), BF16, wgmma(128, 256, 8, 3)),
+    (Kind("fp8_e5m2", 64, FP16, sparse=True), FP16, wgmma(32, 128, 8, 3)),
+    (Kind("fp8", BLOCK, FP32, sparse=True), BF16, MMA),
 ]
 _GROUPED_LOOPS = [MMA, wgmma(32, 128, 8, 3)]
 # Every format and pair on each architecture, and every way that a tile meets the scheduler.

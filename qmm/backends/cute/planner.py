@@ -45,6 +45,9 @@ def _candidates(problem: Problem, kernel: str, everything: bool) -> Iterator[Til
         for tile_n, warps in _MMA_TILES:
             yield Tiling("mma", min(m, 16), tile_n, TILE_K, warps, 3 if tile_n <= 32 and warps == 8 else BESIDE_ANOTHER)
         yield Tiling("mma", min(m, 16), 32, TILE_K, 8, 2)
+    elif kernel == "mma" and tilings.kernels(problem) == ("mma",):
+        yield Tiling("mma", 32, 64, TILE_K, 2, 2)
+        yield Tiling("mma", 32, 64, TILE_K, 4, 2)
     elif kernel == "wgmma":
         for tile_m, (tile_n, warps) in itertools.product(_token_tiles(problem, everything), _WGMMA_TILES):
             if (tile_m, warps) != (256, 4) or everything:

@@ -74,8 +74,8 @@ def _sparse_kernels(problem: Problem) -> tuple[str, ...]:
     encoding, weight, capability = problem.encoding, problem.weight, problem.target.capability
     kind, act = weight.kind, FORMATS.get(str(problem.act))
     plain_fp8 = kind.name == problem.act == "fp8"
-    if capability == 90 and act is None and kind.element.is_integer and encoding.group >= 32:
-        return ("mma", "wgmma")
+    if act is None and kind.scale == "float" and encoding.group >= 32:
+        return ("mma", "wgmma") if capability == 90 else ("mma",)
     if capability == 90 and plain_fp8 and encoding.group == TILE_K:
         return ("wgmma",)
     if capability >= 120 and act is not None:
@@ -84,14 +84,13 @@ def _sparse_kernels(problem: Problem) -> tuple[str, ...]:
             plain_fp8 and encoding.scale_dtype is None and problem.act_group is None
         ):
             return ("blockscaled",)
-    served = {
-        90: "int4 or int8 in groups that are multiples of 32 with 16-bit activations, and fp8 with act='fp8'",
-        120: "nvfp4 with nvfp4, mxfp4 with mxfp4, MXFP6 or MXFP8 with either, and fp8 by channel with act='fp8'",
-    }.get(min(capability, 120))
-    if served is None:
-        raise UnsupportedError(f"sparse weights need sm_90, sm_120 or sm_121, got {problem.target.arch}")
+    pairs = {
+        90: ", and fp8 with act='fp8'",
+        120: ", nvfp4 with nvfp4, mxfp4 with mxfp4, MXFP6 or MXFP8 with either, and fp8 by channel with act='fp8'",
+    }.get(min(capability, 120), "")
     raise UnsupportedError(
-        f"the sparse weights on {problem.target.arch} are {served}, "
+        f"the sparse weights on {problem.target.arch} are int4, int8 or FP8 in groups that are multiples of 32 with "
+        f"16-bit activations{pairs}, "
         f"got {weight.format} with group_size={weight.group_size!r} and act={problem.act or 'none'!r}"
     )
 

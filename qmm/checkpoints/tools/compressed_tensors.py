@@ -45,8 +45,7 @@ def _layer(name: str, parts: Parts, group: Group, masked: bool, pruned: bool) ->
             _take_divisor(parts, "input_global_scale") if nvfp4 else common.take_scalar(parts, "input_scale").read
         )
 
-    # The tool's block scales cover the dense length, half of what a sparse weight's must.
-    sparse = pruned and FORMATS[scheme.format].scale == "float" and not group.reordered
+    sparse = pruned and _suits_sparse_mma(scheme) and not group.reordered
 
     def read() -> Quantized:
         group_index = g_idx.read() if g_idx else None
@@ -68,6 +67,14 @@ def _layer(name: str, parts: Parts, group: Group, masked: bool, pruned: bool) ->
         return _as_sparse(name, q) if sparse else q
 
     return scheme.layer((n, k), parts, read, sparse)
+
+
+def _suits_sparse_mma(scheme: common.Scheme) -> bool:
+    """The tool's block scales are half as long as a sparse weight's, and other pairs have only dense CuTe kernels."""
+    group = scheme.group_size
+    if scheme.act is not None:
+        return scheme.format == scheme.act == "fp8" and isinstance(group, str)
+    return FORMATS[scheme.format].scale == "float" and not (isinstance(group, int) and group % 32)
 
 
 def _as_sparse(name: str, q: Quantized) -> Quantized:

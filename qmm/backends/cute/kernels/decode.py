@@ -68,10 +68,22 @@ def load_codes(encoding, address, lane):
     return words
 
 
-def load_metadata(encoding, address, lane):
-    """This lane's words that say which codes of that strip and chunk were kept; a dense weight has none."""
-    nbytes = (encoding.chunk_bytes - encoding.metadata_start) // 32
-    return ptx.load("shared", address + encoding.metadata_start + nbytes * lane, nbytes) if nbytes else []
+def load_for_pairs(encoding, address, lane):
+    """As `load_codes`, for a 16-bit MMA. Sparse floats lie in runs of four, so a lane takes halves of two others'."""
+    if not encoding.sparse or encoding.kind.element.is_integer:
+        return load_codes(encoding, address, lane)
+    first, selector = address + 4 * (lane & -4) + 2 * (lane & 2), 0x5140 + 0x2222 * (lane & 1)
+    places = [first + (128 * step + 512 * row) for step in range(4) for row in range(2)]
+    return [ptx.permute(*(ptx.load("shared", place + i, 4)[0] for i in (0, 8)), selector) for place in places]
+
+
+def load_metadata(encoding, address, lane, index):
+    """One of this lane's two words for a 16-bit MMA, from the strip and chunk at a shared address."""
+    first = address + (encoding.metadata_start + 4 * index)
+    if encoding.kind.element.is_integer:
+        return ptx.load("shared", first + 8 * lane, 4)[0]
+    rows = [ptx.load("shared", first + 8 * (lane & -2) + 8 * row, 4)[0] for row in range(2)]
+    return ptx.pinned(ptx.permute(*rows, 0x5410 + 0x2222 * (lane & 1)))
 
 
 def load_record(encoding, address, lane):

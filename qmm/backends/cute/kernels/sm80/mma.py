@@ -97,8 +97,8 @@ def _multiply(v, decoder, warp, stage, sums, pre):
     for pair in range(4):  # of dense k-steps, which is one sparse step
         if pair % (4 // encoding.chunks) == 0:
             chunks = [codes + (encoding.chunks * i + pair // 2) * encoding.chunk_bytes for i in range(v.strips)]
-            words = [decode.load_codes(encoding, chunk, lane) for chunk in chunks]
-            metadata = [decode.load_metadata(encoding, chunk, lane) for chunk in chunks]
+            words = [decode.load_for_pairs(encoding, chunk, lane) for chunk in chunks]
+            metadata = [[decode.load_metadata(encoding, x, lane, i) for i in range(2) if v.sparse] for x in chunks]
         place = tokens + row * _TOKEN_BYTES + 16 * ((4 * pair + (lane >> 3)) ^ row)
         octets = [ptx.load_matrices(place + 8 * i * _TOKEN_BYTES) for i in range(v.token_octets)]
         steps = {pair: slice(4)} if v.sparse else {2 * pair: slice(2), 2 * pair + 1: slice(2, 4)}

@@ -44,8 +44,11 @@ def load_stage(v, shared, warp, stage):
         record = shared.records + stage * v.record_bytes + strip * encoding.record_bytes
         record = decode.load_record(encoding, record, warp.lane)
         chunks = [codes + 4 * j * encoding.chunk_bytes for j in range(encoding.chunks)]
-        words = [decode.load_codes(encoding, chunk, warp.lane) for chunk in chunks]
-        loaded.append(Loaded(words, record, decode.load_metadata(encoding, codes, warp.lane) if v.narrow else []))
+        words = [
+            (decode.load_codes if v.narrow else decode.load_for_pairs)(encoding, chunk, warp.lane) for chunk in chunks
+        ]
+        place = codes + encoding.metadata_start + 8 * warp.lane
+        loaded.append(Loaded(words, record, ptx.load("shared", place, 8) if v.narrow and v.sparse else []))
     return loaded
 
 
@@ -87,8 +90,8 @@ def stage_in_batches(v, decoder, shared, warp, sums, pre, stage, previous, in_us
     """
     loaded, sums = load_stage(v, shared, warp, stage), list(sums)
     for start in range(0, v.steps, v.batch):
-        place, blocks = v.encoding.metadata_start + 8 * warp.lane + start // 2 * 4, range(len(sums) * v.sparse)
-        metadata = [ptx.load("shared", _codes(v, shared, warp, stage, i) + place, 4)[0] for i in blocks]
+        chunks = [_codes(v, shared, warp, stage, i) for i in range(len(sums)) if v.sparse]
+        metadata = [decode.load_metadata(v.encoding, chunk, warp.lane, start // 2) for chunk in chunks]
         batch = [(step, i) for step in range(start, start + v.batch) for i in range(len(sums))]
         decoded = [_fragments(v, decoder, loaded[i], step, pre[i]) for step, i in batch]
         warpgroup.fence()
