@@ -95,8 +95,8 @@ def problem(cell: Cell) -> Problem:
     return problem_of(CASES[cell.case], cell.n, cell.k, cell.m)
 
 
-def gaussian(rows: int, columns: int, dtype: torch.dtype, device: str = "cuda") -> torch.Tensor:
-    generator = torch.Generator(device).manual_seed(rows + columns)
+def gaussian(rows: int, columns: int, dtype: torch.dtype, device: str = "cuda", seed: int = 0) -> torch.Tensor:
+    generator = torch.Generator(device).manual_seed(rows + columns + (seed << 32))
     return torch.randn(rows, columns, dtype=dtype, device=device, generator=generator)
 
 
@@ -118,7 +118,7 @@ def dense_weight(name: str, n: int, k: int) -> torch.Tensor:
 def activations(cell: Cell) -> torch.Tensor | qmm.Activations:
     """Quantized beforehand where the case has `act`: that time is left out, for the peers too."""
     case = CASES[cell.case]
-    a = gaussian(cell.m, cell.k, case.dtype)
+    a = gaussian(cell.m, cell.k, case.dtype, seed=1)  # or, where M is N, it would be the weight
     if case.act is None:
         return a
     group = case.group_size if case.sparse else activation_group(case.act, case.group_size or 0)

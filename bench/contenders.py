@@ -140,6 +140,11 @@ def _humming_serves(case: Case) -> bool:
     return pair and case.format in _HUMMING_WEIGHTS and _is_plain(case)
 
 
+def humming_takes(case: Case, k: int) -> bool:
+    """It has no short last group."""
+    return not k % _HUMMING_WEIGHTS[case.format].get("group_size", 1)
+
+
 def _load_humming(case: Case, q: qmm.Quantized) -> Any:
     from humming.layer import HummingLayer
 

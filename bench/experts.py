@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -151,22 +152,26 @@ def summary(rows: list[dict[str, Any]]) -> str:
     return f"{report.markdown(('Layer', 'Case', *_BANDS), means)}\n\n{report.markdown(header, cells)}"
 
 
+def _served(names: list[str], case: str, layer: Layer) -> list[str]:
+    available = [name for name in names if name == "grouped_mm" or CONTENDERS[name].available(CASES[case])]
+    return [name for name in available if name not in _PEERS or contenders.humming_takes(CASES[case], layer.k)]
+
+
 def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    served = {
-        case: [name for name in arguments.only if name == "grouped_mm" or CONTENDERS[name].available(CASES[case])]
-        for case in arguments.case
-    }
     shapes = {LAYERS[name]._replace(skew=0) for name in arguments.layer}
-    halves = (list(arguments.tokens[::2]), list(arguments.tokens[1::2]))
-    slow = [(name, case) for case, names in served.items() for name in names if name in ("triton", *_PEERS)]
-    if arguments.jobs > 1 and slow:
-        work = [(*pair, layer, tokens) for pair in slow for layer in shapes for tokens in halves]
+    work = [
+        (name, case, layer, list(arguments.tokens[start::2]))
+        for case, layer, start in itertools.product(arguments.case, shapes, range(2))
+        for name in _served(arguments.only, case, layer)
+        if name in ("triton", *_PEERS)
+    ]
+    if arguments.jobs > 1 and work:
         with ProcessPoolExecutor(min(arguments.jobs, len(work)), multiprocessing.get_context("spawn")) as pool:
             list(pool.map(_compile, *zip(*work, strict=True)))
     rows = []
     for name in arguments.layer:
-        for case, names in served.items():
-            for row in _time_layer(arguments, names, case, LAYERS[name]):
+        for case in arguments.case:
+            for row in _time_layer(arguments, _served(arguments.only, case, LAYERS[name]), case, LAYERS[name]):
                 rows.append({"layer": name, "case": case} | row)
                 yield rows[-1]
     arguments.out.with_suffix(".md").write_text(summary(rows) + "\n")
