@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 CASES ?= int4
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: demo test stress lint bench
 

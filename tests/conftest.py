@@ -14,7 +14,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from qmm import dispatch
 from qmm.backends import cute, reference
 from qmm.backends.base import Target
+from tests import interpreter
 from tests.support import HAS_GPU, HOPPER
+
+if not HAS_GPU:
+    interpreter.speed_up()
 
 settings.register_profile(
     "qmm",
