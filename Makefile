@@ -3,6 +3,8 @@ VENV ?= .venv
 CASES ?= int4
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Python then compiles only the modules that it imports, and only once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test stress lint bench
 
