@@ -5,6 +5,7 @@ import json
 import re
 import weakref
 
+import huggingface_hub.utils
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -288,6 +289,22 @@ def test_the_command_reports_each_layer_and_copies_the_tokenizer(source, tmp_pat
     assert "Quantized 6 layers" in printed.out and "it matches skip" in printed.out and "100%" in printed.err
     names = {file.name for file in out.iterdir() if "safetensors" not in file.name}
     assert names == {"config.json", "generation_config.json", "tokenizer.json"}
+
+
+def test_the_command_fetches_the_files_that_it_copies(source, tmp_path, monkeypatch):
+    wanted, snapshot = {"LICENSE.md", "NOTICE", "source.spm", "vocab.tiktoken"}, tmp_path / "snapshot"
+    for name in wanted:
+        (source / name).write_text(name)
+    snapshot.mkdir()
+
+    def snapshot_download(name, **patterns):
+        for file in huggingface_hub.utils.filter_repo_objects([file.name for file in source.iterdir()], **patterns):
+            (source / file).rename(snapshot / file)
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert main(["quantize", "someone/tiny", "--format", "int8", "-o", str(tmp_path / "out")]) == 0
+    assert wanted <= {file.name for file in (tmp_path / "out").iterdir()}
 
 
 def test_the_command_holds_one_source_tensor_at_a_time(source, tmp_path, monkeypatch):

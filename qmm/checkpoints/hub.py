@@ -2,18 +2,19 @@
 
 import glob
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from qmm.checkpoints.shards import INDEX_FILE, SINGLE_FILE, read_index
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]  # configs and the tokenizer
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")  # configs and the tokenizer
 
 
 def is_hub_name(text: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII) is not None and not text.endswith(".safetensors")
 
 
-def download(name: str) -> Path:
+def download(name: str, small_files: Sequence[str]) -> Path:
     """The model's folder in the Hub cache. Repositories often hold further copies of the weights, which are left."""
     import httpx
     import huggingface_hub
@@ -25,7 +26,7 @@ def download(name: str) -> Path:
             cause = " ".join(str(error).split())
             raise OSError(f"{name} is not a local path, and could not be fetched from the Hub ({cause})") from error
 
-    folder = fetch([*_SMALL_FILES, SINGLE_FILE], ["*/*"])
+    folder = fetch([*small_files, SINGLE_FILE], ["*/*"])
     if (folder / SINGLE_FILE).exists():
         return folder
     if (folder / INDEX_FILE).exists():

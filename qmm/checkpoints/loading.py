@@ -1,6 +1,7 @@
 """`load`: finding a checkpoint's files, and the reader for them."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ def load(path: str | os.PathLike[str], *, device: Device = "cpu") -> Checkpoint:
 
     A quantized layer is under `<layer>.weight`, whichever tool wrote it. Each lookup reads one entry onto `device`.
     """
-    target, path = _as_device(device), _locate(path)
+    target, path = as_device(device), locate(path)
     with in_one_line():
         return _open(path, target)
 
@@ -40,7 +41,7 @@ def _open(path: Path, target: torch.device) -> Checkpoint:
     return Checkpoint(path, method, layers, plain, target)
 
 
-def _as_device(device: Device) -> torch.device:
+def as_device(device: Device) -> torch.device:
     if not isinstance(device, Device):
         raise TypeError(f"device must be a torch.device, its name or its index, got {device!r}")
     try:
@@ -52,11 +53,12 @@ def _as_device(device: Device) -> torch.device:
     return target
 
 
-def _locate(path: str | os.PathLike[str]) -> Path:
+def locate(path: str | os.PathLike[str], small_files: Sequence[str] = hub.SMALL_FILES) -> Path:
+    """The local path. For a Hub name, the files that match `small_files` are fetched with the weights."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a string or a path, got {type(path).__name__}")
     if path == "":
         raise ValueError("path must name a folder, a safetensors file or a Hub model, got ''")
     if isinstance(path, str) and not os.path.lexists(path) and hub.is_hub_name(path):
-        return hub.download(path)
+        return hub.download(path, small_files)
     return Path(path).expanduser().absolute()

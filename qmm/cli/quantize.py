@@ -15,7 +15,9 @@ from tqdm import tqdm
 
 import qmm
 from qmm.checkpoints.checkpoint import Checkpoint
+from qmm.checkpoints.hub import SMALL_FILES
 from qmm.checkpoints.layers import blaming
+from qmm.checkpoints.loading import locate
 from qmm.checkpoints.saving import ShardWriter
 from qmm.checkpoints.settings import CONFIG_FILE
 from qmm.cli import options
@@ -24,7 +26,7 @@ from qmm.nn.convert import Report
 from qmm.nn.recipe import Recipe
 from qmm.tensors.quantized import Quantized
 
-_COPIED = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.spm", "LICENSE*", "NOTICE*")
+_COPIED = (*SMALL_FILES, "*.tiktoken", "*.spm", "LICENSE*", "NOTICE*")
 _NO_LAYER = "it is the weight of no torch.nn.Linear or fused experts in the model"
 
 
@@ -140,7 +142,7 @@ def run(arguments: argparse.Namespace) -> int:
     folder = arguments.output.expanduser()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"--output must be a new or empty folder, got {folder}, which is in use")
-    checkpoint = qmm.load(arguments.model)
+    checkpoint = qmm.load(locate(arguments.model, _COPIED))
     if checkpoint.method is not None:
         raise ValueError(f"MODEL must have float weights, got {checkpoint.path}, quantized by {checkpoint.method}")
     report, weights, renamed = _plan(checkpoint, recipe)

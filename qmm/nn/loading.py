@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from qmm.checkpoints.loading import _as_device, load
+from qmm.checkpoints.loading import as_device, load
 from qmm.errors import FLOAT_DTYPES, check_choice
 from qmm.formats import check_act
 from qmm.tensors.bundle import Device
@@ -23,4 +23,4 @@ def load_model(
     check_act(act)
     from qmm.transformers.building import build
 
-    return build(load(path), _as_device(device), dtype, act)
+    return build(load(path), as_device(device), dtype, act)
