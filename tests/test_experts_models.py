@@ -141,6 +141,26 @@ def test_experts_that_another_tool_stored_one_by_one(model_type, write, config, 
     assert load_model(source).get_submodule(EXPERTS).down.to_quantized().act == q.act
 
 
+@pytest.mark.parametrize("ignore", [[], [r"re:.*experts\.1\.w1"]])
+def test_a_stack_is_sparse_only_if_all_its_experts_are(ignore, tmp_path):
+    floats, tensors = load_file(saved(mixture("mixtral"), tmp_path) / "model.safetensors"), {}
+    for key in [key for key in floats if "experts" in key]:
+        q = qmm.quantize(floats[key], "fp8", method="absmax", sparse=True)
+        floats[key] = qmm.dequantize(q)
+        tensors |= {key: q.codes.view(torch.float8_e4m3fn), f"{key}_scale": q.scales}
+    rewrite(tmp_path, floats, None)
+    twin = Auto.from_pretrained(tmp_path)
+    config = {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"all": {"weights": {"type": "float", "strategy": "channel"}}},
+        "sparsity_config": {"sparsity_structure": "2:4", "ignore": ignore},
+    }
+    rewrite(tmp_path, floats | tensors, config)
+    model = load_model(tmp_path)
+    assert_close(model, twin)
+    assert [part.to_quantized().sparse for part in model.get_submodule(EXPERTS).children()] == [not ignore, True]
+
+
 def test_experts_that_the_tools_themselves_wrote(tmp_path):
     folder = shared("conformance/checkpoints/gptoss_mxfp4_experts")
     fields, expected = json.loads((folder / "config.json").read_text()), load_file(folder / "expected.safetensors")

@@ -9,6 +9,7 @@ from transformers.core_model_loading import Concatenate, MergeModulelist
 
 from qmm.checkpoints.checkpoint import Checkpoint
 from qmm.checkpoints.layers import blaming
+from qmm.formats import FORMATS
 from qmm.fuse import concat, stack
 from qmm.tensors.quantized import Quantized
 from qmm.transformers import experts, names
@@ -41,6 +42,8 @@ class StoredStack:
             q: Quantized = weights[self.whole]
         else:
             rows = [[weights[key] for _, key in sorted(keys.items())] for _, keys in sorted(self.pieces.items())]
+            if not all(q.sparse for parts in rows for q in parts):  # a tool may leave some experts unpruned
+                rows = [[_as_dense(q) for q in parts] for parts in rows]
             with blaming(f"{checkpoint.path}: {self.keys[0]} and the other experts cannot be joined"):
                 q = stack([concat(parts) if len(parts) > 1 else parts[0] for parts in rows])
         if q.shape != self.shape:
@@ -49,6 +52,11 @@ class StoredStack:
                 f"got {list(q.shape)}"
             )
         return q
+
+
+def _as_dense(q: Quantized) -> Quantized:
+    """The same values. No dense weight has the doubled groups of sparse NVFP4 or MX, so those stay as they are."""
+    return q._replace(sparse=False) if FORMATS[q.format].scale == "float" else q
 
 
 def find_stacks(model: Any, checkpoint: Checkpoint) -> dict[str, dict[str, StoredStack]]:
