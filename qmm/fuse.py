@@ -8,8 +8,8 @@ import torch
 
 from qmm.errors import check_type
 from qmm.formats import BLOCK, FORMATS, GroupSize, group_extent, scale_shape
-from qmm.regroup import GROUP_FIELDS, regroup
-from qmm.tensors.quantized import Quantized
+from qmm.regroup import regroup
+from qmm.tensors.quantized import GROUP_FIELDS, Quantized
 
 _UNIT_SCALES = {"float": 1, "e4m3": 0x38, "e8m0": 127}
 

@@ -5,12 +5,6 @@ import torch
 from qmm.formats import GroupSize, group_extent
 from qmm.tensors.quantized import Quantized
 
-GROUP_FIELDS = ("scales", "zeros", "offsets")
-
-
-def group_fields(q: Quantized) -> dict[str, torch.Tensor]:
-    return {name: values for name, values in q._tensors().items() if name in GROUP_FIELDS}
-
 
 def regroup(q: Quantized, group_size: GroupSize, rows: range, columns: range) -> dict[str, torch.Tensor]:
     """The group fields of a window of `q`, in groups that must each lie within one of `q`'s."""
@@ -18,4 +12,4 @@ def regroup(q: Quantized, group_size: GroupSize, rows: range, columns: range) ->
     height, width = group_extent(group_size, len(rows), len(columns))
     row = torch.arange(rows.start, rows.stop, height, device=q.device) // old_height
     column = torch.arange(columns.start, columns.stop, width, device=q.device) // old_width
-    return {name: values.index_select(-2, row).index_select(-1, column) for name, values in group_fields(q).items()}
+    return {name: values.index_select(-2, row).index_select(-1, column) for name, values in q._group_tensors().items()}

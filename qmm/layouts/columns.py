@@ -15,7 +15,6 @@ from qmm.tensors.packed import Spec
 from qmm.tensors.quantized import Quantized
 
 _RUN = 16
-_GROUP_FIELDS = ("scales", "zeros", "offsets")
 
 
 def describe_index(q: Quantized) -> str | None:
@@ -59,8 +58,8 @@ def gather_columns(x: torch.Tensor, columns: torch.Tensor, zero: int = 0) -> tor
     return select_columns(x, columns)
 
 
-def _group_fields(q: Quantized, groups: torch.Tensor) -> dict[str, torch.Tensor]:
-    return {name: select_columns(values, groups) for name, values in q._tensors().items() if name in _GROUP_FIELDS}
+def _select_groups(q: Quantized, groups: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {name: select_columns(values, groups) for name, values in q._group_tensors().items()}
 
 
 def sort_columns(q: Quantized, spec: Spec) -> tuple[Quantized, torch.Tensor]:
@@ -74,7 +73,7 @@ def sort_columns(q: Quantized, spec: Spec) -> tuple[Quantized, torch.Tensor]:
         place = select_columns(gaps, group) + torch.arange(spec.k, device=q.device)
         columns = columns.new_full((*experts, inner.k), spec.k).scatter_(-1, place, columns)
         runs = torch.arange(inner.k // _RUN, device=q.device).repeat(*experts, 1)
-        fields = _group_fields(q, torch.searchsorted(firsts, runs, right=True) - 1)
+        fields = _select_groups(q, torch.searchsorted(firsts, runs, right=True) - 1)
     codes = gather_columns(q.codes, columns, spec.kind.element.zero_code)
     if "zeros" in fields:
         codes = torch.where(columns[..., None, :] == spec.k, fields["zeros"].repeat_interleave(_RUN, -1), codes)
@@ -83,6 +82,6 @@ def sort_columns(q: Quantized, spec: Spec) -> tuple[Quantized, torch.Tensor]:
 
 
 def unsort_columns(q: Quantized, spec: Spec, columns: torch.Tensor, group_index: torch.Tensor) -> Quantized:
-    fields = _group_fields(q, _runs(group_index, spec)[1]) if spec.group_index == "uneven" else {}
+    fields = _select_groups(q, _runs(group_index, spec)[1]) if spec.group_index == "uneven" else {}
     fields |= {"codes": select_columns(q.codes, columns.argsort()[..., : spec.k]), "group_index": group_index.clone()}
     return q._replace(group_size=spec.group_size, _shape=spec.shape, **fields)

@@ -56,15 +56,10 @@ def check_pair(b_packed: Packed, scales: Scales) -> None:
     check_type("b_packed", b_packed, Packed, "the first result of qmm.pack")
     check_type("scales", scales, Scales, "the second result of qmm.pack")
     if b_packed._key != scales._key:
-        difference = _difference(b_packed._spec, scales._spec)
+        difference = b_packed._spec.difference(scales._spec)
         raise ValueError(f"b_packed and scales must come from one call of qmm.pack, got {difference}")
     if b_packed.device != scales.device:
         raise ValueError(f"b_packed and scales must be on one device, got {b_packed.device} and {scales.device}")
-
-
-def _difference(first: Spec, second: Spec) -> str:
-    one, other = dataclasses.asdict(first), dataclasses.asdict(second)
-    return ", ".join(f"{name} {one[name]!r} and {other[name]!r}" for name in one if one[name] != other[name])
 
 
 def pack(q: Quantized, *, act: str | None = None, out: tuple[Packed, Scales] | None = None) -> tuple[Packed, Scales]:
@@ -81,7 +76,7 @@ def pack(q: Quantized, *, act: str | None = None, out: tuple[Packed, Scales] | N
     q = with_act(q, act)
     spec = describe(q)
     if out is not None and out[0]._spec != spec:
-        raise ValueError(f"q and out must be of the same kind and shape, got {_difference(spec, out[0]._spec)}")
+        raise ValueError(f"q and out must be of the same kind and shape, got {spec.difference(out[0]._spec)}")
 
     extras = {"_act_scale": q.act_scale, "_group_index": q.group_index}
     extras = {
@@ -109,7 +104,7 @@ def _pack_sorted(q: Quantized, spec: Spec) -> tuple[torch.Tensor, ...]:
     leading = (*spec.shape[:-2], blocks)
     words = q.codes.new_empty((*leading, tiles * encoding.chunks, 4, encoding.chunk_bytes // 4), dtype=torch.int32)
     groups = q.codes.new_empty((*leading, record_tiles(spec), 4, encoding.record_bytes))
-    given = {"scales": stack.scales, "offsets": stack.offsets, "zeros": stack.zeros}
+    given = stack._group_tensors()
     if stack.scales is None and stack.offsets is not None:
         given["scales"] = torch.ones_like(stack.offsets)
     measured = []
@@ -121,7 +116,7 @@ def _pack_sorted(q: Quantized, spec: Spec) -> tuple[torch.Tensor, ...]:
         sections = {
             name: _matrix(spread(values[experts].movedim(0, -1), spec, rows).movedim(-1, 0), spare_rows)
             for name, values in given.items()
-            if values is not None and name in encoding.sections
+            if name in encoding.sections
         }
         codes = _matrix(stack.codes[experts, rows], spare_rows, -spec.k % TILE_K, element.zero_code)
         if "zeros" in sections:  # padding must decode to a finite value, whatever the last scale is

@@ -7,7 +7,7 @@ import torch
 
 from qmm.checkpoints import native
 from qmm.errors import FLOAT_DTYPES
-from qmm.layouts.packing import _difference, describe, pack, unpack
+from qmm.layouts.packing import describe, pack, unpack
 from qmm.nn.sealed import SealedWeight
 from qmm.tensors.packed import Packed, Scales, Spec
 from qmm.tensors.quantized import Quantized
@@ -135,7 +135,7 @@ class Holder(torch.nn.Module):
             q = q._replace(act=held.act)
         if describe(q) != held:
             raise ValueError(
-                f"{key} and the layer must be of one kind, got {_difference(describe(q), held)}; "
+                f"{key} and the layer must be of one kind, got {describe(q).difference(held)}; "
                 "pass assign=True to replace the layer's"
             )
         with torch.inference_mode(self.get_buffer("_words").is_inference()):  # the views must be of the buffers' sort

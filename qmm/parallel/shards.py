@@ -6,7 +6,7 @@ import torch
 
 from qmm.errors import check_choice, check_type, one_of
 from qmm.formats import BLOCK, FORMATS, GroupSize, ceil_div, group_extent
-from qmm.regroup import group_fields, regroup
+from qmm.regroup import regroup
 from qmm.tensors.quantized import Quantized
 
 _SMALLEST_GROUP = 16
@@ -57,7 +57,7 @@ def _renumber_groups(q: Quantized, index: torch.Tensor, count: int) -> dict[str,
     old, order = index.long().sort()
     new = (old.diff(prepend=old[..., :1]) != 0).cumsum(-1)
     kept = old.new_zeros((*index.shape[:-1], count)).scatter_(-1, new, old).unsqueeze(-2)
-    fields = {name: values.take_along_dim(kept, -1) for name, values in group_fields(q).items()}
+    fields = {name: values.take_along_dim(kept, -1) for name, values in q._group_tensors().items()}
     return fields | {"group_index": torch.empty_like(new).scatter_(-1, order, new)}
 
 

@@ -72,6 +72,11 @@ class Spec:
         format, n, k, group_size, *rest = json.loads(key)
         return Spec(format, n, k, tuple(group_size) if isinstance(group_size, list) else group_size, *rest)
 
+    def difference(self, other: "Spec") -> str:
+        """The fields that differ, with both values, for a message."""
+        ours, theirs = dataclasses.asdict(self), dataclasses.asdict(other)
+        return ", ".join(f"{name} {ours[name]!r} and {theirs[name]!r}" for name in ours if ours[name] != theirs[name])
+
 
 class _Half(Bundle):
     """One of the two results of `pack`."""

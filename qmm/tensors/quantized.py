@@ -19,6 +19,8 @@ from qmm.tensors.checks import (
 )
 from qmm.tensors.sparsity import as_sparse_codes
 
+GROUP_FIELDS = ("scales", "zeros", "offsets")  # those with a value for each group
+
 
 class Quantized(Bundle):
     """`w[n,k] = ((element(codes[n,k]) - zeros[n,g]) * scales[n,g] + offsets[n,g]) * global_scale[n]`.
@@ -110,6 +112,9 @@ class Quantized(Bundle):
         if "global_scale" in fields:
             fields["global_scale"] = fields["global_scale"].squeeze(0)
         return self._replace(_shape=self._shape[1:], **fields)
+
+    def _group_tensors(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in self._tensors().items() if name in GROUP_FIELDS}
 
     def _experts(self, experts: slice) -> Self:
         """Some of a stack, as views. A single weight counts as a stack of one."""
