@@ -1,11 +1,12 @@
 """The library's one exception, and the argument checks that every layer shares."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
+_NAMES_SHOWN = 3
 
 
 class UnsupportedError(ValueError):
@@ -15,6 +16,10 @@ class UnsupportedError(ValueError):
 def one_of(choices: Iterable[object]) -> str:
     *rest, last = (repr(choice) for choice in choices)
     return f"{', '.join(rest)} or {last}" if rest else last
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

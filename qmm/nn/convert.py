@@ -7,13 +7,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from qmm.errors import check_type
+from qmm.errors import check_type, some_of
 from qmm.formats import GroupSize
 from qmm.nn.linear import Linear
 from qmm.nn.recipe import Recipe
 from qmm.nn.selection import select
-
-_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -29,10 +27,6 @@ class Report:
             by_reason[reason].append(name)
         lines = [f"Skipped {some_of(names)}: {reason}." for reason, names in by_reason.items()]
         return "\n".join([f"Quantized {len(self.quantized)} layer{'s' * (len(self.quantized) != 1)}.", *lines])
-
-
-def some_of(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
 
 
 def quantize_model(

@@ -1,14 +1,12 @@
 """Which layers of a model can be quantized, and why the others cannot."""
 
-import dis
 import fnmatch
-import functools
-import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
+from qmm.nn.bytecode import weights_read_by
 from qmm.nn.experts import Experts
 from qmm.nn.holder import Holder
 from qmm.nn.linear import Linear
@@ -16,7 +14,6 @@ from qmm.nn.linear import Linear
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")  # the parameters of transformers' fused experts
 _ROUTERS = ("gate", "router")  # beside a module called "experts"
 _ROUTES = "it routes tokens to experts"
-_HARMLESS = ("dtype", "device", "shape")  # what a packed weight still answers
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -47,7 +44,7 @@ def select(
     readers = {
         modules.get(f"{name}.{path}".lstrip(".")): type(parent).__name__
         for name, parent in modules.items()
-        for path in _weights_read_by(type(parent))  # type: ignore[arg-type]
+        for path in weights_read_by(type(parent))  # type: ignore[arg-type]
     }
 
     routers = {
@@ -101,34 +98,3 @@ def select(
 def _matches(name: str, pattern: str) -> bool:
     """Whole dotted parts must match, so that "layers.1" covers its children but not "layers.10"."""
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
-
-
-@functools.cache
-def _weights_read_by(kind: type) -> frozenset[str]:
-    """Each `a.b` for which `forward`, or a method that it calls, uses the values of `self.a.b.weight`."""
-    paths, methods = set(), ["forward"]
-    for method in methods:
-        functions = [vars(base)[method] for base in kind.__mro__ if inspect.isfunction(vars(base).get(method))]
-        for chain in (chain for function in functions for chain in _attribute_chains(inspect.unwrap(function))):
-            if chain[0] not in methods:
-                methods.append(chain[0])
-            if "weight" in chain[1:]:
-                end = chain.index("weight", 1)
-                if not any(name in _HARMLESS for name in chain[end + 1 : end + 2]):
-                    paths.add(".".join(chain[:end]))
-    return frozenset(paths)
-
-
-def _attribute_chains(function: object) -> Iterator[list[str]]:
-    """`self.a.b` gives ["a", "b"]. Bytecode is read because a notebook or a frozen program has no source."""
-    chain: list[str] | None = None
-    for step in dis.get_instructions(function):  # type: ignore[arg-type]
-        if step.opname == "EXTENDED_ARG":
-            continue
-        if chain is not None and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            chain.append(step.argval)
-            continue
-        if chain:
-            yield chain
-        loaded = step.argval[-1] if isinstance(step.argval, tuple) and step.argval else step.argval  # fused loads
-        chain = [] if ("LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF") and loaded == "self" else None

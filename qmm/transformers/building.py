@@ -13,9 +13,8 @@ import transformers
 from qmm.checkpoints.checkpoint import Checkpoint
 from qmm.checkpoints.documents import brief, read_json
 from qmm.checkpoints.settings import CONFIG_FILE
-from qmm.errors import FLOAT_DTYPES, UnsupportedError
+from qmm.errors import FLOAT_DTYPES, UnsupportedError, some_of
 from qmm.layouts.packing import with_act
-from qmm.nn.convert import some_of
 from qmm.nn.linear import Linear, is_plain_linear
 from qmm.tensors.quantized import Quantized
 from qmm.transformers import experts

@@ -11,8 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from qmm.checkpoints.checkpoint import Checkpoint
-from qmm.errors import UnsupportedError
-from qmm.nn.convert import some_of
+from qmm.errors import UnsupportedError, some_of
 from qmm.nn.recipe import Recipe
 from qmm.nn.selection import EXPERT_WEIGHTS, select
 from qmm.transformers import experts
