@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--weights", type=Path, metavar="FILE.safetensors", help="use each of this file's float matrices"
     )
     options.add_weight_arguments(parser, "int4")
+    options.add_dtype_argument(parser)
     parser.add_argument("--m", type=options.positive, default=1, help="tokens (default: 1)")
 
 
@@ -39,11 +40,8 @@ def _layers(path: Path | None) -> Iterator[tuple[str, torch.Tensor]]:
     try:
         with safe_open(path, "pt") as file:
             for name in sorted(file.keys()):
-                if (
-                    len(file.get_slice(name).get_shape()) == 2
-                    and (w := file.get_tensor(name)).dtype in FLOAT_DTYPES
-                    and w.numel()
-                ):
+                shape = file.get_slice(name).get_shape()
+                if len(shape) == 2 and all(shape) and (w := file.get_tensor(name)).dtype in FLOAT_DTYPES:
                     yield name, w
     except SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file ({error})") from error

@@ -33,9 +33,8 @@ def distinct(problems: Iterable[Problem]) -> list[Kernel]:
         plan = backends.choose(problem, backends.requested(None), Config())
         if plan.config is None:
             raise ValueError(f"there is no kernel, since the plan is {plan}".replace("\n", "; "))
-        tile = dataclasses.replace(
-            plan.config, split_k=min(2, plan.config.split_k or 1)
-        )  # the rest is a run-time value
+        # How many ways a sum is split is a run-time value.
+        tile = dataclasses.replace(plan.config, split_k=min(2, plan.config.split_k or 1))
         weight = problem.spec if plan.backend == "triton" or problem.act else problem.encoding
         found.setdefault((plan.backend, tile, weight, problem.grouped, problem.dtype), (problem, plan))
     return list(found.values())

@@ -1,6 +1,7 @@
 """Arguments and output that the commands share."""
 
 import argparse
+import os
 from collections.abc import Sequence
 
 import torch
@@ -15,7 +16,7 @@ DTYPES = {
     "fp32": torch.float32,
     "float32": torch.float32,
 }
-HALF_NAMES = [name for name, dtype in DTYPES.items() if dtype != torch.float32]
+_HALF_NAMES = [name for name, dtype in DTYPES.items() if dtype != torch.float32]
 
 
 def positive(text: str) -> int:
@@ -36,6 +37,7 @@ def group_size(text: str) -> GroupSize:
 
 
 def add_weight_arguments(parser: argparse.ArgumentParser, default_format: str | None) -> None:
+    """Without a default, --format is required."""
     parser.add_argument(
         "--format", choices=FORMATS, default=default_format, required=default_format is None, help="of the weight"
     )
@@ -44,7 +46,10 @@ def add_weight_arguments(parser: argparse.ArgumentParser, default_format: str | 
     )
     parser.add_argument("--zeros", action="store_true", help="the weight has zero points")
     parser.add_argument("--act", choices=("none", *ACTIVATION_FORMATS), help="quantize activations to this format")
-    parser.add_argument("--dtype", choices=HALF_NAMES, default="bf16", help="of the activations (default: bf16)")
+
+
+def add_dtype_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", choices=_HALF_NAMES, default="bf16", help="of the activations (default: bf16)")
 
 
 def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +57,7 @@ def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--experts", type=positive, metavar="E", help="the kernels for stacks of E experts; --m then counts routed rows"
     )
+    parser.add_argument("--jobs", type=positive, default=os.cpu_count(), help="compilers at once (default: one a core)")
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import os
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from qmm.tensors.packed import Spec, dtype_name
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", required=True, help="such as sm_90a, sm_80 or gfx942")
     options.add_weight_arguments(parser, None)
+    options.add_dtype_argument(parser)
     options.add_kernel_arguments(parser)
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     parser.add_argument("--shape", type=options.shape, required=True, metavar="NxK", help="of each weight", **many)
@@ -24,9 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out-dtype", choices=options.DTYPES, help="of the result (default: --dtype)")
     parser.add_argument(
         "--sms", type=options.positive, help="the card's SM count (default: this machine's or the usual card's)"
-    )
-    parser.add_argument(
-        "--jobs", type=options.positive, default=os.cpu_count(), help="compilers at once (default: one a core)"
     )
 
 

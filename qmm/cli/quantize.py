@@ -21,7 +21,6 @@ from qmm.checkpoints.loading import locate
 from qmm.checkpoints.saving import ShardWriter
 from qmm.checkpoints.settings import CONFIG_FILE
 from qmm.cli import options
-from qmm.formats import ACTIVATION_FORMATS, FORMATS
 from qmm.nn.convert import Report
 from qmm.nn.recipe import Recipe
 from qmm.tensors.quantized import Quantized
@@ -33,16 +32,9 @@ _NO_LAYER = "it is the weight of no torch.nn.Linear or fused experts in the mode
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a Hub name")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--format", choices=FORMATS, required=True, help="of the weights")
-    parser.add_argument(
-        "--group-size",
-        type=options.group_size,
-        help="a multiple of 16, channel, tensor or 128x128 (default: the format's)",
-    )
-    parser.add_argument("--zeros", action="store_true", help="give the weights zero points")
+    options.add_weight_arguments(parser, None)
     parser.add_argument("--method", choices=("search", "absmax", "rceil"), default="search", help="default: search")
     parser.add_argument("--sparse", action="store_true", help="prune to 2:4 by magnitude, which costs much accuracy")
-    parser.add_argument("--act", choices=("none", *ACTIVATION_FORMATS), help="quantize activations to this format")
     parser.add_argument("--skip", nargs="+", action="extend", default=[], metavar="PATTERN", help="modules to leave")
     parser.add_argument("--quantize-head", action="store_true", help="the output head too, unless it is tied")
 

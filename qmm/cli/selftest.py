@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import os
 import platform
 
 import torch
@@ -36,12 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--m", nargs="+", type=options.positive, default=_TOKENS, help="the same, for token counts")
     options.add_kernel_arguments(parser)
-    parser.add_argument(
-        "--dtype", choices=options.HALF_NAMES, default="bf16", help="of the activations (default: bf16)"
-    )
-    parser.add_argument(
-        "--jobs", type=options.positive, default=os.cpu_count(), help="compilers at once (default: one a core)"
-    )
+    options.add_dtype_argument(parser)
 
 
 def _name(problem: Problem) -> str:
