@@ -71,7 +71,7 @@ def product_programs(
         None if bias_dtype is None else Pointer(bias_dtype, aligned=False),
         Pointer(problem.out_dtype, aligned_out),
     )
-    sizes = ("i64", "i64", "i32", "i32", "i32", "i32", "i32")
+    sizes = ("i64", "i64", "i32", "i32", "i32", "i32", "i32")  # two strides, M, N, K, record tiles, E
     if not split:
         return [Program("product.product", inputs + outputs + sizes, whole, tiling.warps, tiling.stages, target)]
     part, parts = dataclasses.replace(whole, bias=False, aligned_out=True), Pointer(torch.float32)
@@ -98,10 +98,8 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
     # The rows of no expert start a tile too.
     token_tiles, experts = problem.most_token_tiles(tiling.tile_m) + problem.grouped, problem.spec.experts or 1
     grid = (token_tiles * ceil_div(n, tiling.tile_n), tiling.split_k, 1)
-    for_call, tiles = (
-        functools.cache(functools.partial(product_programs, problem, tiling)),
-        record_tiles(problem.weight),
-    )
+    programs = functools.cache(functools.partial(product_programs, problem, tiling))
+    tiles = record_tiles(problem.weight)
 
     def launch(
         a: Input,
@@ -114,12 +112,10 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
         ends: torch.Tensor | None,
     ) -> None:
         aligned = n % 8 == 0 and out_stride % 8 == 0 and out.data_ptr() % 16 == 0
-        product, *summation = for_call(None if bias is None else bias.dtype, aligned)
+        product, *summation = programs(None if bias is None else bias.dtype, aligned)
         tokens = (a, None, None) if isinstance(a, torch.Tensor) else (a._codes, a._token_scales, a._group_scales)
-        inputs, stride = (
-            (*tokens, b_packed._words, scales._groups, scales._rows, scales._foldable, ends),
-            a_stride * tokens[0].itemsize // 16,
-        )
+        inputs = (*tokens, b_packed._words, scales._groups, scales._rows, scales._foldable, ends)
+        stride = a_stride * tokens[0].itemsize // 16
         if not summation:
             product(grid, *inputs, bias, out, stride, out_stride, m, n, k, tiles, experts)
             return

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Literal
 
 from qmm.backends.base import Config, Problem
 from qmm.backends.candidates import (
@@ -15,13 +14,13 @@ from qmm.backends.candidates import (
     require_shared_memory,
     working,
 )
+from qmm.backends.triton.kernels.variants import Mma
 from qmm.elements import E2M1, E4M3, E5M2, INT4
 from qmm.errors import UnsupportedError
 from qmm.formats import FORMATS, ceil_div, round_up
 from qmm.layouts.groups import TILE_K, is_block_scaled_pair
 from qmm.tensors.packed import dtype_name
 
-Mma = Literal["bfloat16", "float16", "int8", "fp8", "scaled"]
 _TILE_MS, _TILE_NS = (16, 32, 64, 128, 256), (64, 128, 256)
 _DECODE_TOKENS = 64  # decoding a tile of weights is taken to cost as much as multiplying it by this many tokens
 

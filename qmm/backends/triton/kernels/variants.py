@@ -5,6 +5,8 @@ from typing import Literal
 
 from qmm.elements import E2M1, E4M3, Element
 
+Mma = Literal["bfloat16", "float16", "int8", "fp8", "scaled"]
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -56,7 +58,7 @@ class Product:
     machine: Machine
     weight: Weight
     tokens: Operand | None  # None for 16-bit activations
-    mma: Literal["bfloat16", "float16", "int8", "fp8", "scaled"]
+    mma: Mma
     tile_m: int
     tile_n: int
     tile_k: int
