@@ -162,7 +162,7 @@ def _check(description: Description) -> tuple[GroupSize, dict[str, tuple[torch.d
     shape, dtypes = description["shape"], description["tensors"]
     if not isinstance(dtypes, dict) or "codes" not in dtypes:
         raise ValueError(f"the description's tensors must include codes, got {brief(dtypes)}")
-    # Later releases may add either, and only a weight that uses the addition is then lost on this one.
+    # Later releases may add either without a new version, so that files which do not use it stay readable here.
     if unknown := [*(description.keys() - _KEYS), *(dtypes.keys() - _FIELD_DTYPES)]:
         raise UnsupportedError(
             f"the description has {brief(min(unknown))}, which this release does not know: upgrade qmm"
