@@ -19,7 +19,7 @@ from bench import cases
 from bench.cases import Case
 from qmm import backends
 from qmm.backends.base import Target
-from qmm.formats import FORMATS
+from qmm.formats import BLOCK, FORMATS
 
 Input = torch.Tensor | qmm.Activations
 Call = Callable[..., torch.Tensor]  # (activations, weight=one copy)
@@ -137,7 +137,7 @@ def _is_plain(case: Case) -> bool:
 
 def _humming_serves(case: Case) -> bool:
     pair = case.act is None or (case.format, case.act) == ("int4", "fp8")
-    return pair and case.format in _HUMMING_WEIGHTS and _is_plain(case)
+    return case.group_size == BLOCK or (pair and case.format in _HUMMING_WEIGHTS and _is_plain(case))
 
 
 def humming_takes(case: Case, k: int) -> bool:
@@ -150,19 +150,24 @@ def _load_humming(case: Case, q: qmm.Quantized) -> Any:
 
     assert q.scales is not None
     kind, (*experts, n, k) = FORMATS[q.format], q.shape
+    groups = {"group_size": BLOCK[1]} if case.group_size == BLOCK else {}  # of the activations too
     layer = HummingLayer(
         shape_n=n,
         shape_k=k,
-        weight_config=dict(_HUMMING_WEIGHTS[q.format]),
-        input_config={"dtype": "float8e4m3"} if case.act else None,
+        weight_config=_HUMMING_WEIGHTS[q.format] | groups | ({"group_size_n": BLOCK[0]} if groups else {}),
+        input_config={"dtype": "float8e4m3"} | groups if case.act else None,
         torch_dtype=case.dtype,
         pad_n_to_multiple=256,
         pad_k_to_multiple=128,
         num_experts=experts[0] if experts else None,
     ).cuda()
     codes = q.codes[..., ::2] | q.codes[..., 1::2] << 4 if kind.element.bits == 4 else q.codes
-    byte_types = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.float8_e8m0fnu}
-    scales = q.scales.to(case.dtype) if kind.scale == "float" else q.scales.view(byte_types[kind.scale])
+    types = {
+        "e4m3": torch.float8_e4m3fn,
+        "e8m0": torch.float8_e8m0fnu,
+        "float": torch.float32 if groups else case.dtype,
+    }
+    scales = q.scales.to(types["float"]) if kind.scale == "float" else q.scales.view(types[kind.scale])
     tensors = {"weight": codes.view(torch.int32), "weight_scale": scales}
     layer.load_from_tensors(
         tensors if q.global_scale is None else tensors | {"weight_scale_2": q.global_scale.flatten()}
@@ -186,9 +191,14 @@ def _bind_humming(case: Case, m: int, layer: Any, dependent_launch: bool) -> Cal
     return lambda a, weight: weight(a[0], input_scale=a[1], tuning_config=tuning)
 
 
+def _take_humming(case: Case, a: qmm.Activations) -> tuple[torch.Tensor, torch.Tensor]:
+    values, scales = _as_torch(case, a)
+    return values, scales.contiguous()
+
+
 def _humming(dependent_launch: bool) -> Contender:
     bind = functools.partial(_bind_humming, dependent_launch=dependent_launch)
-    return Contender(_humming_serves, _load_humming, bind, _as_torch, needs="humming")
+    return Contender(_humming_serves, _load_humming, bind, _take_humming, needs="humming")
 
 
 def _load_gemlite(case: Case, q: qmm.Quantized) -> Any:
