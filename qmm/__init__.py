@@ -1,12 +1,11 @@
 """Quantized matrix multiplication: `quantize` a weight, `pack` it once, then `matmul`."""
 
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from qmm import layouts, nn, parallel, reference
 from qmm.api import explain, grouped_matmul, matmul, quantize_activations, supported_configs
 from qmm.backends.base import Config, Plan
-from qmm.checkpoints.loading import load
-from qmm.checkpoints.saving import save
 from qmm.errors import UnsupportedError
 from qmm.fuse import concat
 from qmm.layouts.packing import pack, unpack
@@ -14,6 +13,13 @@ from qmm.reference import dequantize, quantize
 from qmm.tensors.activations import Activations
 from qmm.tensors.packed import Packed, Scales
 from qmm.tensors.quantized import Quantized
+
+if TYPE_CHECKING:
+    from qmm.checkpoints.loading import load
+    from qmm.checkpoints.saving import save
+
+# Imported at first use, to keep `import qmm` short. `QmmConfig` needs transformers, which is an extra.
+_DEFERRED = {"load": "qmm.checkpoints.loading", "save": "qmm.checkpoints.saving", "QmmConfig": "qmm.transformers"}
 
 __version__ = "0.1.0"
 
@@ -45,9 +51,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`QmmConfig` needs transformers, which is an extra and takes seconds to import."""
-    if name != "QmmConfig":
+    if name not in _DEFERRED:
         raise AttributeError(f"module 'qmm' has no attribute {name!r}")
-    from qmm.transformers import QmmConfig
+    return getattr(importlib.import_module(_DEFERRED[name]), name)
 
-    return QmmConfig
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,8 +1,10 @@
 """One product on real tensors: check the arguments, find the launcher, and bring the operands into its form."""
 
+import functools
 import itertools
 import math
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -141,8 +143,9 @@ class _Prepared(NamedTuple):
     problem: Problem
     backend: str
     launch: Launcher
+    new_result: Callable[[], torch.Tensor]
     m: int
-    shape: tuple[int, ...]  # of the result
+    n: int
     gpu: int | None
     experts: int | None
 
@@ -151,6 +154,14 @@ _prepared: dict[tuple[object, ...], _Prepared] = {}
 _MOST_PREPARED = 8192
 # `os.environ.get` takes a microsecond to find that a variable is not set.
 _environment, _BACKEND_VARIABLE = os.environ._data, os.environ.encodekey("QMM_BACKEND")  # type: ignore[attr-defined]
+
+
+def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    if device.type != "cuda":
+        return functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    # What torch.compile's code calls. It takes the current device, and half the host time of `torch.empty`.
+    strides = tuple(math.prod(max(size, 1) for size in shape[i + 1 :]) for i in range(len(shape)))
+    return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined]
 
 
 def _prepare(
@@ -171,8 +182,8 @@ def _prepare(
     problem = describe(a, spec, act, out_dtype, Target.of(device))
     plan, final = backends.choose_and_try(problem, backends.requested(backend), parse_config(config), device)
     launch, gpu = backends.get(plan.backend).launcher(problem, plan), device.index if device.type == "cuda" else None
-    m, shape = math.prod(a.shape[:-1]), (*a.shape[:-1], spec.n)
-    return _Prepared(problem, plan.backend, launch, m, shape, gpu, spec.experts), final
+    m, new_result = math.prod(a.shape[:-1]), _allocator((*a.shape[:-1], spec.n), out_dtype, device)
+    return _Prepared(problem, plan.backend, launch, new_result, m, spec.n, gpu, spec.experts), final
 
 
 def _by_row(values: torch.Tensor, ends: torch.Tensor, m: int) -> torch.Tensor:
@@ -225,15 +236,15 @@ def run(
         prepared, final = _prepare(a, b_packed, scales, ends, bias, act, out_dtype, backend, config)
         if final:
             _prepared[signature] = prepared
-    _, _, launch, m, shape, gpu, experts = prepared
+    _, _, launch, new_result, m, n, gpu, experts = prepared
     if gpu is not None and gpu != torch._C._cuda_getDevice():
         with torch.cuda.device(gpu):
             return run(a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config)
 
     if out is not None:
-        check_out(out, a, shape[-1])
-    rows = None if out is None or m == 0 else _writable_rows(out, m, shape[-1], a, bias)
-    y, stride = (words.new_empty(shape, dtype=out_dtype), shape[-1]) if rows is None else (rows, rows.stride(0))
+        check_out(out, a, n)
+    rows = None if out is None or m == 0 else _writable_rows(out, m, n, a, bias)
+    y, stride = (new_result(), n) if rows is None else (rows, rows.stride(0))
     if m > 0:
         if ends is not None:
             ends = ends.contiguous()

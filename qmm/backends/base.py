@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -109,8 +108,9 @@ def _expected_tiles(m: int, experts: int, tile_m: int) -> int:
     spread = math.sqrt(mean * (1 - 1 / experts))
     if spread > tile_m:
         return round(m / tile_m + experts * (tile_m - 1) / (2 * tile_m))
-    sure, rows = max(1, int((mean - 4 * spread) / tile_m)), statistics.NormalDist(mean, spread)
-    tiles = sure - (1 - 1 / experts) ** m + sum(1 - rows.cdf((sure + i) * tile_m + 0.5) for i in range(10))
+    sure = max(1, int((mean - 4 * spread) / tile_m))
+    chances = [math.erfc(((sure + i) * tile_m + 0.5 - mean) / (spread * math.sqrt(2))) / 2 for i in range(10)]
+    tiles = sure - (1 - 1 / experts) ** m + sum(chances)
     return max(1, round(experts * tiles))
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from qmm.checkpoints.loading import as_device, load
 from qmm.errors import FLOAT_DTYPES, check_choice
 from qmm.formats import check_act
 from qmm.tensors.bundle import Device
@@ -21,6 +20,7 @@ def load_model(
     """
     check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
     check_act(act)
+    from qmm.checkpoints.loading import as_device, load
     from qmm.transformers.building import build
 
     return build(load(path), as_device(device), dtype, act)
