@@ -34,6 +34,11 @@ class Format:
         """A sparse weight keeps two of every four runs of this many columns."""
         return 2 if self.element == E2M1 else 1
 
+    @property
+    def has_zeros(self) -> bool:
+        """Whether a weight may have zero points and offsets."""
+        return self.element.is_integer and self.scale == "float"
+
     def decode_scales(self, scales: torch.Tensor) -> torch.Tensor:
         if self.scale == "e4m3":
             return E4M3.decode(scales)

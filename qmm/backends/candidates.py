@@ -93,8 +93,7 @@ def ranked(
 
     nearest_first = sorted(candidates, key=changes)
     settled, refusals = working(dict.fromkeys(dataclasses.replace(x, **given) for x in nearest_first), settle)  # type: ignore[arg-type]
-    if (
-        not settled
-    ):  # the reason of the candidate that got furthest, and is nearest to the request, is the one that helps
+    if not settled:
+        # The reason that helps is that of the candidate which got furthest, and is nearest to the request.
         raise max(refusals, key=lambda refusal: isinstance(refusal, TooLarge))
     return sorted(settled, key=cost)

@@ -38,7 +38,7 @@ def _target(arguments: argparse.Namespace) -> Target:
 
 def _problems(arguments: argparse.Namespace) -> list[Problem]:
     kind, dtype, target = FORMATS[arguments.format], options.DTYPES[arguments.dtype], _target(arguments)
-    if arguments.zeros and not (kind.element.is_integer and kind.scale == "float"):
+    if arguments.zeros and not kind.has_zeros:
         raise ValueError(f"--zeros is for int4 and int8 only, got it with {kind.name}")
     if arguments.scale_dtype and kind.scale != "float":
         raise ValueError(f"--scale-dtype is for formats with float scales only, got it with {kind.name}")

@@ -47,8 +47,7 @@ def quantize(
         global_scale = as_global_scale(global_scale, w.device, tuple(w.shape[:-1]))
         check_positive("global_scale", global_scale)
     check_choice(f"method for {format}", method, ("search", "absmax", *(["rceil"] if kind.scale == "e8m0" else [])))
-    has_zeros = kind.element.is_integer and kind.scale == "float"
-    check_choice(f"symmetric for {format}", symmetric, (True, False) if has_zeros else (True,))
+    check_choice(f"symmetric for {format}", symmetric, (True, False) if kind.has_zeros else (True,))
     check_choice(f"scale_dtype for {format}", scale_dtype, (None, *FLOAT_DTYPES) if kind.scale == "float" else (None,))
     check_act(act)
     row_amax = torch.stack(w.aminmax(dim=-1)).abs().amax(0).float()

@@ -64,7 +64,7 @@ class Quantized(Bundle):
         shape, device = (*experts, *scale_shape(self.group_size, n, k)), codes.device
         self.scales = None if scales is None else as_scales(scales, kind, shape, device)
 
-        if (zeros is not None or offsets is not None) and not (kind.element.is_integer and kind.scale == "float"):
+        if (zeros is not None or offsets is not None) and not kind.has_zeros:
             raise ValueError(f"zeros and offsets exist for int4 and int8 only, got them with {format}")
         if zeros is not None:
             if codes.dtype == torch.int8:
