@@ -133,6 +133,12 @@ def test_grouped_kernels(arch, kind, config):
     assert not hazards.clobbered_operands(code)
 
 
+@pytest.mark.cute_binary
+def test_a_large_tile_of_experts_overlaps_its_mmas():
+    _, code = compiled(problem_on("sm_90", Kind("mxfp4"), experts=8), wgmma(144, 256, 8, 4))
+    assert hazards.waits_per_wgmma(code) < 1
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
 def test_triton_kernels(arch):
     process = run_python("-m", "tests.triton_sample", arch)

@@ -67,7 +67,7 @@ def decode_instructions(encoding: Encoding, narrow: bool) -> float:
     """For one strip of one K tile."""
     kind = encoding.kind
     if narrow:
-        return 110 if kind.element.bits == 4 else 10
+        return 10 if kind.element.bits == 8 else 110 if kind.rounded_to is None else 80
     if kind.element.is_integer:
         fragment = 14 if kind.element.bits == 8 or encoding.zeros else 9
         fragment += 25 * (kind.rounded_to is not None) + 10 * (encoding.offset_dtype is not None)
@@ -104,7 +104,6 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
     tile = kernel.tile_m * kernel.tile_n / 1000
     promoted, direct = isinstance(kernel, Wgmma) and kernel.promotes, isinstance(kernel, Direct)
     decode = 0 if direct else units * decode_instructions(kernel.encoding, kernel.narrow)
-    decode *= 0.7 if isinstance(kernel, Wgmma) and kernel.signs_apart else 1
     promote = units * kernel.tile_m * promoted * (1 if problem.act_group is None or direct else 2.5)
     return Workload(
         tensor=units * max(kernel.tile_m, 8) * (2 if kernel.narrow else 4 if wgmma else 6) * _SPARSE**kernel.sparse,

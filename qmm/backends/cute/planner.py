@@ -79,8 +79,12 @@ def _rank(problem: Problem, config: Config) -> list[Tiling]:
             return warp_costs.cycles(problem, kernel, tiling.split_k)
         starved = isinstance(kernel, Wgmma) and tiling.stages == 2  # it frees a stage only during the next
         spills = isinstance(kernel, Wgmma) and kernel.registers(1) > kernel.register_budget + 4
-        estimate = float(costs.microseconds(costs.workload(problem, kernel, tiling.split_k)))
-        return estimate * (1.3 if starved else 1) * (2 if spills else 1)
+        work = costs.workload(problem, kernel, tiling.split_k)
+        # The prices are from back-to-back launches, which hide a last wave's tail. A model's other kernels do not.
+        trails = work.is_mma and work.waves > 1 and not problem.grouped
+        return (
+            float(costs.microseconds(work)) * (1.3 if starved else 1) * (2 if spills else 1) * (1.15 if trails else 1)
+        )
 
     candidates = (tiling for kernel in kernels for tiling in _candidates(problem, kernel, config != Config()))
     return ranked(candidates, config, functools.partial(tilings.settle, problem), cost)

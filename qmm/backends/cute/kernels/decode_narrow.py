@@ -3,45 +3,40 @@
 from qmm.backends.cute.kernels import ptx
 from qmm.backends.cute.kernels.decode import BOTH, BYTES, constant, group_floats
 from qmm.backends.cute.kernels.ptx import word
+from qmm.backends.cute.kernels.variants import TABLE_BYTES
 from qmm.elements import INT4
 
 _TOP_BITS = 0x88888888 - 2**32
+_UNIT_SCALE = 0x38
 _SUBNORMAL_STEP = 2.0**-9  # up to 15, the bits of an E4M3 count multiples of this
 
 
-def _tables(record, row, sign):
-    """A row's sixteen E4M3 weights, four to a word: 8..1 times the scale and `sign`, then 0..7 times the scale."""
-    if "scales" in record:
-        scale = ptx.permute(record["scales"][0], 0, 0x4141 if row else 0x4040) << 7  # in fp16, 2^-8 of its value
-    else:
-        scale = constant("float16", 2.0**-8)
-    unit = 256.0 * sign
-    pairs = [ptx.pair_mul("float16", scale, constant("float16", unit * v, unit * (v - 1))) for v in (8, 6, 4, 2)]
+def store_table(tables, byte, when):
+    """The sixteen `int4_fp8` weights that a scale byte gives, as magnitudes in the form that `_look_up` takes."""
+    scale = byte * (128 * BOTH)  # in fp16, 2^-8 of its value
+    pairs = [ptx.pair_mul("float16", scale, constant("float16", 256 * v, 256 * (v - 1))) for v in (8, 6, 4, 2)]
     down = [ptx.to_e4m3(*pairs[:2]), ptx.to_e4m3(*pairs[2:])]
-    if sign > 0:  # the zero is then the spread sign of any entry
-        return down, [ptx.permute(*down, 0x5678), ptx.permute(*down, 0x1234)]
-    return down, [ptx.permute(*down, 0x5670) & 0x7F7F7F00, ptx.permute(*down, 0x1234) & 0x7F * BYTES]
+    up = [ptx.permute(*down, 0x5678), ptx.permute(*down, 0x1234)]  # the zero is the spread sign of an entry
+    ptx.store("shared", tables + TABLE_BYTES * byte, [x + BYTES for x in down] + [0x7F * BYTES - x for x in up], when)
+
+
+def load_tables(tables, record):
+    """Those of the two rows."""
+    scales = record["scales"][0] if record else _UNIT_SCALE * BYTES
+    return [ptx.load("shared", tables + TABLE_BYTES * ptx.permute(scales, 0, 0x4440 + row), 16) for row in range(2)]
 
 
 def _look_up(x, record):
-    index, side = x & 0x7777 * BOTH, ptx.mask_xor(ptx.shift_right(x, 1), 0x4444 * BOTH, 0x3210 * BOTH)
-    registers = []
-    for row in range(2):
-        halves = [ptx.permute(*table, ptx.shift_right(index, 16 * row)) for table in _tables(record, row, -1)]
-        registers.append(ptx.permute(*halves, ptx.shift_right(side, 16 * row)))
-    return registers
+    """A selector with its top bit set gives the sign of an entry, which is zero, so each code hits one half of a table.
 
-
-def magnitudes(words, record, step, negative):
-    """A fragment of `int4_fp8` with only the weights of one sign, which costs a third of one with both.
-
-    A selector with its top bit set gives the sign of a table's entry, and that is zero.
+    The sum is then 0x80 plus the magnitude for a negative weight, and the magnitude alone for the rest.
     """
-    return [
-        ptx.permute(*_tables(record, row, 1)[not negative], ptx.shift_right(x if negative else x ^ _TOP_BITS, 16 * row))
-        for x in words[2 * (step % 2) : 2 * (step % 2) + 2]
-        for row in range(2)
-    ]
+    registers = []
+    for row, table in enumerate(record["tables"]):
+        negative = ptx.permute(*table[:2], ptx.shift_right(x, 16 * row))
+        positive = ptx.permute(*table[2:], ptx.shift_right(x ^ _TOP_BITS, 16 * row))
+        registers.append(negative - positive + 0x7F * BYTES)
+    return registers
 
 
 def _subnormals(x, record):

@@ -15,7 +15,7 @@ from qmm.layouts.rows import GIVEN_PLANE, PLANES
 
 
 class Operands(NamedTuple):
-    """In the order that `cute.launch` passes them. Int64s are addresses, or strides in bytes."""
+    """In the order that `cute.launcher` passes them. Int64s are addresses, or strides in bytes."""
 
     a: Int64
     a_stride: Int64

@@ -217,7 +217,7 @@ def scaled_mma(form, sums, fragment, tokens, metadata, weight_scales, token_scal
     return _warp_mma(form, sums, fragment, tokens, metadata, 0, (weight_scales, token_scales))
 
 
-def wgmma(dtype, sums, fragment, tokens, accumulate, subtract=False, metadata=None, selector=0):
+def wgmma(dtype, sums, fragment, tokens, accumulate, metadata=None, selector=0):
     """`tokens` is a shared address over 16, of swizzled rows of 128 bytes. The results are ready once `settled`."""
     kind, count, sparse = _MMA_TYPES[dtype], len(sums), [] if metadata is None else [metadata]
     depth = (16 if dtype in _PAIR_TYPES else 32) << len(sparse)
@@ -230,7 +230,7 @@ def wgmma(dtype, sums, fragment, tokens, accumulate, subtract=False, metadata=No
         *[f"${count + 6}, {selector}" for _ in sparse],
         "keep",
     ]
-    signs = [] if dtype == "int8" else ["-1" if subtract else "1", "1"]
+    signs = [] if dtype == "int8" else ["1", "1"]
     text = (
         f"{{ .reg .pred keep; .reg .b64 tokens; setp.ne.b32 keep, ${count + 5}, 0;"
         f" mov.b64 tokens, {{${count + 4}, {_SWIZZLED_128:#x}}};"

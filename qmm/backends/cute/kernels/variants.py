@@ -9,6 +9,7 @@ from qmm.layouts.groups import TILE_K, Encoding
 
 QUAD_BYTES = 32 * 16  # a warp's fp32 sums for 16 features and 8 tokens
 STEP_BYTES = 32  # of a token's row, in one MMA
+TABLES, TABLE_BYTES = 128, 16  # `int4_fp8` has a table of weights for each scale
 PARTIAL_FEATURES = 8  # partial sums are [parts, M, N rounded up to this]
 LARGEST_CLUSTER = 8
 SM_SHARED_BYTES = 233_472  # Hopper's
@@ -110,6 +111,11 @@ class Variant:
     def register_budget(self) -> int:
         return _register_share(self.resident, self.warps)
 
+    @property
+    def loads_ends_first(self) -> bool:
+        """Whether there are registers to hold the epilogue's inputs through the main loop, hiding their latency."""
+        return True
+
 
 @dataclass(frozen=True)
 class Mma(Variant):
@@ -158,16 +164,30 @@ class Wgmma(Variant):
         return self.operand == "fp8"
 
     @property
+    def widens(self) -> bool:
+        """Whether 4-bit weights are decoded for an 8-bit MMA."""
+        return self.narrow and self.code_words == 4
+
+    @property
     def piece(self) -> int:
         """The tokens of one MMA."""
         if not self.promotes:
             return self.tile_m
-        return max(size for size in range(8, 65, 8) if self.tile_m % size == 0)
+        most = 128 if self.widens and not self.grouped_tokens else 64
+        return max(size for size in range(8, most + 1, 8) if self.tile_m % size == 0)
 
     @property
-    def signs_apart(self) -> bool:
-        """Whether negative weights take an MMA of their own. With few tokens, that is cheaper than merging them."""
-        return self.narrow and self.encoding.kind.rounded_to is not None and self.tile_m <= 32
+    def reads_ahead(self) -> bool:
+        """Whether a promoting loop reads a stage's weights during the stage before."""
+        return not self.widens or self.registers(1) + 16 <= self.register_budget
+
+    @property
+    def loads_ends_first(self) -> bool:
+        return not self.promotes or self.registers(1) <= self.register_budget
+
+    @property
+    def table_bytes(self) -> int:
+        return TABLES * TABLE_BYTES if self.widens and self.encoding.kind.rounded_to is not None else 0
 
     @property
     def token_scale_bytes(self) -> int:
@@ -193,14 +213,14 @@ class Wgmma(Variant):
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * (self.stage_bytes + 16) + self.inbox_bytes + 16
+        return self.stages * (self.stage_bytes + 16) + self.table_bytes + self.inbox_bytes + 16
 
     def registers(self, batch: int) -> int:
         """An estimate for a multiplying thread that decodes `batch` k-steps at a time."""
         blocks = self.blocks_per_warpgroup
         sums = blocks * self.tile_m // 2
         if self.promotes:
-            weights = 40 if self.signs_apart else 20 if self.code_words == 4 else 16
+            weights = 20 if self.widens else 16
             return sums + min(sums, 64) + weights * blocks + (self.piece // 4 if self.grouped_tokens else 0) + 16
         words = blocks * (self.code_words + self.encoding.record_bytes // 32)
         return sums + 8 * batch * blocks + words + 32
@@ -241,8 +261,9 @@ class Wgmma(Variant):
     @property
     def batch(self) -> int:
         """The k-steps decoded between waits: as many as there are registers for."""
-        most = self.steps // 2
-        return next((batch for batch in (most, 2) if self.registers(batch) <= self.register_budget), 1)
+        # An expert's addresses stay in registers, and ptxas runs the MMAs one by one if it is short of any.
+        budget = self.register_budget - (14 if self.stacked and self.blocks_per_warpgroup > 1 else 0)
+        return next((batch for batch in (self.steps // 2, 2) if self.registers(batch) <= budget), 1)
 
 
 @dataclass(frozen=True)
@@ -314,7 +335,6 @@ class WarpTiled(Variant):
 
     @property
     def loads_ends_first(self) -> bool:
-        """Whether there are registers to hold the epilogue's inputs through the main loop, hiding their latency."""
         return self.sums <= 32
 
     @property
@@ -368,6 +388,11 @@ class BlockScaled(WarpTiled):
     @property
     def teams(self) -> int:
         return 2 if self.tile_m == self.tile_n == 128 and not self.promotes else 1
+
+    @property
+    def passes_turn_early(self) -> bool:
+        """Whether the other team starts during a tile's last MMAs. Six-bit codes in short stages would spill."""
+        return self.encoding.kind.element.bits != 6 or self.tile_k >= TILE_K
 
     @property
     def step_k(self) -> int:

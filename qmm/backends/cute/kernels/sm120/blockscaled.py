@@ -25,9 +25,11 @@ def _round(v, warp, job, at, held, sums, at_end=None):
             at = stages.move_on(v, at, goes_on)
         if goes_on:
             following = multiply.load(v, warp, job, at.stage, step % steps, held if step < steps else None)
-        else:
+        elif v.passes_turn_early:
             at_end()
         multiply.multiply(v, held, step - 1, sums, parts)
+        if not (goes_on or v.passes_turn_early):
+            at_end()
         held = following
     return at, held
 

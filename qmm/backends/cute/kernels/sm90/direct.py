@@ -14,7 +14,7 @@ from cutlass.cute.nvgpu import warpgroup
 from qmm.backends.cute.kernels import decode_narrow, operands, ptx, tiles
 from qmm.backends.cute.kernels.decode import load_record
 from qmm.backends.cute.kernels.sm90 import cluster_sum, stages
-from qmm.backends.cute.kernels.sm90.multiply import scaled
+from qmm.backends.cute.kernels.sm90.promote import scaled
 from qmm.backends.cute.kernels.sm90.stages import Position
 from qmm.backends.cute.kernels.variants import STEP_BYTES
 from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS

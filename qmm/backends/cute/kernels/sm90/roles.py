@@ -8,10 +8,10 @@ import cutlass.cute as cute
 from cutlass import Constexpr, const_expr
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from qmm.backends.cute.kernels import experts, ptx, tiles
+from qmm.backends.cute.kernels import decode_narrow, experts, ptx, tiles
 from qmm.backends.cute.kernels.sm90 import cluster_sum, direct, stages, wgmma
 from qmm.backends.cute.kernels.sm90.multiply import Warp
-from qmm.backends.cute.kernels.variants import QUAD_BYTES
+from qmm.backends.cute.kernels.variants import QUAD_BYTES, TABLES
 from qmm.layouts.groups import TILE_K
 
 
@@ -46,9 +46,11 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
     if const_expr(not v.stacked):
         if index == 0:
             stages.prefetch(p, v, work, lane)
+    if const_expr(v.table_bytes > 0):
+        decode_narrow.store_table(shared.tables, thread, thread < TABLES)
     if const_expr(v.split):
         cute.arch.cluster_wait()
-    else:
+    if const_expr(v.table_bytes > 0 or not v.split):
         cute.arch.barrier()
     ptx.wait_for_previous_kernel()
     ptx.launch_dependents()

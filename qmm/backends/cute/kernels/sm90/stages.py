@@ -18,6 +18,7 @@ class Shared(NamedTuple):
     codes: Int32
     records: Int32
     token_scales: Int32
+    tables: Int32
     inbox: Int32
     full: cute.Pointer  # a barrier for each stage
     empty: cute.Pointer
@@ -33,8 +34,9 @@ def carve(v, dtype, layout):
     base = cute.arch.get_dyn_smem(cutlass.Uint8, 1024)
     sA = cute.make_tensor(cute.recast_ptr(base, layout.inner, dtype=dtype), layout.outer)
     sizes = [v.stages * size for size in (v.activation_bytes, v.code_bytes, v.record_bytes, v.token_scale_bytes)]
+    sizes.append(v.table_bytes)
     first = cute.arch.make_warp_uniform(Int32(base.toint()))  # or ptxas works the address out again in the main loop
-    starts = [first + sum(sizes[: i + 1]) for i in range(4)]
+    starts = [first + sum(sizes[: i + 1]) for i in range(len(sizes))]
     full = cute.make_ptr(Int64, starts[-1] + v.inbox_bytes, cutlass.AddressSpace.smem, assumed_align=8)
     return Shared(sA, (first & 0x3FFFF) >> 4, *starts, full, full + v.stages, full + 2 * v.stages)
 

@@ -4,6 +4,7 @@ It computes the transposed product, since only the MMA's A operand can come from
 """
 
 import functools
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -11,7 +12,7 @@ from cutlass import Constexpr, Float32, Int32, const_expr
 
 from qmm.backends.cute.kernels import decode_narrow, operands, ptx, tiles
 from qmm.backends.cute.kernels.decode import Decoder
-from qmm.backends.cute.kernels.sm90 import cluster_sum, multiply, stages
+from qmm.backends.cute.kernels.sm90 import cluster_sum, multiply, promote, stages
 from qmm.backends.cute.kernels.sm90.stages import Position
 from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
 from qmm.layouts.rows import always_foldable
@@ -23,7 +24,29 @@ def _load_token_scales(p, v, warp, tile):
     return [operands.load_token_scale(p, token) for token in tokens]
 
 
-def _finish(p, v, shared, work, warp, tile, sums, posts, biases, lane_scales):
+class Ends(NamedTuple):
+    """What a tile needs beside its stages. The first three have a pair of features' values for each block."""
+
+    pre: list
+    posts: list
+    biases: list
+    lane_scales: list | None
+
+
+def _load_ends(p, v, warp, tile):
+    features = [_feature(tile, warp, i) for i in range(v.blocks_per_warpgroup)]
+    factors = [operands.load_factors(p, v, feature) for feature in features]
+    pre, posts = [both[0] for both in factors], [both[1] for both in factors]
+    if v.narrow:  # scales are applied in fp32, so `pre` is only there to be undone
+        unit = decode_narrow.fragment_unit(v.encoding)
+        posts = [[both[0][j] * both[1][j] * (1 / unit) for j in range(2)] for both in factors]
+    biases = [operands.load_bias(p, feature) for feature in features]
+    # A short tile cannot hide this load's latency later; a long one has no registers for it now.
+    return Ends(pre, posts, biases, _load_token_scales(p, v, warp, tile) if v.narrow and v.tile_m <= 128 else None)
+
+
+def _finish(p, v, shared, work, warp, tile, sums, ends):
+    _, posts, biases, lane_scales = ends
     token, octets = tile.token + 2 * (warp.lane & 3), range(v.tile_m // 8)
     token_scales = [None for _ in octets]
     if v.narrow:
@@ -54,46 +77,18 @@ def _feature(tile, warp, block):
 
 
 @cute.jit
-def _sum_in_batches(v: Constexpr, decoder: Constexpr, shared, work, warp, pre, at):
-    sums, previous, in_use = multiply.new_sums(v), Int32(-1), [Int32(0)] * (v.blocks_per_warpgroup * v.sparse)
-    for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
-        cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
-        sums, in_use = multiply.stage_in_batches(v, decoder, shared, warp, sums, pre, at.stage, previous, in_use)
-        previous, at = at.stage, stages.advance(v, at)
-    multiply.wait(at.stage, 0, in_use)
-    stages.release(shared, previous)
-    return [ptx.settled(total) for total in sums], at
-
-
-@cute.jit
-def _sum_in_pieces(v: Constexpr, shared, work, warp, at):
-    cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
-    sums, loaded = multiply.new_sums(v), multiply.load_stage(v, shared, warp, at.stage)
-    for following in cutlass.range(work.k_start + 1, work.k_stop + 1, unroll=1):
-        stage, at = at.stage, stages.advance(v, at)
-        sums, loaded = multiply.stage_in_pieces(v, shared, warp, sums, loaded, stage, at, following < work.k_stop)
-    return sums, at
-
-
-@cute.jit
 def _consume(whole, v: Constexpr, decoder: Constexpr, shared, work, warp):
     at = Position(Int32(0), Int32(0))
     for index in cutlass.range(work.first, stages.tile_count(whole, v, work), work.stride, unroll=1):
         p, tile = tiles.locate(whole, v, index)
-        features = [_feature(tile, warp, i) for i in range(v.blocks_per_warpgroup)]
-        factors = [operands.load_factors(p, v, feature) for feature in features]
-        pre, posts = [both[0] for both in factors], [both[1] for both in factors]
-        if const_expr(v.narrow):  # scales are applied in fp32, so `pre` is only there to be undone
-            unit = decode_narrow.fragment_unit(v.encoding)
-            posts = [[both[0][j] * both[1][j] * (1 / unit) for j in range(2)] for both in factors]
-        biases = [operands.load_bias(p, feature) for feature in features]
-        # A short tile cannot hide this load's latency later; a long one has no registers for it now.
-        lane_scales = _load_token_scales(p, v, warp, tile) if const_expr(v.narrow and v.tile_m <= 128) else None
+        ends = _load_ends(p, v, warp, tile) if const_expr(v.loads_ends_first) else None
         if const_expr(v.promotes):
-            sums, at = _sum_in_pieces(v, shared, work, warp, at)
+            sums, at = promote.sum_in_pieces(v, shared, work, warp, at)
         else:
-            sums, at = _sum_in_batches(v, decoder, shared, work, warp, pre, at)
-        _finish(p, v, shared, work, warp, tile, sums, posts, biases, lane_scales)
+            sums, at = multiply.sum_in_batches(v, decoder, shared, work, warp, ends.pre, at)
+        if const_expr(not v.loads_ends_first):
+            ends = _load_ends(p, v, warp, tile)
+        _finish(p, v, shared, work, warp, tile, sums, ends)
 
 
 @cute.jit
