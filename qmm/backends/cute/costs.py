@@ -4,6 +4,8 @@
 `python -m bench tune` collects timings, and `python -m bench fit` prints the prices that explain them.
 """
 
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from qmm.backends.base import Problem
@@ -37,30 +39,43 @@ class Workload(NamedTuple):
     parts: float
     copies: float
     crowding: float  # blocks that share the busiest SM, beyond one
+    uneven: float  # 1 if an SM has room for a third block, which it may get while others have one
 
 
-class Prices(NamedTuple):
-    tensor: float = 0.558
-    decode: float = 0.608
-    promote: float = 0.442
-    steps: float = 91.6
-    is_mma: float = 1.01
-    is_direct: float = 0.805
-    chain: float = 1.12
-    chain_steps: float = 112
-    copies: float = 21.5
-    crowding: float = 1.28
-    parts: float = 0.0665
-    tile_megabytes: float = 6.53
-    weight_megabytes: float = 0.274
-    streamed: float = 20.8
-    weight_share: float = 0.688
-    overlap: float = 2.16
-    sharpness: float = 3.01
-    launch: float = 0.455
-    waves: float = 1.21
-    outputs: float = 0.0389
-    exchanged: float = 0.161
+# A column for each main loop: with 16-bit or int8 activations, FP8 by FP8, and 4-bit weights by FP8.
+PRICES: dict[str, tuple[float, float, float]] = {
+    "tensor": (0.558, 0.777, 0.684),
+    "decode": (0.608, 6.44, 1.19),
+    "promote": (0.442, 0.0517, 0.859),
+    "steps": (91.6, 81, 6.22),
+    "is_mma": (1.01, 1.01, 1.01),
+    "is_direct": (0.805, 0.733, 0.805),
+    "chain": (1.12, 1.61, 0.164),
+    "chain_steps": (112, 7.64, 234),
+    "copies": (21.5, 20.2, 21.5),
+    "crowding": (1.28, 0.924, 0.424),
+    "company": (1, 1.03, 0.831),
+    "uneven": (1, 1.27, 1.7),
+    "parts": (0.0665, 0.114, 0.0627),
+    "tile_megabytes": (6.53, 8.22, 12.8),
+    "weight_megabytes": (0.274, 0.261, 0.109),
+    "streamed": (20.8, 21.6, 36.8),
+    "weight_share": (0.688, 0.803, 0.731),
+    "overlap": (2.16, 36.6, 3.6),
+    "sharpness": (3.01, 2.77, 4.41),
+    "launch": (0.455, 0.0116, 0.00418),
+    "waves": (1.21, 1.01, 2.43),
+    "outputs": (0.0389, 0.0215, 0.0047),
+    "exchanged": (0.161, 0.173, 0.0857),
+}
+
+
+def price_column(problem: Problem) -> int:
+    return 0 if problem.act != "fp8" else 1 if problem.weight.kind.element.bits == 8 else 2
+
+
+def prices_of(column: int) -> dict[str, float]:
+    return {name: row[column] for name, row in PRICES.items()}
 
 
 def decode_instructions(encoding: Encoding, narrow: bool) -> float:
@@ -130,25 +145,31 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
         parts=split_k - 1,
         copies=load * k_tiles * kernel.blocks / 1000 * direct,
         crowding=together - 1,
+        uneven=load == 2 < resident,
     )
 
 
-def microseconds(work: Workload, prices: Prices = Prices()) -> Any:  # noqa: B008
-    """Plain arithmetic, so that fitting can pass tensors. Units that work at once add up like a norm."""
+def norm(parts: Sequence[Any], power: Any) -> Any:
+    """How the times of units that work at once add up."""
+    total = sum(parts)  # which keeps the powers in range
+    return total * sum((part / total) ** power for part in parts) ** (1 / power)
+
+
+def microseconds(work: Workload, given: Mapping[str, Any]) -> Any:
+    """Plain arithmetic, so that fitting can pass tensors."""
+    prices = SimpleNamespace(**given)
     issue = prices.decode * work.decode + prices.promote * work.promote + prices.steps * work.steps
-    compute = ((prices.tensor * work.tensor) ** prices.overlap + issue**prices.overlap) ** (1 / prices.overlap)
+    compute = norm((prices.tensor * work.tensor, issue), prices.overlap)
+    compute = compute * prices.is_mma**work.is_mma * prices.is_direct**work.is_direct * prices.uneven**work.uneven
+    hidden = prices.company**work.crowding  # one block computes while another waits
     limits = (
-        compute * prices.is_mma**work.is_mma * prices.is_direct**work.is_direct,
+        compute * hidden,
         prices.chain * work.chain + prices.chain_steps * work.chain_steps,
         prices.tile_megabytes * work.tile_megabytes,
         prices.weight_megabytes * work.weight_megabytes,
         prices.streamed * work.streamed,
         prices.weight_share * work.weight_share * prices.crowding**work.crowding,
     )
-    ends = prices.waves * work.waves + prices.outputs * work.outputs + prices.exchanged * work.exchanged
-    ends = ends + prices.parts * work.parts + prices.copies * work.copies
-    return (
-        sum(limit**prices.sharpness for limit in limits) ** (1 / prices.sharpness)
-        + ends
-        + prices.launch * (1 - work.is_mma)
-    )
+    ends = hidden * (prices.waves * work.waves + prices.outputs * work.outputs + prices.exchanged * work.exchanged)
+    ends = ends + prices.parts * work.parts + prices.copies * work.copies + prices.launch * (1 - work.is_mma)
+    return norm(limits, prices.sharpness) + ends

@@ -10,7 +10,7 @@ from qmm.backends.candidates import Tiling, planning_tokens, ranked, working
 from qmm.backends.cute import costs, tilings, warp_costs
 from qmm.backends.cute.kernels.variants import BlockScaled, Variant, Wgmma
 from qmm.backends.cute.tilings import BESIDE_ANOTHER, variant
-from qmm.formats import ceil_div
+from qmm.formats import ceil_div, round_up
 from qmm.layouts.groups import TILE_K
 
 _PREFETCH_BYTES = 4 << 20  # what an H100's memory delivers in the gap between two kernels; more slows the one before
@@ -26,7 +26,8 @@ def _token_tiles(problem: Problem, everything: bool) -> list[int]:
         rows = m / (problem.weight.experts or 1)
         return [size for size in _EXPERT_TILES if everything or min(rows / 3, 96) <= size <= 2 * rows + 16]
     covering = [size for size in (16, 32, 64, 128, 256) if size // 2 < m or size == 16]
-    return covering if everything else covering[-3 if m > 64 else -2 if m > 32 else -1 :]
+    between = [96] if 64 < m <= 768 and round_up(m, 96) <= round_up(m, 128) else []  # which halves the steps in time
+    return (covering if everything else covering[-3 if m > 64 else -2 if m > 32 else -1 :]) + between
 
 
 def _with_splits(problem: Problem, tiling: Tiling) -> Iterator[Tiling]:
@@ -72,19 +73,20 @@ def _rank(problem: Problem, config: Config) -> list[Tiling]:
     elif "wgmma" in kernels:  # which beats it everywhere
         kernels = tuple(name for name in kernels if name != "multistage")
     on_hopper = problem.target.capability == 90 and kernels != ("multistage",)
+    prices = costs.prices_of(costs.price_column(problem))
 
     def cost(tiling: Tiling) -> float:
         kernel = variant(problem, tiling)
         if not on_hopper:
             return warp_costs.cycles(problem, kernel, tiling.split_k)
-        starved = isinstance(kernel, Wgmma) and tiling.stages == 2  # it frees a stage only during the next
-        spills = isinstance(kernel, Wgmma) and kernel.registers(1) > kernel.register_budget + 4
-        work = costs.workload(problem, kernel, tiling.split_k)
+        work, wgmma = costs.workload(problem, kernel, tiling.split_k), kernel if isinstance(kernel, Wgmma) else None
+        estimate = float(costs.microseconds(work, prices))
+        if wgmma and wgmma.stages == 2 and not wgmma.promotes:  # it frees a stage only during the next
+            estimate *= 1.3
+        if wgmma and wgmma.registers(1) > wgmma.register_budget + 4:  # it spills
+            estimate *= 2
         # The prices are from back-to-back launches, which hide a last wave's tail. A model's other kernels do not.
-        trails = work.is_mma and work.waves > 1 and not problem.grouped
-        return (
-            float(costs.microseconds(work)) * (1.3 if starved else 1) * (2 if spills else 1) * (1.15 if trails else 1)
-        )
+        return estimate * (1.15 if work.is_mma and work.waves > 1 and not problem.grouped else 1)
 
     candidates = (tiling for kernel in kernels for tiling in _candidates(problem, kernel, config != Config()))
     return ranked(candidates, config, functools.partial(tilings.settle, problem), cost)

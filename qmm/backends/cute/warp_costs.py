@@ -4,10 +4,8 @@ The constants were fitted to timings of the weight-only kernels on an H100. The 
 rough ones, from their cards' nominal throughput, and none has been timed.
 """
 
-import math
-
 from qmm.backends.base import Problem, Target
-from qmm.backends.cute.costs import decode_instructions
+from qmm.backends.cute.costs import decode_instructions, norm
 from qmm.backends.cute.kernels.variants import RESERVED_SHARED_BYTES, STEP_BYTES, Variant, WarpTiled
 from qmm.formats import ceil_div
 from qmm.layouts.groups import TILE_K
@@ -26,7 +24,7 @@ def memory_rate(target: Target) -> float:
 
 
 def cycles(problem: Problem, kernel: Variant, split_k: int) -> float:
-    """Of the busiest SM. Units that work at once add up like a norm."""
+    """Of the busiest SM."""
     target, (m, n, k) = problem.target, (problem.m, problem.weight.n, problem.weight.k)
     load = ceil_div(problem.token_tiles(kernel.tile_m) * ceil_div(n, kernel.tile_n) * split_k, target.processors)
     fitting = (target.shared_bytes + RESERVED_SHARED_BYTES) // (kernel.shared_bytes + RESERVED_SHARED_BYTES)
@@ -54,4 +52,4 @@ def cycles(problem: Problem, kernel: Variant, split_k: int) -> float:
     if isinstance(kernel, WarpTiled) and kernel.teams > 1:  # which hide each other's
         ends /= load
     exchange = _SECOND_LAUNCH + 8 * split_k * m * n / (target.processors * _L2_BYTES_PER_CYCLE / 2)
-    return math.pow(sum(limit**3 for limit in limits), 1 / 3) + ends + exchange * (split_k > 1)
+    return float(norm(limits, 3)) + ends + exchange * (split_k > 1)

@@ -251,7 +251,9 @@ class Wgmma(Variant):
 
     @property
     def producer_registers(self) -> int:
-        return {2: 40 if self.stacked else 24, 3: 32, 4: 40}[self.blocks]
+        if self.warpgroups == 3:
+            return 32
+        return 24 if self.promotes and self.tile_m > 192 and not self.stacked else 40
 
     @property
     def steps(self) -> int:

@@ -6,18 +6,12 @@ Blocks are persistent, unless a cluster shares one tile's K. `wgmma` and `direct
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, const_expr
-from cutlass.cute.nvgpu import cpasync, warpgroup
+from cutlass.cute.nvgpu import cpasync
 
 from qmm.backends.cute.kernels import decode_narrow, experts, ptx, tiles
-from qmm.backends.cute.kernels.sm90 import cluster_sum, direct, stages, wgmma
+from qmm.backends.cute.kernels.sm90 import cluster_sum, direct, stages, tokens, wgmma
 from qmm.backends.cute.kernels.sm90.multiply import Warp
 from qmm.backends.cute.kernels.variants import QUAD_BYTES, TABLES
-from qmm.layouts.groups import TILE_K
-
-
-def _token_type(v):
-    """To TMA, which only moves them."""
-    return cutlass.Uint8 if v.narrow else cutlass.Uint16
 
 
 @cute.jit
@@ -34,12 +28,12 @@ def _initialize_barriers(p, v: Constexpr, shared, work):
 
 
 @cute.kernel
-def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.ComposedLayout):
+def kernel(p, v: Constexpr, tensor_map):
     thread = cute.arch.thread_idx()[0]
     index, lane = cute.arch.make_warp_uniform(thread >> 5), thread & 31
-    shared, work = stages.carve(v, _token_type(v), layout), tiles.schedule(p, v)
+    shared, work = stages.carve(v), tiles.schedule(p, v)
     if index == v.warps:
-        cpasync.prefetch_descriptor(tma)
+        cpasync.prefetch_descriptor(tensor_map.tma)
         _initialize_barriers(p, v, shared, work)
     if const_expr(v.split):
         cute.arch.cluster_arrive_relaxed()
@@ -59,7 +53,7 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
         if const_expr(v.donates_registers):
             cute.arch.setmaxregister_decrease(v.producer_registers)
         if index == v.warps:
-            stages.produce(p, v, shared, work, tma, mA)
+            stages.produce(p, v, shared, work, tensor_map)
     else:
         if const_expr(v.donates_registers):
             cute.arch.setmaxregister_increase(v.register_budget)
@@ -71,18 +65,8 @@ def kernel(p, v: Constexpr, tma: cute.CopyAtom, mA: cute.Tensor, layout: cute.Co
 
 @cute.jit
 def launch(p, v: Constexpr, stream):
-    dtype = _token_type(v)
-    size = dtype.width // 8
-    columns = (p.k + 31) & -32 if const_expr(v.narrow) else p.k  # 8-bit columns are reordered in runs
-    pointer = cute.make_ptr(dtype, p.a, cutlass.AddressSpace.gmem, assumed_align=16)
-    stride = cute.assume(p.a_stride // size, divby=16 // size)
-    a = cute.make_tensor(pointer, cute.make_layout((p.m, columns), stride=(stride, 1)))
-    atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
-    layout = cute.tile_to_shape(atom, (v.tile_m, TILE_K, v.stages), (0, 1, 2))
-    stage = cute.slice_(layout, (None, None, 0))
-    tma, mA = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), a, stage, (v.tile_m, TILE_K))
     cluster = (p.split_k, 1, 1) if const_expr(v.split) else None
-    kernel(p, v, tma, mA, layout).launch(
+    kernel(p, v, tokens.tensor_map(p, v)).launch(
         grid=(p.grid, 1, 1),
         block=(v.threads, 1, 1),
         cluster=cluster,

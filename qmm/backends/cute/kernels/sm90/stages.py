@@ -5,16 +5,15 @@ from typing import NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64, const_expr
-from cutlass.cute.nvgpu import cpasync
 
 from qmm.backends.cute.kernels import operands, ptx, tiles
+from qmm.backends.cute.kernels.sm90 import tokens
 from qmm.layouts.fragments import BLOCK_ROWS
-from qmm.layouts.groups import TILE_K
 
 
 class Shared(NamedTuple):
-    sA: cute.Tensor  # (token, k, stage)
-    token_descriptor: Int32  # the low word of a matrix descriptor of `sA`
+    tokens: Int32  # [stage, panel, token]
+    token_descriptor: Int32  # the low word of a matrix descriptor of those
     codes: Int32
     records: Int32
     token_scales: Int32
@@ -30,15 +29,14 @@ class Position(NamedTuple):
     phase: Int32
 
 
-def carve(v, dtype, layout):
+def carve(v):
     base = cute.arch.get_dyn_smem(cutlass.Uint8, 1024)
-    sA = cute.make_tensor(cute.recast_ptr(base, layout.inner, dtype=dtype), layout.outer)
     sizes = [v.stages * size for size in (v.activation_bytes, v.code_bytes, v.record_bytes, v.token_scale_bytes)]
     sizes.append(v.table_bytes)
     first = cute.arch.make_warp_uniform(Int32(base.toint()))  # or ptxas works the address out again in the main loop
     starts = [first + sum(sizes[: i + 1]) for i in range(len(sizes))]
     full = cute.make_ptr(Int64, starts[-1] + v.inbox_bytes, cutlass.AddressSpace.smem, assumed_align=8)
-    return Shared(sA, (first & 0x3FFFF) >> 4, *starts, full, full + v.stages, full + 2 * v.stages)
+    return Shared(first, (first & 0x3FFFF) >> 4, *starts, full, full + v.stages, full + 2 * v.stages)
 
 
 def advance(v, at):
@@ -117,27 +115,26 @@ def tile_count(p, v, work):
 
 
 @cute.jit
-def produce(p, v: Constexpr, shared, work, tma, mA):
+def produce(p, v: Constexpr, shared, work, tensor_map):
     at = Position(Int32(0), Int32(1))
     for index in cutlass.range(work.first, tile_count(p, v, work), work.stride, unroll=1):
         own, tile = tiles.locate(p, v, index)
-        gA = cute.local_tile(cute.domain_offset((tile.token, 0), mA), (v.tile_m, TILE_K), (0, None))  # (token, k, tile)
-        whole_tiles = cute.group_modes(shared.sA, 0, 2), cute.group_modes(gA, 0, 2)
-        tAsA, tAgA = cpasync.tma_partition(tma, 0, cute.make_layout(1), *whole_tiles)
         sources, policy = _weight_sources(own, v, tile), ptx.cache_policy(tile.alone)
         copies_scales = const_expr(v.grouped_tokens and not v.stacked)
         scale_bytes = operands.float_scale_bytes(p, v, tile.token) if const_expr(copies_scales) else 0
+        second = tokens.second_row(own, v, tile.token)
+        nbytes = tokens.nbytes(v, second) + (v.code_bytes + v.record_bytes) + scale_bytes
         for k_tile in cutlass.range(work.k_start, work.k_stop, unroll=1):
             full = shared.full + at.stage
             cute.arch.mbarrier_wait(shared.empty + at.stage, at.phase)
             with cute.arch.elect_one():
-                cute.arch.mbarrier_arrive_and_expect_tx(full, v.stage_bytes - v.token_scale_bytes + scale_bytes)
+                cute.arch.mbarrier_arrive_and_expect_tx(full, nbytes)
                 _copy_weights(p, v, shared, sources, k_tile, at.stage, policy)
                 if const_expr(copies_scales):
                     source = operands.float_scales(p, k_tile) + 4 * Int64(tile.token)
                     target = shared.token_scales + at.stage * v.token_scale_bytes
                     ptx.copy_bulk(target, source, scale_bytes, ptx.address(full), ptx.cache_policy(False))
-            cute.copy(tma, tAgA[None, k_tile], tAsA[None, at.stage], tma_bar_ptr=full)
+            tokens.copy(v, tensor_map, shared.tokens + at.stage * v.activation_bytes, tile.token, second, k_tile, full)
             if const_expr(v.gathers_scales):
                 _gather_token_scales(p, v, shared, tile, k_tile, at.stage)
             at = advance(v, at)
