@@ -54,9 +54,7 @@ def _fit(column: int, cells: Timings) -> list[float]:
         (error + (chances * behind).sum(1).mean()).backward()
         optimizer.step()
     regret = behind.gather(1, chances.argmax(1, keepdim=True))
-    print(
-        f"# column {column} is off by {error.sqrt():.1%}; picks lose {regret.mean():.1%}, and {regret.max():.1%} at worst"
-    )
+    print(f"# column {column}: off by {error.sqrt():.1%}; picks lose {regret.mean():.1%}, at worst {regret.max():.1%}")
     return logs.exp().tolist()
 
 

@@ -143,7 +143,7 @@ class Mma(Variant):
 
 @dataclass(frozen=True)
 class Wgmma(Variant):
-    """Warpgroups take 64-row blocks of a tile, fed by one producer warp."""
+    """Warpgroups take 64-row blocks of a tile, fed by two producer warps."""
 
     name = "wgmma"
     split: bool = False  # a cluster shares each tile's K
@@ -232,22 +232,22 @@ class Wgmma(Variant):
 
     @property
     def resident(self) -> int:
-        return 2 if self.fitting > 1 and self.registers(2) <= _register_share(2, self.warps + 1) else 1
+        return 2 if self.fitting > 1 and self.registers(2) <= _register_share(2, self.warps + 2) else 1
 
     @property
     def donates_registers(self) -> bool:
-        """Whether the producer is a whole warpgroup, which can hand its registers to the others."""
+        """Whether the producers are a whole warpgroup, which can hand its registers to the others."""
         return self.resident == 1 and self.warpgroups > 1
 
     @property
     def threads(self) -> int:
-        return 32 * self.warps + (128 if self.donates_registers else 32)
+        return 32 * self.warps + (128 if self.donates_registers else 64)
 
     @property
     def register_budget(self) -> int:
         if self.donates_registers:
             return 160 if self.warpgroups == 3 else 252 - self.producer_registers // 2
-        return _register_share(self.resident, self.warps + 1)
+        return _register_share(self.resident, self.warps + 2)
 
     @property
     def producer_registers(self) -> int:
@@ -278,6 +278,11 @@ class Direct(Wgmma):
     def piece(self) -> int:
         """The features of one MMA."""
         return 128 if self.tile_n == 256 else self.tile_n
+
+    @property
+    def starts_ahead(self) -> bool:
+        """Whether a stage's first MMA starts in the pass before. Other tiles lose more by freeing their stage later."""
+        return self.grouped_tokens and (self.tile_m, self.tile_n) == (256, 128)
 
     def registers(self, batch: int) -> int:
         return self.tile_m * self.tile_n // 256 + self.piece // 2 + 4 * self.blocks + 24

@@ -50,7 +50,15 @@ def _load_scales(v, shared, warp, stage):
     return tokens, blocks
 
 
-def _multiply(v, shared, warp, stage, part, token, block, keep):
+def _pieces(v):
+    """Each MMA's first token of the thread, and its first feature."""
+    return [(row, start) for row in _rows(v)[::2] for start in range(0, v.tile_n, v.piece)]
+
+
+def _multiply(v, shared, warp, stage, piece, part=None):
+    """A `part` is given only for ptxas to reuse its registers: it cannot tell that `keep` is false."""
+    part, keep = ([Float32(0.0)] * (v.piece // 2), False) if part is None else (part, stage < 0)
+    token, block = piece[0] // 2 * _MMA_TOKENS, piece[1] // BLOCK_ROWS
     tokens = shared.token_descriptor + ((stage * v.activation_bytes + ((warp.index >> 2) * (v.tile_m // 2)) * 128) >> 4)
     weights = ((shared.codes & 0x3FFFF) + stage * v.code_bytes >> 4) + (_WORD_BYTES >> 4 << 16)
     warpgroup.fence()
@@ -63,20 +71,18 @@ def _multiply(v, shared, warp, stage, part, token, block, keep):
     return part
 
 
-def _stage(v, shared, warp, stage, following, sums):
+def _stage(v, shared, warp, stage, sums, part, behind_last):
     """The other warpgroup multiplies while this one adds, and all that can wait happens behind this one's MMAs.
 
-    `sums` is [token, feature]. Returns them, and whether the following stage had arrived.
+    `sums` is [token, feature], and `part` the first piece, which is running. Returns both, and `behind_last()`.
     """
-    sums, part = [list(values) for values in sums], [Float32(0.0)] * (v.piece // 2)
-    pieces = [(row, start) for row in _rows(v)[::2] for start in range(0, v.tile_n, v.piece)]
-    for turn, (row, start) in enumerate(pieces):
-        keep, last = stage < 0 if turn else False, turn + 1 == len(pieces)  # false, but so ptxas reuses the registers
-        part = _multiply(v, shared, warp, stage, part, row // 2 * _MMA_TOKENS, start // BLOCK_ROWS, keep)
-        if turn == 0:
-            tokens, blocks = _load_scales(v, shared, warp, stage)
-        if last:
-            ready = stages.has_arrived(shared, following)
+    sums, pieces = [list(values) for values in sums], _pieces(v)
+    tokens, blocks = _load_scales(v, shared, warp, stage)
+    for row, start in pieces:
+        if (row, start) != pieces[0]:
+            part = _multiply(v, shared, warp, stage, (row, start), part)
+        if last := (row, start) == pieces[-1]:
+            result = behind_last()
         warpgroup.wait_group(0)
         part = ptx.settled(part)
         if last:
@@ -85,7 +91,33 @@ def _stage(v, shared, warp, stage, following, sums):
             # The MMA's octets are a strip's even features, then its odd ones.
             strip, own, index = start // STRIP_ROWS + (j >> 3), row + (j >> 1 & 1), 2 * (j & 1) + (j >> 2 & 1)
             sums[own][4 * strip + index] += scaled(value, tokens[own : own + 1] + blocks[strip >> 2 :][:1])
-    return sums, ready
+    return sums, part, result
+
+
+@cute.jit
+def _sum(v: Constexpr, shared, work, warp, sums, at):
+    ready = Boolean(False)
+    for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
+        if not ready:
+            stages.wait_for(shared, at)
+        stage, at = at.stage, stages.advance(v, at)
+        part = _multiply(v, shared, warp, stage, (0, 0))
+        sums, _part, ready = _stage(
+            v, shared, warp, stage, sums, part, functools.partial(stages.has_arrived, shared, at)
+        )
+    return sums, at
+
+
+@cute.jit
+def _sum_starting_ahead(v: Constexpr, shared, work, warp, sums, at):
+    """The loop's own instructions then run behind an MMA too."""
+    stages.wait_for(shared, at)
+    part = _multiply(v, shared, warp, at.stage, (0, 0))
+    for _ in cutlass.range(work.k_start + 1, work.k_stop, unroll=1):
+        stage, at = at.stage, stages.advance(v, at)
+        sums, part = _stage(v, shared, warp, stage, sums, part, functools.partial(stages.wait_for, shared, at))[:2]
+        part = _multiply(v, shared, warp, at.stage, (0, 0), part)
+    return _stage(v, shared, warp, at.stage, sums, part, tuple)[0], stages.advance(v, at)
 
 
 def _load_ends(p, v, work, warp, tile):
@@ -135,15 +167,11 @@ def _store_quad(p, v, tile, lane, index, quad):
 
 @cute.jit
 def consume(whole, v: Constexpr, shared, work, warp):
-    at, ready = Position(Int32(0), Int32(0)), Boolean(False)
+    at = Position(Int32(0), Int32(0))
     for index in cutlass.range(work.first, stages.tile_count(whole, v, work), work.stride, unroll=1):
         p, tile = tiles.locate(whole, v, index)
         ends, sums = _load_ends(p, v, work, warp, tile), [[Float32(0.0)] * (v.tile_n // 4) for _ in _rows(v)]
-        for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
-            if not ready:
-                cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
-            stage, at = at.stage, stages.advance(v, at)
-            sums, ready = _stage(v, shared, warp, stage, at, sums)
+        sums, at = (_sum_starting_ahead if const_expr(v.starts_ahead) else _sum)(v, shared, work, warp, sums, at)
         quads = _finished(v, warp.lane, sums, *ends)
         if const_expr(v.split):
             cluster_sum.send(p, v, shared, work.rank, warp.index, warp.lane, quads)

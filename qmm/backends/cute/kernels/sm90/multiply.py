@@ -106,7 +106,7 @@ def _stage_in_batches(v, decoder, shared, warp, sums, pre, stage, previous, in_u
 def sum_in_batches(v: Constexpr, decoder: Constexpr, shared, work, warp, pre, at):
     sums, previous, in_use = new_sums(v), Int32(-1), [Int32(0)] * (v.blocks_per_warpgroup * v.sparse)
     for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
-        cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
+        stages.wait_for(shared, at)
         sums, in_use = _stage_in_batches(v, decoder, shared, warp, sums, pre, at.stage, previous, in_use)
         previous, at = at.stage, stages.advance(v, at)
     wait(at.stage, 0, in_use)

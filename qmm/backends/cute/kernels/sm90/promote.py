@@ -48,7 +48,7 @@ def _keeps(stage, reuses_part):
 
 
 def _load(v, shared, warp, at):
-    cute.arch.mbarrier_wait(shared.full + at.stage, at.phase)
+    stages.wait_for(shared, at)
     return multiply.load_stage(v, shared, warp, at.stage)
 
 
@@ -56,7 +56,7 @@ def _load(v, shared, warp, at):
 def _load_following(v: Constexpr, shared, warp, loaded, following, ready, wanted):
     if wanted:
         if not ready:
-            cute.arch.mbarrier_wait(shared.full + following.stage, following.phase)
+            stages.wait_for(shared, following)
         loaded = multiply.load_stage(v, shared, warp, following.stage)
     return loaded
 

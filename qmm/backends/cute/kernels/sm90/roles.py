@@ -1,4 +1,4 @@
-"""The warp-specialised Hopper kernel: one warp fills a ring of stages by TMA, and warpgroups multiply with `wgmma`.
+"""The warp-specialised Hopper kernel: two warps fill a ring of stages by TMA, and warpgroups multiply with `wgmma`.
 
 Blocks are persistent, unless a cluster shares one tile's K. `wgmma` and `direct` are the two ways to multiply.
 """
@@ -9,7 +9,7 @@ from cutlass import Constexpr, const_expr
 from cutlass.cute.nvgpu import cpasync
 
 from qmm.backends.cute.kernels import decode_narrow, experts, ptx, tiles
-from qmm.backends.cute.kernels.sm90 import cluster_sum, direct, stages, tokens, wgmma
+from qmm.backends.cute.kernels.sm90 import cluster_sum, direct, produce, stages, tokens, wgmma
 from qmm.backends.cute.kernels.sm90.multiply import Warp
 from qmm.backends.cute.kernels.variants import QUAD_BYTES, TABLES
 
@@ -39,7 +39,7 @@ def kernel(p, v: Constexpr, tensor_map):
         cute.arch.cluster_arrive_relaxed()
     if const_expr(not v.stacked):
         if index == 0:
-            stages.prefetch(p, v, work, lane)
+            produce.prefetch(p, v, work, lane)
     if const_expr(v.table_bytes > 0):
         decode_narrow.store_table(shared.tables, thread, thread < TABLES)
     if const_expr(v.split):
@@ -53,7 +53,9 @@ def kernel(p, v: Constexpr, tensor_map):
         if const_expr(v.donates_registers):
             cute.arch.setmaxregister_decrease(v.producer_registers)
         if index == v.warps:
-            stages.produce(p, v, shared, work, tensor_map)
+            produce.bring_tokens(p, v, shared, work, tensor_map)
+        elif index == v.warps + 1:
+            produce.bring_weights(p, v, shared, work)
     else:
         if const_expr(v.donates_registers):
             cute.arch.setmaxregister_increase(v.register_budget)
