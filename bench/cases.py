@@ -34,6 +34,7 @@ class Case:
 
 CASES = {
     "int4": Case("int4", recorded_as="int4g128_a16"),
+    "int4-64": Case("int4", group_size=64),
     "int4-zeros": Case("int4", symmetric=False, beside="int4"),
     "int4-fp16": Case("int4", dtype=torch.float16, beside="int4"),
     "nvfp4": Case("nvfp4", recorded_as="nvfp4_a16"),

@@ -41,7 +41,9 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     quantized = [cases.weight(arguments.case, *shape) for shape in _PROJECTIONS]
     dense = [[cases.dense_weight(arguments.case, *shape) for shape in _PROJECTIONS]] * _LAYERS
     names = [
-        name for name in ("cute", "triton", "humming", "humming_pdl", "cublas") if CONTENDERS[name].available(case)
+        name
+        for name in ("cute", "triton", "humming", "humming_pdl", "cublas")
+        if CONTENDERS[name].available(case, _HIDDEN)
     ]
     cells = [cases.Cell(arguments.case, *shape, m) for shape in _PROJECTIONS for m in arguments.m]
     matmul.compile_first([(name, [cell]) for name in names for cell in cells], arguments.jobs)

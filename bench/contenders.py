@@ -31,6 +31,7 @@ class Contender:
     load: Callable[[Case, qmm.Quantized], Any]  # one copy of the weight: tensors in a pytree, or a module
     bind: Callable[[Case, int, Any], Call]  # the timed call for this M, given any one copy
     take: Callable[[Case, qmm.Activations], Any] = lambda case, a: a  # quantized activations, in its own form
+    takes_k: Callable[[Case, int], bool] = lambda case, k: True
     needs: str = "torch"
     is_peer: bool = True
     by_default: bool = True
@@ -45,8 +46,8 @@ class Contender:
         call, x = self.bind(case, a.shape[0], weight), a if isinstance(a, torch.Tensor) else self.take(case, a)
         return lambda weight: call(x, weight=weight)
 
-    def available(self, case: Case) -> bool:
-        return importlib.util.find_spec(self.needs) is not None and self.serves(case)
+    def available(self, case: Case, k: int) -> bool:
+        return importlib.util.find_spec(self.needs) is not None and self.serves(case) and self.takes_k(case, k)
 
 
 def clone(weight: Any) -> Any:
@@ -132,17 +133,23 @@ _HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {
 
 
 def _is_plain(case: Case) -> bool:
-    return case.symmetric and case.group_size is None and case.dtype == torch.bfloat16 and not case.sparse
+    return case.symmetric and case.dtype == torch.bfloat16 and not case.sparse
 
 
 def _humming_serves(case: Case) -> bool:
-    pair = case.act is None or (case.format, case.act) == ("int4", "fp8")
-    return case.group_size == BLOCK or (pair and case.format in _HUMMING_WEIGHTS and _is_plain(case))
+    pair = case.act is None or (case.format, case.act) == ("int4", "fp8") or case.group_size == BLOCK
+    return pair and case.format in _HUMMING_WEIGHTS and _is_plain(case)
 
 
-def humming_takes(case: Case, k: int) -> bool:
+def _humming_weights(case: Case) -> dict[str, Any]:
+    if isinstance(case.group_size, tuple):
+        return _HUMMING_WEIGHTS[case.format] | {"group_size_n": case.group_size[0], "group_size": case.group_size[1]}
+    return _HUMMING_WEIGHTS[case.format] | ({"group_size": case.group_size} if case.group_size else {})
+
+
+def _humming_takes(case: Case, k: int) -> bool:
     """It has no short last group."""
-    return not k % _HUMMING_WEIGHTS[case.format].get("group_size", 1)
+    return not k % _humming_weights(case).get("group_size", 1)
 
 
 def _load_humming(case: Case, q: qmm.Quantized) -> Any:
@@ -150,24 +157,21 @@ def _load_humming(case: Case, q: qmm.Quantized) -> Any:
 
     assert q.scales is not None
     kind, (*experts, n, k) = FORMATS[q.format], q.shape
-    groups = {"group_size": BLOCK[1]} if case.group_size == BLOCK else {}  # of the activations too
+    in_blocks = case.group_size == BLOCK
     layer = HummingLayer(
         shape_n=n,
         shape_k=k,
-        weight_config=_HUMMING_WEIGHTS[q.format] | groups | ({"group_size_n": BLOCK[0]} if groups else {}),
-        input_config={"dtype": "float8e4m3"} | groups if case.act else None,
+        weight_config=_humming_weights(case),
+        input_config={"dtype": "float8e4m3", "group_size": BLOCK[1] * in_blocks} if case.act else None,
         torch_dtype=case.dtype,
         pad_n_to_multiple=256,
         pad_k_to_multiple=128,
         num_experts=experts[0] if experts else None,
     ).cuda()
     codes = q.codes[..., ::2] | q.codes[..., 1::2] << 4 if kind.element.bits == 4 else q.codes
-    types = {
-        "e4m3": torch.float8_e4m3fn,
-        "e8m0": torch.float8_e8m0fnu,
-        "float": torch.float32 if groups else case.dtype,
-    }
-    scales = q.scales.to(types["float"]) if kind.scale == "float" else q.scales.view(types[kind.scale])
+    byte_types = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.float8_e8m0fnu}
+    floats = torch.float32 if in_blocks else case.dtype
+    scales = q.scales.to(floats) if kind.scale == "float" else q.scales.view(byte_types[kind.scale])
     tensors = {"weight": codes.view(torch.int32), "weight_scale": scales}
     layer.load_from_tensors(
         tensors if q.global_scale is None else tensors | {"weight_scale_2": q.global_scale.flatten()}
@@ -198,7 +202,7 @@ def _take_humming(case: Case, a: qmm.Activations) -> tuple[torch.Tensor, torch.T
 
 def _humming(dependent_launch: bool) -> Contender:
     bind = functools.partial(_bind_humming, dependent_launch=dependent_launch)
-    return Contender(_humming_serves, _load_humming, bind, _take_humming, needs="humming")
+    return Contender(_humming_serves, _load_humming, bind, _take_humming, _humming_takes, needs="humming")
 
 
 def _load_gemlite(case: Case, q: qmm.Quantized) -> Any:
@@ -237,7 +241,7 @@ def _bind_cusparselt(case: Case, m: int, weight: Any) -> Call:
 
 
 def _is_w4a16(case: Case) -> bool:
-    return case.format == "int4" and case.act is None and _is_plain(case)
+    return case.format == "int4" and case.act is None and case.group_size is None and _is_plain(case)
 
 
 CONTENDERS = {

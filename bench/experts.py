@@ -153,8 +153,7 @@ def summary(rows: list[dict[str, Any]]) -> str:
 
 
 def _served(names: list[str], case: str, layer: Layer) -> list[str]:
-    available = [name for name in names if name == "grouped_mm" or CONTENDERS[name].available(CASES[case])]
-    return [name for name in available if name not in _PEERS or contenders.humming_takes(CASES[case], layer.k)]
+    return [name for name in names if name == "grouped_mm" or CONTENDERS[name].available(CASES[case], layer.k)]
 
 
 def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:

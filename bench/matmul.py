@@ -112,7 +112,10 @@ def _time_reader(cell: Cell) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     groups = [list(group) for _, group in itertools.groupby(cells(arguments), lambda cell: (cell.case, cell.n, cell.k))]
     work = [
-        (name, group) for group in groups for name in arguments.only if CONTENDERS[name].available(CASES[group[0].case])
+        (name, group)
+        for group in groups
+        for name in arguments.only
+        if CONTENDERS[name].available(CASES[group[0].case], group[0].k)
     ]
     compile_first(work, arguments.jobs)
     yield from (_time_reader(group[0]) for group in groups)

@@ -134,6 +134,16 @@ def test_pairs_on_8_bit_mma(backend, config, kind, act, m, n, k, seed):
 
 
 @pytest.mark.cute
+@pytest.mark.parametrize("m", [1, 71, 72, 73, 143, 144, 145, 217])
+def test_a_ragged_tile_ignores_what_its_stage_held(m):
+    """Tokens come in halves of 72 here."""
+    q, a = Kind("int4_fp8", scales=None, act="fp8").random(200, 700), activations(m, 700)
+    packed, options = qmm.pack(q), {"backend": "cute", "config": wgmma(144, 128, 8, 3)}
+    qmm.matmul(activations(144 * 70, 700), *packed, **options)  # which leaves other tokens in every SM
+    assert_within_contract(guarded_matmul(a, packed, BF16, **options), a, q)
+
+
+@pytest.mark.cute
 @pytest.mark.parametrize(("kind", "config"), DIRECT, ids=name)
 @settings(max_examples=4)
 @example(m=1100, n=3500, k=700, seed=0)

@@ -86,7 +86,7 @@ def _rank(problem: Problem, config: Config) -> list[Tiling]:
         if wgmma and wgmma.registers(1) > wgmma.register_budget + 4:  # it spills
             estimate *= 2
         # The prices are from back-to-back launches, which hide a last wave's tail. A model's other kernels do not.
-        return estimate * (1.15 if work.is_mma and work.waves > 1 and not problem.grouped else 1)
+        return estimate * (1.15 if work.is_mma and work.waves > 1 + problem.grouped else 1)
 
     candidates = (tiling for kernel in kernels for tiling in _candidates(problem, kernel, config != Config()))
     return ranked(candidates, config, functools.partial(tilings.settle, problem), cost)
