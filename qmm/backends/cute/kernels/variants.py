@@ -246,13 +246,13 @@ class Wgmma(Variant):
     @property
     def register_budget(self) -> int:
         if self.donates_registers:
-            return 160 if self.warpgroups == 3 else 252 - self.producer_registers // 2
+            return (512 - self.producer_registers) // self.warpgroups // 8 * 8
         return _register_share(self.resident, self.warps + 2)
 
     @property
     def producer_registers(self) -> int:
-        if self.warpgroups == 3:
-            return 32
+        if self.warpgroups == 3:  # finding a tile's expert takes more than 32, where the others can spare them
+            return 56 if self.stacked and self.tile_m < 176 and not self.promotes else 32
         return 24 if self.promotes and self.tile_m > 192 and not self.stacked else 40
 
     @property
