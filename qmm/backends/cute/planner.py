@@ -26,7 +26,7 @@ def _token_tiles(problem: Problem, everything: bool) -> list[int]:
         rows = m / (problem.weight.experts or 1)
         return [size for size in _EXPERT_TILES if everything or min(rows / 3, 96) <= size <= 2 * rows + 16]
     covering = [size for size in (16, 32, 64, 128, 256) if size // 2 < m or size == 16]
-    between = [96] if 64 < m <= 768 and round_up(m, 96) <= round_up(m, 128) else []  # which halves the steps in time
+    between = [96] if 64 < m <= 768 and round_up(m, 96) <= round_up(m, 128) else []  # for smaller steps in time
     return (covering if everything else covering[-3 if m > 64 else -2 if m > 32 else -1 :]) + between
 
 
