@@ -44,7 +44,7 @@ def add_weight_arguments(parser: argparse.ArgumentParser, default_format: str | 
     parser.add_argument(
         "--group-size", type=group_size, help="a multiple of 16, channel, tensor or 128x128 (default: the format's)"
     )
-    parser.add_argument("--zeros", action="store_true", help="the weight has zero points")
+    parser.add_argument("--zeros", action="store_true", help="weights with zero points")
     parser.add_argument("--act", choices=("none", *ACTIVATION_FORMATS), help="quantize activations to this format")
 
 
