@@ -15,7 +15,7 @@ class Instruction:
     conditional: bool
     name: str
     operands: str
-    target: int | None = None  # the index that a branch goes to
+    targets: tuple[int, ...] = ()  # the indices that a branch can go to
 
     @property
     def mnemonic(self) -> str:
@@ -46,7 +46,7 @@ def disassemble(binary: bytes) -> list[Instruction]:
             labels[label[0]] = len(found)
         found += _INSTRUCTION.findall(line)
     return [
-        Instruction(bool(guard), name, operands, labels[_LABEL.findall(operands)[0]] if name[:3] == "BRA" else None)
+        Instruction(bool(guard), name, operands, tuple(labels[x] for x in _LABEL.findall(operands) if name[:2] == "BR"))
         for guard, name, operands in found
     ]
 
@@ -57,13 +57,13 @@ def spills(code: list[Instruction]) -> list[Instruction]:
 
 def main_loop(code: list[Instruction]) -> list[Instruction]:
     """One pass of the shortest loop that multiplies, if no barrier keeps it waiting."""
-    loops = [(x.target, end) for end, x in enumerate(code) if x.target is not None and x.target < end]
+    loops = [(start, end) for end, x in enumerate(code) for start in x.targets if start < end]
     multiplying = [(start, end) for start, end in loops if any(x.is_mma for x in code[start:end])]
     at, end = min(multiplying, key=lambda loop: loop[1] - loop[0])
     executed = []
     while at <= end:
         executed.append(code[at])
-        target = code[at].target or 0
+        target = max(code[at].targets, default=0)
         skipped = code[at + 1 : target] if at < target <= end else []
         retries = any(x.mnemonic == "SYNCS" for x in skipped) and not any(x.is_mma for x in skipped)
         at = target if retries else at + 1

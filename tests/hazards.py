@@ -32,10 +32,9 @@ def clobbered_operands(code):
             committed = committed[-allowed:] if allowed else ()
         elif _written(instruction) & issued.union(*committed):
             found.add(f"{16 * at:04x} {instruction.name} {instruction.operands}")
-        jumps = instruction.target is not None
-        if jumps:
-            paths.append((instruction.target, committed, issued))
-        if instruction.conditional or "," in instruction.operands or not (jumps or instruction.name == "EXIT"):
+        paths += [(target, committed, issued) for target in instruction.targets]
+        guarded = instruction.conditional or (instruction.mnemonic == "BRA" and "," in instruction.operands)
+        if guarded or not (instruction.targets or instruction.name == "EXIT"):
             paths.append((at + 1, committed, issued))
     return sorted(found)
 

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from bench import experts, loops, report, sass, timing
+from bench import experts, loops, report, sass, steps, timing
 
 
 @pytest.mark.parametrize("fault", [math.nan, 100.0])
@@ -52,5 +52,13 @@ def test_a_loop_is_counted_without_its_barriers_retries():
         ("IMAD", None), ("LDS.128", None), ("LDSM.16.M88.4", None), ("LDS.U8", None), ("OMMA.SF", None), ("BRA", 8),
         ("NANOSLEEP", None), ("SYNCS.PHASECHK", None), ("OMMA.SF", None), ("BRA", 1), ("STG", None), ("BRA", 0),
     ]  # fmt: skip
-    code = [sass.Instruction(True, name, "", target) for name, target in lines]
+    code = [sass.Instruction(True, name, "", () if target is None else (target,)) for name, target in lines]
     assert loops.per_mma(code) == (7 / 2, (512 + 512 + 32) / 2)
+
+
+def test_steps_are_timed_on_both_sides_and_listed_from_the_largest():
+    tokens = [cell.m for cell in steps.edges("int4", 4096, 14336, 1024)]
+    assert {16, 17, 128, 129, 1024, 1025} <= set(tokens) and 1020 not in tokens
+    times = {16: 10, 17: 11, 128: 20, 129: 25, 500: 90}
+    rows = [{"case": "int4", "n": 8, "k": 8, "m": m, "us": us} for m, us in times.items()]
+    assert "| 2 | +25% after 128 (20.0 to 25.0), +10% after 16 (10.0 to 11.0) |" in steps.summary(rows)

@@ -1,9 +1,13 @@
 """Listing, forcing and refusing tiles. Nothing here compiles."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import qmm
-from qmm.backends.cute import cache
+from bench.cases import CASES, problem_of
+from qmm.backends.cute import cache, planner, tilings
+from qmm.formats import ceil_div
 from tests.support import meta_call
 from tests.tilings import SM120_PAIRS
 
@@ -62,3 +66,35 @@ def test_listing_checks_its_arguments():
     for options in ({"format": "int3"}, {"act": "int4"}, {"arch": "sm_75"}, {"group_size": 7}):
         with pytest.raises(ValueError, match=f"{next(iter(options))}.* must be"):
             qmm.supported_configs(**{"format": "int4"} | options)
+
+
+@given(case=st.sampled_from(["int4", "int8*int8", "fp8*fp8"]), n=st.integers(1, 30_000), m=st.integers(1, 9000))
+def test_tiles_cover_the_tokens_in_the_fewest_waves(case, n, m):
+    problem = problem_of(CASES[case], n, 4096, m)
+    for tiling in planner.rank(problem, qmm.Config()):
+        kernel, across = tilings.variant(problem, tiling), ceil_div(n, tiling.tile_n)
+        work = planner.work(problem, kernel, tiling.split_k)
+        assert work.tile_tokens in (kernel.widths if kernel.follows_share else range(kernel.tile_m, 0, -8))
+        assert 0 <= work.tile_tokens * work.token_tiles - m < work.tile_tokens
+        assert ceil_div(work.token_tiles * across, 132) == ceil_div(ceil_div(m, tiling.tile_m) * across, 132)
+
+
+def test_one_more_token_widens_the_tiles_a_little():
+    problem = problem_of(CASES["int4"], 4096, 14336, 1025)
+    tiling = planner.rank(problem, qmm.Config())[0]
+    work = planner.work(problem, tilings.variant(problem, tiling), tiling.split_k)
+    assert work.token_tiles * ceil_div(4096, tiling.tile_n) <= 132
+    assert work.tile_tokens * tiling.tile_n <= 1.1 * 1024 * 4096 / 128
+
+
+@pytest.mark.parametrize(
+    ("format", "act", "fields", "reason"),
+    [
+        ("int4", None, {"kernel": "wgmma", "tile_m": 288}, "tile_m must be 8 or a multiple of 16 up to 256, got 288"),
+        ("fp8", "fp8", {"kernel": "wgmma", "tile_m": 272}, "tile_m must be 8, 288 or a multiple of 16 up to 256"),
+        ("fp8", "fp8", {"kernel": "direct", "tile_m": 192, "warps": 8}, "warps must be 12 .* with tile_m=192"),
+    ],
+)
+def test_hopper_refuses_a_tile_that_its_mma_cannot_cover(format, act, fields, reason):
+    with pytest.raises(qmm.UnsupportedError, match=reason):
+        explain(format, act, "sm_90", config=qmm.Config(**fields), backend="cute")

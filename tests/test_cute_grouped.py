@@ -54,6 +54,12 @@ def test_rows_that_start_anywhere(card, kind, config):
     check_grouped(kind, Routing(counts, tail=5), 136, 420, backend="cute", config=config)
 
 
+@pytest.mark.parametrize("config", [wgmma(144, 256, 8, 4), wgmma(80, 192, 12, 3), wgmma(256, 128, 8, 3)], ids=name)
+def test_an_experts_last_tile_of_every_width(config):
+    counts = tuple(count + extra for count in range(16, config.tile_m + 1, 16) for extra in (0, 1))
+    check_grouped(Kind("int4"), Routing(counts, tail=1), 72, 300, backend="cute", config=config)
+
+
 @pytest.mark.parametrize(("arch", "kind", "config"), _LOOPS, ids=name)
 @settings(max_examples=3)
 @example(counts=[0] * 130)

@@ -148,8 +148,8 @@ def test_memory_does_not_grow_over_100_000_calls(backend, config, monkeypatch):
     """Each round brings as many new values of M as are remembered, and so ends with that table full."""
     monkeypatch.setattr(dispatch, "_prepared", {})
     packed, count, after = qmm.pack(constant_weight("int4", 128)), dispatch._MOST_PREPARED, []
-    a = ones(2 * count, 128)
-    for first in (1, count + 1):
+    a = ones(3 * count, 128)
+    for first in (count, 2 * count):  # Python allocates nothing for the small integers that fewer rows would need
         for m in range(first, first + count):
             rows = a[:m]
             for _ in range(math.ceil(50_000 / count)):

@@ -13,7 +13,7 @@ from qmm import backends
 from qmm.backends import cute
 from qmm.backends.base import Config, Problem, Target
 from qmm.backends.cute import cache
-from qmm.backends.cute.kernels.variants import Wgmma
+from qmm.backends.cute.kernels.sm90.variants import Wgmma
 from qmm.dispatch import resolve_act
 from qmm.formats import FORMATS
 from qmm.layouts.packing import describe
@@ -27,6 +27,7 @@ from tests.tilings import (
     MMA,
     SM120_PAIRS,
     TILINGS,
+    UNFILLED,
     multistage,
     name,
     sm120_tiles,
@@ -39,7 +40,7 @@ _SAMPLE = [
     *((kind, BF16, act, wgmma(16, 64, 4, 4, 3), 1) for kind, act in CUTE_PAIRS),
     *((Kind(format), BF16, None, None, m) for format in ("int4", "nvfp4", "mxfp4", "fp8") for m in (1, 64, 4096)),
     *((kind, BF16, act, None, 4096) for kind, act in CUTE_PAIRS),
-    *((kind, BF16, kind.act, config, 1) for kind, config in DIRECT),
+    *((kind, BF16, kind.act, config, 1) for kind, config in DIRECT + UNFILLED),
     *((kind, dtype, kind.act, config, 1) for kind, dtype, config in HOPPER_SPARSE),
 ]
 
@@ -164,7 +165,17 @@ def test_the_operand_check_sees_a_write_in_the_next_iteration(mma, operands):
             sass.Instruction(False, "LDS", "R9, [R0]"),
             sass.Instruction(False, mma, f"{operands}, gsb0"),
             sass.Instruction(False, "WARPGROUP.DEPBAR.LE", f"gsb0, {pending:#x}"),
-            sass.Instruction(True, "BRA", "", target=0),
+            sass.Instruction(True, "BRA", "", targets=(0,)),
         ]
 
     assert hazards.clobbered_operands(loop(1)) and not hazards.clobbered_operands(loop(0))
+
+
+@pytest.mark.cute_binary
+def test_every_width_is_reached_through_a_jump_table():
+    variant, code = compiled(problem_on("sm_90", Kind("int4")), wgmma(256, 128, 8, 3))
+    jumps = [instruction for instruction in code if instruction.mnemonic.startswith("BRX")]
+    assert jumps and len(variant.widths) > 1
+    for jump in jumps:
+        reached = [next(x.name for x in code[target:] if x.is_mma) for target in jump.targets]
+        assert reached == [f"HGMMA.64x{width}x16.F32.BF16" for width in variant.widths]

@@ -26,7 +26,7 @@ from tests.support import (
     kinds,
     seeds,
 )
-from tests.tilings import CUTE_PAIRS, DIRECT, MAIN_LOOPS, PAIR_TILINGS, TILINGS, cute, name, wgmma
+from tests.tilings import CUTE_PAIRS, DIRECT, MAIN_LOOPS, PAIR_TILINGS, TILINGS, UNFILLED, cute, name, wgmma
 
 
 @pytest.mark.parametrize(("backend", "config"), MAIN_LOOPS, ids=name)
@@ -134,13 +134,34 @@ def test_pairs_on_8_bit_mma(backend, config, kind, act, m, n, k, seed):
 
 
 @pytest.mark.cute
-@pytest.mark.parametrize("m", [1, 71, 72, 73, 143, 144, 145, 217])
+@pytest.mark.parametrize("m", [1, 71, 72, 73, 143, 144, 145, 217, 289])
 def test_a_ragged_tile_ignores_what_its_stage_held(m):
     """Tokens come in halves of 72 here."""
     q, a = Kind("int4_fp8", scales=None, act="fp8").random(200, 700), activations(m, 700)
     packed, options = qmm.pack(q), {"backend": "cute", "config": wgmma(144, 128, 8, 3)}
     qmm.matmul(activations(144 * 70, 700), *packed, **options)  # which leaves other tokens in every SM
     assert_within_contract(guarded_matmul(a, packed, BF16, **options), a, q)
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize(("kind", "config"), UNFILLED, ids=name)
+def test_every_width_of_a_tile(kind, config):
+    q = kind.random(132 * config.tile_n - 6, 384)  # whole waves, which leave no room to spread M over more tiles
+    packed, a, bias = qmm.pack(q), activations(2 * config.tile_m, 384), activations(q.shape[0])
+    tokens = [*range(config.tile_m // 2 - 7, config.tile_m, 8), config.tile_m, 2 * config.tile_m - 21]
+    for m in tokens if HAS_GPU else tokens[:1]:
+        y = guarded_matmul(a[:m], packed, BF16, bias=bias, backend="cute", config=config)
+        assert_within_contract(y, a[:m], q, bias=bias)
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize(("kind", "config"), UNFILLED[:3], ids=name)
+def test_an_unfilled_tile_with_the_slower_decoder(kind, config):
+    q, a = kind.random(200, 384), activations(config.tile_m + 9, 384)
+    q.scales[0, 0] = 2.0**-100
+    packed = qmm.pack(q)
+    assert not packed[1]._foldable.any()
+    assert_within_contract(guarded_matmul(a, packed, BF16, backend="cute", config=config), a, q)
 
 
 @pytest.mark.cute

@@ -44,11 +44,11 @@ TILINGS = [
         (16, 64, 128, 4, 5), (64, 128, 64, 4, 2), (128, 128, 64, 4, 1), (128, 256, 64, 8, 1),
     ]),
     *(cute(qmm.Config(kernel="mma", tile_m=m, tile_n=n, warps=w, stages=s)) for m, n, w, s in [
-        (2, 16, 16, 3), (4, 48, 8, 2), (8, 64, 1, 4), (32, 64, 2, 2),
+        (2, 16, 16, 3), (4, 48, 8, 2), (8, 64, 1, 4), (24, 48, 8, 2), (32, 64, 2, 2),
     ]),
     *(cute(wgmma(*fields)) for fields in [
         (8, 64, 4, 8, 8), (16, 128, 4, 4, 3), (48, 256, 8, 2, 5), (64, 128, 8, 4, 2), (128, 256, 8, 4),
-        (192, 192, 12, 3), (256, 128, 8, 3), (128, 64, 4, 5, 2),
+        (192, 192, 12, 3), (256, 128, 8, 3), (128, 64, 4, 5, 2), (192, 128, 8, 4, 3),
     ]),
     *(cute(multistage(*fields)) for fields in [
         (16, 64, 4, 8, 7), (64, 128, 8, 2, 2), (64, 256, 4, 3), (128, 128, 4, 4), (128, 256, 8, 3, 3),
@@ -74,6 +74,22 @@ DIRECT = [
     (Kind("fp8", BLOCK, FP32, act="fp8"), direct(256, 64, 8, 3, 3)),
     (Kind("fp8", scales=FP32, act="fp8"), direct(128, 64, 8, 4)),
     (Kind("fp8", scales=FP32, act="fp8"), direct(256, 128, 8, 4)),
+    (Kind("fp8", BLOCK, FP32, act="fp8"), direct(192, 192, 12, 4)),
+    (Kind("fp8", BLOCK, FP32, act="fp8"), direct(192, 64, 12, 6, 2)),
+    (Kind("fp8", scales=FP32, act="fp8"), direct(192, 128, 12, 2, 3)),
+]
+# Tiles that share M evenly. All but FP8's choose their MMAs' width as they run.
+UNFILLED = [
+    (Kind("int4"), wgmma(256, 128, 8, 3)),
+    (Kind("int4"), wgmma(128, 64, 4, 5, 2)),
+    (Kind("int4"), wgmma(192, 128, 8, 4, 3)),
+    (Kind("nvfp4"), wgmma(160, 256, 8, 3)),
+    (Kind("mxfp4"), wgmma(128, 192, 12, 4, 2)),
+    (Kind("int4", sparse=True), wgmma(192, 192, 12, 3)),
+    (Kind("int8", scales=FP32, act="int8"), wgmma(256, 128, 8, 2, 2)),
+    (Kind("int4_fp8", act="fp8"), wgmma(288, 128, 8, 2, 2)),
+    (Kind("fp8", scales=FP32, act="fp8"), wgmma(288, 128, 8, 4)),
+    (Kind("fp8", BLOCK, FP32, act="fp8"), wgmma(96, 128, 8, 4, 2)),
 ]
 
 
@@ -149,7 +165,7 @@ GROUPED = [
     ("sm_90", Kind("mxfp4"), qmm.Config(kernel="mma", tile_m=2, tile_n=48, warps=8, stages=2)),
     *(("sm_90", replace(kind, act=act), wgmma(48, 128, 8, 3)) for kind, act in CUTE_PAIRS),
     ("sm_90", Kind("fp8", BLOCK, FP32, act="fp8"), wgmma(16, 64, 4, 4, 2)),
-    *(("sm_90", *case) for case in DIRECT[:2]),
+    *(("sm_90", *case) for case in (*DIRECT[:2], DIRECT[-3])),
     *(("sm_90", _SPARSE_INT4, config) for config in _GROUPED_LOOPS),
     ("sm_90", _SPARSE_FP8, wgmma(32, 128, 8, 3)),
     ("sm_120", Kind("nvfp4", global_scale="scalar"), MMA),

@@ -118,8 +118,8 @@ def _expected_tiles(m: int, experts: int, tile_m: int) -> int:
 class Config:
     """How a kernel divides a product. Fields left as None are chosen for you.
 
-    A block computes `tile_m` tokens by `tile_n` features with `warps` warps, `tile_k` columns a step and `stages` steps
-    in flight. `split_k` blocks share the sum of one tile.
+    A block computes up to `tile_m` tokens by `tile_n` features with `warps` warps, `tile_k` columns a step and `stages`
+    steps in flight. `split_k` blocks share the sum of one tile.
     """
 
     kernel: str | None = None

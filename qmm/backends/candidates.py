@@ -42,7 +42,7 @@ class Tiling:
 
 def planning_tokens(m: int) -> int:
     """M, rounded up to where a plan can change, so that plans can be cached."""
-    return 2 if m <= 2 else 8 if m <= 8 else round_up(m, 16 if m <= 128 else 64)
+    return 2 if m <= 2 else round_up(m, 8 if m <= 32 else 16 if m <= 256 else 32 if m <= 1024 else 64)
 
 
 def require_kernel_input(problem: Problem) -> None:

@@ -40,7 +40,8 @@ class Kernel:
     def family(self):
         """Kernels of one family load, wait and store in the same way."""
         act = self.kind.act if self.config.kernel == "wgmma" else self.kind.act and "act"
-        traits = [act, self.split and "split", self.grouped and "grouped", self.kind.sparse and "sparse"]
+        large = self.config.kernel in ("wgmma", "direct") and self.config.tile_m > 64 and "large"
+        traits = [act, large, self.split and "split", self.grouped and "grouped", self.kind.sparse and "sparse"]
         return "-".join([self.backend, self.config.kernel, *filter(None, traits)])
 
     def __str__(self):
@@ -74,7 +75,7 @@ def _cute_kernels():
         yield Kernel(Kind("int4"), config, BF16, out_dtype)
     for index, (kind, act) in enumerate(tilings.CUTE_PAIRS):
         yield Kernel(replace(kind, act=act), pair_tiles[index % len(pair_tiles)])
-    for kind, config in tilings.DIRECT:
+    for kind, config in tilings.DIRECT + tilings.UNFILLED[2:]:
         yield Kernel(kind, config)
     for kind, dtype, config in tilings.HOPPER_SPARSE[::3]:
         yield Kernel(kind, config, dtype, dtype)

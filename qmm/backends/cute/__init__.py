@@ -77,7 +77,7 @@ def vouch(problem: Problem, plan: Plan, device: torch.device) -> bool:
 def launcher(problem: Problem, plan: Plan) -> Launcher:
     (kernel, arch), split_k, weight = kernel_of(problem, plan), Tiling.of(plan.config).split_k, problem.weight
     function, current_stream = cache.load(kernel, arch), torch._C._cuda_getCurrentRawStream
-    work = (split_k, planner.grid(problem, kernel, split_k), planner.prefetch_tiles(problem, kernel, split_k))
+    work = planner.work(problem, kernel, split_k)
     sizes = (weight.experts or 0, problem.m, weight.n, weight.k, record_tiles(weight), *work)
     out_size, device = problem.out_dtype.itemsize, problem.target.index
     has_partials = isinstance(kernel, WarpTiled) and kernel.split

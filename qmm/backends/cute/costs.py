@@ -9,13 +9,15 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from qmm.backends.base import Problem
-from qmm.backends.cute.kernels.variants import Direct, Variant, Wgmma
-from qmm.formats import ceil_div
+from qmm.backends.cute.kernels.sm90.variants import Direct, Wgmma
+from qmm.backends.cute.kernels.variants import Variant
+from qmm.formats import ceil_div, round_up
 from qmm.layouts.groups import TILE_K, Encoding
 
 # A cluster cannot span two of a card's groups of SMs. These sizes give the counts of clusters that an H100 holds.
 _SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
 _SPARSE = 0.65  # of a dense MMA's time; it reads twice the tokens, so shared memory limits it
+_TWO_BLOCKS = 116  # the tokens that a warpgroup could multiply while it decodes two blocks
 
 
 class Workload(NamedTuple):
@@ -98,9 +100,21 @@ def _clusters(processors: int, size: int, resident: int) -> int:
     return max(1, sum(group * resident // size for group in _SM_GROUPS) * processors // 132)
 
 
+def tile_width(problem: Problem, kernel: Variant, split_k: int) -> int:
+    """The tokens that each tile multiplies: an even share of M, among as many tiles as need no further wave."""
+    if not kernel.follows_share:
+        return kernel.tile_m
+    count = ceil_div(problem.m, kernel.tile_m)
+    if split_k == 1:
+        across = ceil_div(problem.weight.n, kernel.tile_n)
+        count = round_up(count * across, problem.target.processors) // across
+    return next(width for width in reversed(kernel.widths) if width * count >= problem.m)
+
+
 def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
     processors, wgmma = problem.target.processors, isinstance(kernel, Wgmma)
-    token_tiles = problem.token_tiles(kernel.tile_m)
+    tokens = tile_width(problem, kernel, split_k)
+    token_tiles = problem.token_tiles(tokens)
     tiles = token_tiles * ceil_div(problem.weight.n, kernel.tile_n)
     resident = min(kernel.fitting, 3) if kernel.warps == 4 and kernel.tile_m <= 64 else min(kernel.resident, 2)
     if split_k == 1:
@@ -116,18 +130,19 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> Workload:
     units = load * k_tiles * kernel.strips / 4 / 1000  # strips of K tiles, for each of the SM's four schedulers
     weight_stage = kernel.code_bytes + kernel.record_bytes
     in_flight = together * weight_stage * (kernel.stages - 1) * (1 if wgmma else kernel.warps)
-    tile = kernel.tile_m * kernel.tile_n / 1000
+    tile = tokens * kernel.tile_n / 1000
     promoted, direct = isinstance(kernel, Wgmma) and kernel.promotes, isinstance(kernel, Direct)
     decode = 0 if direct else units * decode_instructions(kernel.encoding, kernel.narrow)
     promote = units * kernel.tile_m * promoted * (1 if problem.act_group is None or direct else 2.5)
+    width = max(tokens, _TWO_BLOCKS if kernel.follows_share and kernel.tile_n == 256 else 8)
     return Workload(
-        tensor=units * max(kernel.tile_m, 8) * (2 if kernel.narrow else 4 if wgmma else 6) * _SPARSE**kernel.sparse,
+        tensor=units * width * (2 if kernel.narrow else 4 if wgmma else 6) * _SPARSE**kernel.sparse,
         decode=decode,
         promote=promote,
         steps=load * k_tiles * (kernel.warps if wgmma else 1) / 4 / 1000,
         chain=(decode + promote / 2) * 4 / (together * kernel.warps),
         chain_steps=ceil_div(load, resident) * k_tiles / 1000 / (1 if wgmma else kernel.warps),
-        tile_megabytes=load * k_tiles * kernel.stage_bytes / 1e6,
+        tile_megabytes=load * k_tiles * (kernel.stage_bytes - (kernel.tile_m - tokens) * kernel.row_bytes) / 1e6,
         weight_megabytes=problem.token_tiles(problem.m)
         * problem.weight.n
         / kernel.tile_n

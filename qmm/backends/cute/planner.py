@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from qmm.backends.base import Config, Problem
 from qmm.backends.candidates import Tiling, planning_tokens, ranked, working
 from qmm.backends.cute import costs, tilings, warp_costs
-from qmm.backends.cute.kernels.variants import BlockScaled, Variant, Wgmma
+from qmm.backends.cute.kernels.sm90.variants import Wgmma
+from qmm.backends.cute.kernels.variants import BlockScaled, Variant
 from qmm.backends.cute.tilings import BESIDE_ANOTHER, variant
 from qmm.formats import ceil_div, round_up
 from qmm.layouts.groups import TILE_K
@@ -20,14 +22,27 @@ _EXPERT_TILES = (8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 
 
-def _token_tiles(problem: Problem, everything: bool) -> list[int]:
+def _token_tiles(problem: Problem, tile_n: int, everything: bool) -> list[int]:
+    """Each is a kernel to compile, so a dense product has few beside the powers of two."""
     m = problem.m
     if problem.grouped:  # experts have uneven rows, which a tile between the powers of two often wastes less on
         rows = m / (problem.weight.experts or 1)
         return [size for size in _EXPERT_TILES if everything or min(rows / 3, 96) <= size <= 2 * rows + 16]
     covering = [size for size in (16, 32, 64, 128, 256) if size // 2 < m or size == 16]
-    between = [96] if 64 < m <= 768 and round_up(m, 96) <= round_up(m, 128) else []  # for smaller steps in time
+    between = [160 if tile_n == 256 else 192] if m > 128 else []
+    if problem.act == "fp8":  # whose tiles cost the same however full they are
+        between += [96] if 64 < m <= 768 and round_up(m, 96) <= round_up(m, 128) else []
+        between += [size for size in (144, 288) if size // 2 < m and tile_n == 128]
     return (covering if everything else covering[-3 if m > 64 else -2 if m > 32 else -1 :]) + between
+
+
+def _is_never_fastest(problem: Problem, tiling: Tiling) -> bool:
+    """Of the `wgmma` tilings that the cost model would rate well."""
+    if (tiling.tile_m, tiling.warps) == (256, 4):
+        return True
+    if problem.act == "fp8":
+        return tiling.tile_m == 32 and tiling.warps == 12 and not problem.grouped
+    return tiling.tile_n == 256 and tiling.tile_m > 32 and tiling.split_k > 1 and not problem.grouped
 
 
 def _with_splits(problem: Problem, tiling: Tiling) -> Iterator[Tiling]:
@@ -46,17 +61,19 @@ def _candidates(problem: Problem, kernel: str, everything: bool) -> Iterator[Til
         for tile_n, warps in _MMA_TILES:
             yield Tiling("mma", min(m, 16), tile_n, TILE_K, warps, 3 if tile_n <= 32 and warps == 8 else BESIDE_ANOTHER)
         yield Tiling("mma", min(m, 16), 32, TILE_K, 8, 2)
+    elif kernel == "mma" and m <= 24 and "wgmma" in tilings.kernels(problem):
+        yield from (Tiling("mma", 24, tile_n, TILE_K, 8, 2) for tile_n in (32, 48))
     elif kernel == "mma" and tilings.kernels(problem) == ("mma",):
         yield Tiling("mma", 32, 64, TILE_K, 2, 2)
         yield Tiling("mma", 32, 64, TILE_K, 4, 2)
     elif kernel == "wgmma":
-        for tile_m, (tile_n, warps) in itertools.product(_token_tiles(problem, everything), _WGMMA_TILES):
-            if (tile_m, warps) != (256, 4) or everything:
-                for stages in (BESIDE_ANOTHER, 0):
-                    yield from _with_splits(problem, Tiling("wgmma", tile_m, tile_n, TILE_K, warps, stages))
+        for tile_n, warps in _WGMMA_TILES:
+            for tile_m, stages in itertools.product(_token_tiles(problem, tile_n, everything), (BESIDE_ANOTHER, 0)):
+                splits = _with_splits(problem, Tiling("wgmma", tile_m, tile_n, TILE_K, warps, stages))
+                yield from (tiling for tiling in splits if everything or not _is_never_fastest(problem, tiling))
     elif kernel != "mma":
         for tiling in tilings.space(kernel):
-            if everything or tiling.tile_m in _token_tiles(problem, False):
+            if everything or tiling.tile_m in _token_tiles(problem, tiling.tile_n, False):
                 for stages in (BESIDE_ANOTHER, 0) if kernel == "direct" else (0,):
                     yield from _with_splits(problem, dataclasses.replace(tiling, stages=stages))
 
@@ -70,6 +87,8 @@ def _rank(problem: Problem, config: Config) -> list[Tiling]:
     kernels = tilings.kernels(problem)
     if config.kernel in kernels:
         kernels = (config.kernel,)
+    elif "direct" in kernels and problem.act_group and problem.m > 128 and not problem.grouped and config == Config():
+        kernels = ("direct",)  # which applies the tokens' scales at half the cost
     elif "wgmma" in kernels:  # which beats it everywhere
         kernels = tuple(name for name in kernels if name != "multistage")
     on_hopper = problem.target.capability == 90 and kernels != ("multistage",)
@@ -97,13 +116,28 @@ def supported(problem: Problem) -> list[Tiling]:
     return working(everything, functools.partial(tilings.settle, problem))[0]
 
 
-def grid(problem: Problem, kernel: Variant, split_k: int) -> int:
-    jobs = problem.most_token_tiles(kernel.tile_m) * ceil_div(problem.weight.n, kernel.tile_n) * split_k
+class Work(NamedTuple):
+    """The run-time values that share a product out, in the order that a kernel takes them."""
+
+    split_k: int
+    grid: int
+    prefetch_tiles: int
+    tile_tokens: int
+    token_tiles: int
+
+
+def work(problem: Problem, kernel: Variant, split_k: int) -> Work:
+    tile_tokens = costs.tile_width(problem, kernel, split_k)
+    token_tiles = problem.most_token_tiles(tile_tokens)
+    if kernel.evens_tiles and not kernel.follows_share:  # TMA is slow to fill a tile that is mostly past the last row
+        tile_tokens = round_up(ceil_div(problem.m, token_tiles), 8)
+    jobs = token_tiles * ceil_div(problem.weight.n, kernel.tile_n) * split_k
     persistent = isinstance(kernel, BlockScaled) or (isinstance(kernel, Wgmma) and not kernel.split)
-    return min(jobs, problem.target.processors * kernel.resident) if persistent else jobs
+    grid = min(jobs, problem.target.processors * kernel.resident) if persistent else jobs
+    return Work(split_k, grid, _prefetch_tiles(problem, kernel, split_k), tile_tokens, token_tiles)
 
 
-def prefetch_tiles(problem: Problem, kernel: Variant, split_k: int) -> int:
+def _prefetch_tiles(problem: Problem, kernel: Variant, split_k: int) -> int:
     """The K tiles that a block asks L2 for before the previous kernel has finished."""
     blocks = min(ceil_div(problem.weight.n, kernel.tile_n) * split_k, 2 * problem.target.processors)
     nbytes = _PREFETCH_BYTES * warp_costs.memory_rate(problem.target) / warp_costs.H100_MEMORY_RATE

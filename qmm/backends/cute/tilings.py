@@ -6,17 +6,8 @@ from collections.abc import Iterator
 
 from qmm.backends.base import Problem, Target
 from qmm.backends.candidates import Tiling, TooLarge, require, require_kernel_input, require_shared_memory
-from qmm.backends.cute.kernels.variants import (
-    LARGEST_CLUSTER,
-    RESERVED_SHARED_BYTES,
-    BlockScaled,
-    Direct,
-    Mma,
-    Multistage,
-    Variant,
-    WarpTiled,
-    Wgmma,
-)
+from qmm.backends.cute.kernels.sm90.variants import LARGEST_CLUSTER, Direct, Wgmma
+from qmm.backends.cute.kernels.variants import RESERVED_SHARED_BYTES, BlockScaled, Mma, Multistage, Variant, WarpTiled
 from qmm.elements import E4M3, E5M2, INT4, INT8
 from qmm.errors import UnsupportedError, one_of
 from qmm.formats import BLOCK, FORMATS, ceil_div, round_up
@@ -29,10 +20,10 @@ MOST_PARTS = 16  # of a split through partial sums
 _LONGEST_INT8_SUM = 2**31 // (128 * 128) - 1
 # The values of tile_m, tile_n, tile_k and warps. Not every combination works.
 _SPACES = {
-    "mma": ((2, 4, 8, 16, 32), (16, 32, 48, 64), (TILE_K,), (1, 2, 4, 8, 16)),
+    "mma": ((2, 4, 8, 16, 24, 32), (16, 32, 48, 64), (TILE_K,), (1, 2, 4, 8, 16)),
     "multistage": ((16, 32, 64, 128), (64, 128, 256), (CHUNK_K,), (4, 8)),
-    "wgmma": ((8, *range(16, 257, 16)), (64, 128, 192, 256), (TILE_K,), (4, 8, 12)),
-    "direct": ((128, 256), (64, 128, 192, 256), (TILE_K,), (8,)),
+    "wgmma": ((8, *range(16, 257, 16), 288), (64, 128, 192, 256), (TILE_K,), (4, 8, 12)),
+    "direct": ((128, 192, 256), (64, 128, 192, 256), (TILE_K,), (8, 12)),
     "blockscaled": ((16, 32, 64, 128, 256), (64, 128, 256), (64, 128, 256), (4, 8)),
 }
 
@@ -140,12 +131,16 @@ def _check_sizes(problem: Problem, tiling: Tiling) -> None:
         features = {4: (64, 128), 8: (128, 256), 12: (192,)}[tiling.warps]
         require(tiling, "tile_n", features, f" with {tiling.warps} warps")
         most_tokens = 192 if tiling.warps == 12 else 256  # ptxas holds one MMA to the registers at launch
-        if (tiling.tile_m != 8 and tiling.tile_m % 16) or tiling.tile_m > most_tokens:
-            raise UnsupportedError(f"tile_m must be 8 or a multiple of 16 up to {most_tokens}, got {tiling.tile_m}")
+        others = (8, 288) if problem.act == "fp8" and tiling.warps < 12 else (8,)  # FP8 multiplies a tile in pieces
+        if tiling.tile_m not in (*others, *range(16, most_tokens + 1, 16)):
+            allowed = f"{', '.join(map(str, others))} or a multiple of 16 up to {most_tokens}"
+            raise UnsupportedError(f"tile_m must be {allowed}, got {tiling.tile_m}")
     for name, choices in zip(("tile_m", "tile_n", "tile_k", "warps"), _SPACES[tiling.kernel], strict=True):
         require(tiling, name, choices)
     if problem.weight.sparse:
         require(tiling, "tile_k", (128, 256), " with a sparse weight")
+    if tiling.kernel == "direct":
+        require(tiling, "warps", (12,) if tiling.tile_m == 192 else (8,), f" with tile_m={tiling.tile_m}")
     if tiling.kernel == "blockscaled":
         require(tiling, "tile_n", (64, 128) if tiling.tile_m <= 64 else (128, 256), f" with tile_m={tiling.tile_m}")
         require(tiling, "warps", (8,) if tiling.tile_m * tiling.tile_n >= 8192 else (4,), " with this tile")
@@ -168,6 +163,8 @@ def half_an_sm(target: Target) -> int:
 
 def _stages(problem: Problem, tiling: Tiling) -> int:
     two, three = (variant(problem, dataclasses.replace(tiling, stages=count)) for count in (2, 3))
+    if isinstance(two, Wgmma) and two.inbox_in_ring:
+        return _stages(problem, dataclasses.replace(tiling, split_k=1))
     half, whole = (
         2 + (budget - two.shared_bytes) // max(1, three.shared_bytes - two.shared_bytes)
         for budget in (half_an_sm(problem.target), problem.target.shared_bytes)

@@ -3,7 +3,7 @@
 from qmm.backends.cute.kernels import ptx
 from qmm.backends.cute.kernels.decode import BOTH, BYTES, constant, group_floats
 from qmm.backends.cute.kernels.ptx import word
-from qmm.backends.cute.kernels.variants import TABLE_BYTES
+from qmm.backends.cute.kernels.sm90.variants import TABLE_BYTES
 from qmm.elements import INT4
 
 _TOP_BITS = 0x88888888 - 2**32

@@ -47,10 +47,13 @@ def qmm(
     split_k: Int32,
     grid: Int32,
     prefetch_tiles: Int32,
+    tile_tokens: Int32,
+    token_tiles: Int32,
     stream: CUstream,
 ):
     tensors = (a, a_stride, token_scales, tile_scales, words, groups, rows, foldable, bias, bias_kind, out, out_stride)
-    operands = Operands(*tensors, partials, ends, experts, m, n, k, record_tiles, split_k, grid, prefetch_tiles)
+    work = (split_k, grid, prefetch_tiles, tile_tokens, token_tiles)
+    operands = Operands(*tensors, partials, ends, experts, m, n, k, record_tiles, *work)
     _LAUNCHES[variant.name](operands, variant, stream)
 
 

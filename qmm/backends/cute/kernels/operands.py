@@ -39,6 +39,8 @@ class Operands(NamedTuple):
     split_k: Int32
     grid: Int32
     prefetch_tiles: Int32
+    tile_tokens: Int32
+    token_tiles: Int32
 
 
 def k_tiles(p):

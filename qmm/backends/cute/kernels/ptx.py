@@ -9,9 +9,8 @@ from cutlass._mlir.dialects import llvm
 from cutlass.cutlass_dsl import CuTeDSL
 
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
-_PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
-_MMA_TYPES = {"bfloat16": "bf16", "float16": "f16", "fp8": "e4m3", "int8": "s8"}
-_SWIZZLED_128 = 1 << 30 | 1024 >> 4  # a matrix descriptor's high word: the swizzle, and the bytes of eight rows
+PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
+MMA_TYPES = {"bfloat16": "bf16", "float16": "f16", "fp8": "e4m3", "int8": "s8"}
 
 
 def capability():
@@ -63,7 +62,7 @@ def _compute(text, *inputs, kind=Int32):
     return asm(text, *inputs, returns=[kind], pure=True)[0]
 
 
-def _vector(first, count):
+def vector(first, count):
     names = ", ".join(f"${first + i}" for i in range(count))
     return (f".v{count}", f"{{{names}}}") if count > 1 else ("", names)
 
@@ -110,7 +109,7 @@ def splat(pair, half):
 
 
 def pair_fma(dtype, x, y, z):
-    return _compute(f"fma.rn.{_PAIR_TYPES[dtype]} $0, $1, $2, $3;", x, y, z)
+    return _compute(f"fma.rn.{PAIR_TYPES[dtype]} $0, $1, $2, $3;", x, y, z)
 
 
 def _has_only_fma(dtype):
@@ -120,18 +119,18 @@ def _has_only_fma(dtype):
 def pair_mul(dtype, x, y):
     if _has_only_fma(dtype):
         return pair_fma(dtype, x, y, 0x80008000)  # plus -0
-    return _compute(f"mul.rn.{_PAIR_TYPES[dtype]} $0, $1, $2;", x, y)
+    return _compute(f"mul.rn.{PAIR_TYPES[dtype]} $0, $1, $2;", x, y)
 
 
 def pair_sub(dtype, x, y):
     if _has_only_fma(dtype):
         return pair_fma(dtype, y, 0xBF80BF80, x)  # times -1
-    return _compute(f"sub.rn.{_PAIR_TYPES[dtype]} $0, $1, $2;", x, y)
+    return _compute(f"sub.rn.{PAIR_TYPES[dtype]} $0, $1, $2;", x, y)
 
 
 def clamp(dtype, x, limit):
     """Keep the magnitude of a pair, or of an fp32, at most `limit`, which is given as its bits."""
-    name, kind = (_PAIR_TYPES[dtype], Int32) if dtype in _PAIR_TYPES else ("f32", Float32)
+    name, kind = (PAIR_TYPES[dtype], Int32) if dtype in PAIR_TYPES else ("f32", Float32)
     if capability() >= 86:
         return _compute(f"min.xorsign.abs.{name} $0, $1, $2;", x, limit, kind=kind)
     sign = 0x80008000 if kind is Int32 else 0x80000000
@@ -139,7 +138,7 @@ def clamp(dtype, x, limit):
 
 
 def to_pair(dtype, low, high, saturate=False):
-    return _compute(f"cvt.rn{'.satfinite' * saturate}.{_PAIR_TYPES[dtype]}.f32 $0, $2, $1;", low, high)
+    return _compute(f"cvt.rn{'.satfinite' * saturate}.{PAIR_TYPES[dtype]}.f32 $0, $2, $1;", low, high)
 
 
 def from_pair(dtype, pair):
@@ -179,12 +178,12 @@ def load(space, address, nbytes, kind=Int32):
         return asm(f"ld.{space}.u16 $0, [$1];", address, returns=[kind])
     if nbytes > 16:
         return [x for start in range(0, nbytes, 16) for x in load(space, address + start, 16, kind)]
-    suffix, registers = _vector(0, nbytes // 4)
+    suffix, registers = vector(0, nbytes // 4)
     return asm(f"ld.{space}{suffix}.b32 {registers}, [${nbytes // 4}];", address, returns=[kind] * (nbytes // 4))
 
 
 def store(space, address, values, when=None):
-    suffix, registers = _vector(1, len(values))
+    suffix, registers = vector(1, len(values))
     asm(f"st.{space}{suffix}.b32 [$0], {registers};", address, *values, when=when)
 
 
@@ -207,7 +206,7 @@ def _warp_mma(form, sums, fragment, tokens, metadata, selector, scales=()):
 
 
 def mma(dtype, sums, fragment, tokens, metadata=None, selector=0):
-    kind = _MMA_TYPES[dtype]
+    kind = MMA_TYPES[dtype]
     form = f"m16n8k{8 * len(tokens)}.row.col.f32.{kind}.{kind}.f32"
     return _warp_mma(form, sums, fragment, tokens, metadata, selector)
 
@@ -215,47 +214,6 @@ def mma(dtype, sums, fragment, tokens, metadata=None, selector=0):
 def scaled_mma(form, sums, fragment, tokens, metadata, weight_scales, token_scales):
     """`form` is the instruction's shape, kind and types. Each scale word starts with the scales that it uses."""
     return _warp_mma(form, sums, fragment, tokens, metadata, 0, (weight_scales, token_scales))
-
-
-def wgmma(dtype, sums, fragment, tokens, accumulate, metadata=None, selector=0):
-    """`tokens` is a shared address over 16, of swizzled rows of 128 bytes. The results are ready once `settled`."""
-    kind, count, sparse = _MMA_TYPES[dtype], len(sums), [] if metadata is None else [metadata]
-    depth = (16 if dtype in _PAIR_TYPES else 32) << len(sparse)
-    form = f"m64n{2 * count}k{depth}.{'s32' if dtype == 'int8' else 'f32'}.{kind}.{kind}"
-    results = {"returns": [type(x) for x in sums]} if accumulate is False else {"updates": sums}
-    places = [
-        _vector(0, count)[1],
-        _vector(count, 4)[1],
-        "tokens",
-        *[f"${count + 6}, {selector}" for _ in sparse],
-        "keep",
-    ]
-    signs = [] if dtype == "int8" else ["1", "1"]
-    text = (
-        f"{{ .reg .pred keep; .reg .b64 tokens; setp.ne.b32 keep, ${count + 5}, 0;"
-        f" mov.b64 tokens, {{${count + 4}, {_SWIZZLED_128:#x}}};"
-        f" wgmma.mma_async{'.sp' * len(sparse)}.sync.aligned.{form}"
-        f" {', '.join(places + signs + ['0'] * (dtype in _PAIR_TYPES))}; }}"  # the 0: tokens are not transposed
-    )
-    return asm(text, *fragment, tokens, Int32(accumulate), *sparse, **results)
-
-
-def wgmma_from_shared(sums, tokens, weights, octet_bytes, accumulate):
-    """FP8, with tokens as for `wgmma` but as the rows. `weights` is the low word of an unswizzled descriptor."""
-    count = len(sums)
-    results = {"returns": [Float32] * count} if accumulate is False else {"updates": sums}
-    text = (
-        f"{{ .reg .pred keep; .reg .b64 tokens, weights; setp.ne.b32 keep, ${count + 2}, 0;"
-        f" mov.b64 tokens, {{${count}, {_SWIZZLED_128:#x}}}; mov.b64 weights, {{${count + 1}, {octet_bytes >> 4}}};"
-        f" wgmma.mma_async.sync.aligned.m64n{2 * count}k32.f32.e4m3.e4m3"
-        f" {_vector(0, count)[1]}, tokens, weights, keep, 1, 1; }}"
-    )
-    return asm(text, tokens, weights, Int32(accumulate), **results)
-
-
-def settled(sums):
-    """Keep the compiler from reading the results of `wgmma` before the wait that precedes this."""
-    return asm("", updates=sums)
 
 
 def cache_policy(read_once):
@@ -331,13 +289,14 @@ def in_block(address, rank):
     return _compute("mapa.shared::cluster.u32 $0, $1, $2;", address, rank)
 
 
-def send(target, values, barrier):
+def send(target, values, barrier, when):
     """Store four values in a block of the cluster, and count their bytes on its barrier."""
     asm(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [$0], {$1, $2, $3, $4}, [$5];",
         target,
         *values,
         barrier,
+        when=when,
     )
 
 

@@ -32,7 +32,7 @@ class Tile(NamedTuple):
 
 def count(p, v):
     """For a stack this reads `ends`, as `locate` does: both are for a whole warp, once the previous kernel is done."""
-    token_tiles = experts.find(p, v, Int32(0)).total if v.stacked else ptx.ceil_div(p.m, v.tile_m)
+    token_tiles = experts.find(p, v, Int32(0)).total if v.stacked else p.token_tiles
     return token_tiles * ptx.ceil_div(p.n, v.tile_n)
 
 
@@ -68,9 +68,12 @@ def locate(p, v, index):
         found = experts.find(p, v, ptx.divide(index, feature_tiles)[0])
         p, start, exists = operands.of_expert(p, v, found.expert, found.stop), found.start, found.stop > 0
         index -= found.before * feature_tiles
-    token_tiles = cutlass.max(ptx.ceil_div(p.m - start, v.tile_m), 1)
+    token_tiles = cutlass.max(ptx.ceil_div(p.m - start, v.tile_m), 1) if v.stacked else p.token_tiles
     token_tile, feature_tile = _place(v, index, token_tiles, feature_tiles)
-    return p, Tile(start + token_tile * v.tile_m, feature_tile * v.strips, token_tiles == 1, exists)
+    token = start + token_tile * (p.tile_tokens if v.evens_tiles else v.tile_m)
+    if v.evens_tiles:
+        p = p._replace(m=cutlass.min(p.m, token + p.tile_tokens))
+    return p, Tile(token, feature_tile * v.strips, token_tiles == 1, exists)
 
 
 def claim(p, v, thread, parts=1):

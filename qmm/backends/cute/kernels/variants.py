@@ -1,4 +1,4 @@
-"""The compile-time choices of each kernel, and the shared memory and registers that follow from them."""
+"""The compile-time choices of a kernel, and the shared memory and registers that follow. Hopper's are in `sm90`."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -9,16 +9,14 @@ from qmm.layouts.groups import TILE_K, Encoding
 
 QUAD_BYTES = 32 * 16  # a warp's fp32 sums for 16 features and 8 tokens
 STEP_BYTES = 32  # of a token's row, in one MMA
-TABLES, TABLE_BYTES = 128, 16  # `int4_fp8` has a table of weights for each scale
 PARTIAL_FEATURES = 8  # partial sums are [parts, M, N rounded up to this]
-LARGEST_CLUSTER = 8
 SM_SHARED_BYTES = 233_472  # Hopper's
 SM120_SHARED_BYTES = 102_400
 RESERVED_SHARED_BYTES = 1024  # the driver's, in every block
 BIAS_KINDS = {"bfloat16": 1, "float16": 2, "float32": 3}  # 0 is no bias
 
 
-def _register_share(blocks: int, warps: int) -> int:
+def register_share(blocks: int, warps: int) -> int:
     return min(248, 512 // -(-blocks * warps // 4) // 8 * 8)  # each of an SM's four schedulers has 512 a lane
 
 
@@ -109,7 +107,22 @@ class Variant:
 
     @property
     def register_budget(self) -> int:
-        return _register_share(self.resident, self.warps)
+        return register_share(self.resident, self.warps)
+
+    @property
+    def widths(self) -> range:
+        """How many of a tile's tokens the kernel can choose to multiply, from most to fewest."""
+        return range(self.tile_m, 0, -self.tile_m)
+
+    @property
+    def evens_tiles(self) -> bool:
+        """Whether a launch says how many tokens each tile takes, so that none is left nearly empty."""
+        return False
+
+    @property
+    def follows_share(self) -> bool:
+        """Whether it then copies, multiplies and exchanges no more than those."""
+        return self.evens_tiles and len(self.widths) > 1
 
     @property
     def loads_ends_first(self) -> bool:
@@ -139,157 +152,6 @@ class Mma(Variant):
     @property
     def fewest_registers(self) -> int:
         return 4 * (self.strips + 1) * self.token_octets + self.strips * (self.code_words + 4) + 32
-
-
-@dataclass(frozen=True)
-class Wgmma(Variant):
-    """Warpgroups take 64-row blocks of a tile, fed by two producer warps."""
-
-    name = "wgmma"
-    split: bool = False  # a cluster shares each tile's K
-    grouped_tokens: bool = False  # activations have a scale for each K tile
-    block_scales: bool = False  # neighbouring features have the same scales
-
-    @property
-    def warpgroups(self) -> int:
-        return self.warps // 4
-
-    @property
-    def blocks_per_warpgroup(self) -> int:
-        return self.blocks // self.warpgroups
-
-    @property
-    def promotes(self) -> bool:
-        """Hopper sums FP8 products in about 14 bits, so each K tile's sum moves to real fp32."""
-        return self.operand == "fp8"
-
-    @property
-    def widens(self) -> bool:
-        """Whether 4-bit weights are decoded for an 8-bit MMA."""
-        return self.narrow and self.code_words == 4
-
-    @property
-    def piece(self) -> int:
-        """The tokens of one MMA."""
-        if not self.promotes:
-            return self.tile_m
-        most = 128 if self.widens and not self.grouped_tokens else 64
-        return max(size for size in range(8, most + 1, 8) if self.tile_m % size == 0)
-
-    @property
-    def reads_ahead(self) -> bool:
-        """Whether a promoting loop reads a stage's weights during the stage before."""
-        return not self.widens or self.registers(1) + 16 <= self.register_budget
-
-    @property
-    def loads_ends_first(self) -> bool:
-        return not self.promotes or self.registers(1) <= self.register_budget
-
-    @property
-    def table_bytes(self) -> int:
-        return TABLES * TABLE_BYTES if self.widens and self.encoding.kind.rounded_to is not None else 0
-
-    @property
-    def token_scale_bytes(self) -> int:
-        return 4 * self.tile_m if self.grouped_tokens else 0
-
-    @property
-    def stage_bytes(self) -> int:
-        return super().stage_bytes + self.token_scale_bytes
-
-    @property
-    def gathers_scales(self) -> bool:
-        """An expert's rows start anywhere, so the producer's lanes fetch their scales a word each."""
-        return self.stacked and self.grouped_tokens
-
-    @property
-    def quads(self) -> int:
-        return self.strips * self.tile_m // 8
-
-    @property
-    def inbox_bytes(self) -> int:
-        """Room for every block's part of the quads that this block adds up."""
-        return (self.quads + LARGEST_CLUSTER - 1) * QUAD_BYTES if self.split else 0
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.stages * (self.stage_bytes + 16) + self.table_bytes + self.inbox_bytes + 16
-
-    def registers(self, batch: int) -> int:
-        """An estimate for a multiplying thread that decodes `batch` k-steps at a time."""
-        blocks = self.blocks_per_warpgroup
-        sums = blocks * self.tile_m // 2
-        if self.promotes:
-            weights = 20 if self.widens else 16
-            return sums + min(sums, 64) + weights * blocks + (self.piece // 4 if self.grouped_tokens else 0) + 16
-        words = blocks * (self.code_words + self.encoding.record_bytes // 32)
-        return sums + 8 * batch * blocks + words + 32
-
-    @property
-    def fewest_registers(self) -> int:
-        """A promoting loop that is a little short spills, but works."""
-        return self.registers(1) - (20 if self.promotes and self.warpgroups == 3 else 0)
-
-    @property
-    def resident(self) -> int:
-        return 2 if self.fitting > 1 and self.registers(2) <= _register_share(2, self.warps + 2) else 1
-
-    @property
-    def donates_registers(self) -> bool:
-        """Whether the producers are a whole warpgroup, which can hand its registers to the others."""
-        return self.resident == 1 and self.warpgroups > 1
-
-    @property
-    def threads(self) -> int:
-        return 32 * self.warps + (128 if self.donates_registers else 64)
-
-    @property
-    def register_budget(self) -> int:
-        if self.donates_registers:
-            return (512 - self.producer_registers) // self.warpgroups // 8 * 8
-        return _register_share(self.resident, self.warps + 2)
-
-    @property
-    def producer_registers(self) -> int:
-        if self.warpgroups == 3:  # finding a tile's expert takes more than 32, where the others can spare them
-            return 56 if self.stacked and self.tile_m < 176 and not self.promotes else 32
-        return 24 if self.promotes and self.tile_m > 192 and not self.stacked else 40
-
-    @property
-    def steps(self) -> int:
-        """The MMAs along a K tile."""
-        return self.row_bytes // STEP_BYTES // (1 + self.sparse)
-
-    @property
-    def batch(self) -> int:
-        """The k-steps decoded between waits: as many as there are registers for."""
-        # An expert's addresses stay in registers, and ptxas runs the MMAs one by one if it is short of any.
-        budget = self.register_budget - (14 if self.stacked and self.blocks_per_warpgroup > 1 else 0)
-        return next((batch for batch in (self.steps // 2, 2) if self.registers(batch) <= budget), 1)
-
-
-@dataclass(frozen=True)
-class Direct(Wgmma):
-    """Two warpgroups take half of a tile's tokens each, and the MMA reads the weights from shared memory."""
-
-    name = "direct"
-
-    @property
-    def piece(self) -> int:
-        """The features of one MMA."""
-        return 128 if self.tile_n == 256 else self.tile_n
-
-    @property
-    def starts_ahead(self) -> bool:
-        """Whether a stage's first MMA starts in the pass before. Other tiles lose more by freeing their stage later."""
-        return self.grouped_tokens and (self.tile_m, self.tile_n) == (256, 128)
-
-    def registers(self, batch: int) -> int:
-        return self.tile_m * self.tile_n // 256 + self.piece // 2 + 4 * self.blocks + 24
-
-    @property
-    def producer_registers(self) -> int:
-        return 40
 
 
 @dataclass(frozen=True)
@@ -376,7 +238,7 @@ class Multistage(WarpTiled):
 
     @property
     def resident(self) -> int:
-        return 2 if self.fewest_registers <= _register_share(2, self.warps) else 1
+        return 2 if self.fewest_registers <= register_share(2, self.warps) else 1
 
 
 @dataclass(frozen=True)
@@ -488,7 +350,7 @@ class BlockScaled(WarpTiled):
     def register_budget(self) -> int:
         if self.donates_registers:
             return 252 - self.producer_registers // 2
-        return _register_share(self.resident, self.warps + 1)
+        return register_share(self.resident, self.warps + 1)
 
     @property
     def producer_registers(self) -> int:

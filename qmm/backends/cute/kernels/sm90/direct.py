@@ -13,7 +13,7 @@ from cutlass.cute.nvgpu import warpgroup
 
 from qmm.backends.cute.kernels import decode_narrow, operands, ptx, tiles
 from qmm.backends.cute.kernels.decode import load_record
-from qmm.backends.cute.kernels.sm90 import cluster_sum, stages
+from qmm.backends.cute.kernels.sm90 import cluster_sum, instructions, stages
 from qmm.backends.cute.kernels.sm90.promote import scaled
 from qmm.backends.cute.kernels.sm90.stages import Position
 from qmm.backends.cute.kernels.variants import STEP_BYTES
@@ -23,15 +23,20 @@ _MMA_TOKENS = 64
 _WORD_BYTES = 128  # one word of every lane: 8 features by 16 columns, which the MMA calls a core matrix
 
 
+def _first_token(v, warp_index):
+    """Of a warpgroup, within the tile."""
+    return (warp_index >> 2) * (v.tile_m // v.warpgroups)
+
+
 def _token(v, warp_index, lane, row):
     """Within the tile. A thread has two tokens, eight apart, in each of its warpgroup's MMAs."""
-    first = (warp_index >> 2) * (v.tile_m // 2) + 16 * (warp_index & 3) + (lane >> 2)
+    first = _first_token(v, warp_index) + 16 * (warp_index & 3) + (lane >> 2)
     return first + _MMA_TOKENS * (row >> 1) + 8 * (row & 1)
 
 
 def _rows(v):
     """The tokens of a thread, counted."""
-    return range(v.tile_m // _MMA_TOKENS)
+    return range(2 * v.tile_m // v.warpgroups // _MMA_TOKENS)
 
 
 def _load_scales(v, shared, warp, stage):
@@ -58,21 +63,21 @@ def _pieces(v):
 def _multiply(v, shared, warp, stage, piece, part=None):
     """A `part` is given only for ptxas to reuse its registers: it cannot tell that `keep` is false."""
     part, keep = ([Float32(0.0)] * (v.piece // 2), False) if part is None else (part, stage < 0)
-    token, block = piece[0] // 2 * _MMA_TOKENS, piece[1] // BLOCK_ROWS
-    tokens = shared.token_descriptor + ((stage * v.activation_bytes + ((warp.index >> 2) * (v.tile_m // 2)) * 128) >> 4)
+    token, strip = _first_token(v, warp.index) + piece[0] // 2 * _MMA_TOKENS, piece[1] // STRIP_ROWS
+    tokens = shared.token_descriptor + stage * (v.activation_bytes >> 4) + token * (128 >> 4)
     weights = ((shared.codes & 0x3FFFF) + stage * v.code_bytes >> 4) + (_WORD_BYTES >> 4 << 16)
     warpgroup.fence()
     for step in range(v.steps):
         chunk, odd = divmod(step, 2)
-        place = (chunk * v.blocks + block) * 4 * v.encoding.chunk_bytes + 2 * odd * _WORD_BYTES
-        starts = tokens + ((128 * token + step * STEP_BYTES) >> 4), weights + (place >> 4)
-        part = ptx.wgmma_from_shared(part, *starts, 4 * _WORD_BYTES, step > 0 or keep)
+        place = (chunk * v.strips + strip) * v.encoding.chunk_bytes + 2 * odd * _WORD_BYTES
+        starts = tokens + (step * STEP_BYTES >> 4), weights + (place >> 4)
+        part = instructions.multiply_from_shared(part, *starts, 4 * _WORD_BYTES, step > 0 or keep)
     warpgroup.commit_group()
     return part
 
 
 def _stage(v, shared, warp, stage, sums, part, behind_last):
-    """The other warpgroup multiplies while this one adds, and all that can wait happens behind this one's MMAs.
+    """Another warpgroup multiplies while this one adds, and all that can wait happens behind this one's MMAs.
 
     `sums` is [token, feature], and `part` the first piece, which is running. Returns both, and `behind_last()`.
     """
@@ -84,7 +89,7 @@ def _stage(v, shared, warp, stage, sums, part, behind_last):
         if last := (row, start) == pieces[-1]:
             result = behind_last()
         warpgroup.wait_group(0)
-        part = ptx.settled(part)
+        part = instructions.settled(part)
         if last:
             stages.release(shared, stage)
         for j, value in enumerate(part):
@@ -170,10 +175,14 @@ def consume(whole, v: Constexpr, shared, work, warp):
     at = Position(Int32(0), Int32(0))
     for index in cutlass.range(work.first, stages.tile_count(whole, v, work), work.stride, unroll=1):
         p, tile = tiles.locate(whole, v, index)
-        ends, sums = _load_ends(p, v, work, warp, tile), [[Float32(0.0)] * (v.tile_n // 4) for _ in _rows(v)]
+        ends = _load_ends(p, v, work, warp, tile) if const_expr(v.loads_ends_first) else None
+        sums = [[Float32(0.0)] * (v.tile_n // 4) for _ in _rows(v)]
         sums, at = (_sum_starting_ahead if const_expr(v.starts_ahead) else _sum)(v, shared, work, warp, sums, at)
+        if const_expr(not v.loads_ends_first):
+            ends = _load_ends(p, v, work, warp, tile)
         quads = _finished(v, warp.lane, sums, *ends)
         if const_expr(v.split):
+            cluster_sum.wait_for_inboxes(v)
             cluster_sum.send(p, v, shared, work.rank, warp.index, warp.lane, quads)
             store = functools.partial(_store_quad, p, v, tile, warp.lane)
             cluster_sum.collect(p, v, shared, work.rank, warp.index, warp.lane, store)

@@ -1,5 +1,6 @@
 """How a warpgroup of the wgmma kernel decodes a stage and multiplies it, and its loop over K where sums stay put."""
 
+import itertools
 from typing import NamedTuple
 
 import cutlass
@@ -8,7 +9,8 @@ from cutlass import Constexpr, Float32, Int32
 from cutlass.cute.nvgpu import warpgroup
 
 from qmm.backends.cute.kernels import decode, decode_narrow, ptx
-from qmm.backends.cute.kernels.sm90 import stages
+from qmm.backends.cute.kernels.sm90 import instructions, stages
+from qmm.backends.cute.kernels.sm90.instructions import Step
 from qmm.backends.cute.kernels.variants import STEP_BYTES
 
 
@@ -61,12 +63,10 @@ def fragment_of(v, decoder, loaded, step, pre):
     return [ptx.pinned(register) for register in registers]
 
 
-def start(v, shared, sums, fragment, kept, piece, step, stage, accumulate=True):
-    """One MMA. `kept` is a sparse weight's metadata word and selector."""
+def tokens_of(v, shared, stage, step, piece=0):
     panel, column = divmod(step * STEP_BYTES << v.sparse, 128)
-    tokens = shared.token_descriptor + stage * (v.activation_bytes >> 4)
-    tokens += (128 * (panel * v.tile_m + piece * v.piece) + column) >> 4
-    return ptx.wgmma(v.operand, sums, fragment, tokens, accumulate, *kept)
+    first = shared.token_descriptor + stage * (v.activation_bytes >> 4)
+    return first + ((128 * (panel * v.tile_m + piece * v.piece) + column) >> 4)
 
 
 def wait(stage, pending, metadata):
@@ -79,22 +79,22 @@ def wait(stage, pending, metadata):
         ptx.store("shared", stage, [word], when=stage < 0)
 
 
-def _stage_in_batches(v, decoder, shared, warp, sums, pre, stage, previous, in_use):
+def _stage_in_batches(v, decoder, shared, warp, sums, pre, choice, stage, previous, in_use):
     """Each batch is decoded while the one before it multiplies, so the last is still running on return.
 
     `in_use` is the metadata of the batch that is running. Returns the sums and that.
     """
-    loaded, sums = load_stage(v, shared, warp, stage), list(sums)
+    loaded = load_stage(v, shared, warp, stage)
+    is_rare = not v.narrow and decoder.fold is not None and not decoder.folded
+    widths = v.widths[:1] if is_rare else v.widths  # the widest serves any tile, and compiles sooner alone
     for first in range(0, v.steps, v.batch):
         chunks = [_codes(v, shared, warp, stage, i) for i in range(len(sums)) if v.sparse]
         metadata = [decode.load_metadata(v.encoding, chunk, warp.lane, first // 2) for chunk in chunks]
-        batch = [(step, i) for step in range(first, first + v.batch) for i in range(len(sums))]
-        decoded = [fragment_of(v, decoder, loaded[i], step, pre[i]) for step, i in batch]
-        warpgroup.fence()
-        for (step, i), fragment in zip(batch, decoded, strict=True):
-            kept = (metadata[i], step % 2) if v.sparse else ()
-            sums[i] = start(v, shared, sums[i], fragment, kept, 0, step, stage)
-        warpgroup.commit_group()
+        steps = []
+        for step, i in itertools.product(range(first, first + v.batch), range(len(sums))):
+            fragment = fragment_of(v, decoder, loaded[i], step, pre[i])
+            steps.append(Step(fragment, tokens_of(v, shared, stage, step), metadata[i : i + 1], step % 2))
+        sums = instructions.multiply_group(v.operand, sums, steps, widths, choice)
         wait(stage, 1, in_use)
         in_use = metadata
         if first == 0:
@@ -102,13 +102,20 @@ def _stage_in_batches(v, decoder, shared, warp, sums, pre, stage, previous, in_u
     return sums, in_use
 
 
+def width_choice(p, v, tile):
+    """Which of `v.widths` covers the tile's rows. A jump is fastest on one value for the whole launch."""
+    spare = cutlass.max(v.tile_m - (p.m - tile.token), 0) if v.stacked else v.tile_m - p.tile_tokens
+    choice = ptx.divide(spare, -v.widths.step)[0]
+    return cutlass.min(choice, len(v.widths) - 1) if v.stacked else choice
+
+
 @cute.jit
-def sum_in_batches(v: Constexpr, decoder: Constexpr, shared, work, warp, pre, at):
+def sum_in_batches(v: Constexpr, decoder: Constexpr, shared, work, warp, pre, choice, at):
     sums, previous, in_use = new_sums(v), Int32(-1), [Int32(0)] * (v.blocks_per_warpgroup * v.sparse)
     for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
         stages.wait_for(shared, at)
-        sums, in_use = _stage_in_batches(v, decoder, shared, warp, sums, pre, at.stage, previous, in_use)
+        sums, in_use = _stage_in_batches(v, decoder, shared, warp, sums, pre, choice, at.stage, previous, in_use)
         previous, at = at.stage, stages.advance(v, at)
     wait(at.stage, 0, in_use)
     stages.release(shared, previous)
-    return [ptx.settled(total) for total in sums], at
+    return [instructions.settled(total) for total in sums], at

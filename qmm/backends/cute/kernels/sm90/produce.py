@@ -87,24 +87,24 @@ def _gather_token_scales(p, v, shared, tile, k_tile, stage):
 
 
 @cute.jit
-def bring_tokens(whole, v: Constexpr, shared, work, tensor_map):
+def bring_tokens(whole, v: Constexpr, shared, work, tensor_maps):
     """This warp also tells each stage's barrier how many bytes to expect, the weights' included."""
     at, copies_scales = Position(Int32(0), Int32(1)), const_expr(v.grouped_tokens and not v.stacked)
     for index in cutlass.range(work.first, stages.tile_count(whole, v, work), work.stride, unroll=1):
         p, tile = tiles.locate(whole, v, index)
         scale_bytes = operands.float_scale_bytes(p, v, tile.token) if const_expr(copies_scales) else 0
-        second = tokens.second_row(p, v, tile.token)
-        nbytes = tokens.nbytes(v, second) + (v.code_bytes + v.record_bytes) + scale_bytes
+        boxes = tokens.boxes(p, v, tile.token)
+        nbytes = tokens.nbytes(v, boxes) + (v.code_bytes + v.record_bytes) + scale_bytes
         for k_tile in cutlass.range(work.k_start, work.k_stop, unroll=1):
             full = shared.full + at.stage
             cute.arch.mbarrier_wait(shared.empty + at.stage, at.phase)
             with cute.arch.elect_one():
                 cute.arch.mbarrier_arrive_and_expect_tx(full, nbytes)
                 if const_expr(copies_scales):
-                    source = operands.float_scales(p, k_tile) + 4 * Int64(tile.token)
+                    source = operands.float_scales(whole, k_tile) + 4 * Int64(tile.token)
                     target = shared.token_scales + at.stage * v.token_scale_bytes
                     ptx.copy_bulk(target, source, scale_bytes, ptx.address(full), ptx.cache_policy(False))
-            tokens.copy(v, tensor_map, shared.tokens + at.stage * v.activation_bytes, tile.token, second, k_tile, full)
+            tokens.copy(v, tensor_maps, shared.tokens + at.stage * v.activation_bytes, tile.token, boxes, k_tile, full)
             if const_expr(v.gathers_scales):
                 _gather_token_scales(whole, v, shared, tile, k_tile, at.stage)
             at = stages.advance(v, at)

@@ -10,7 +10,8 @@ from cutlass import Constexpr, Float32, const_expr
 from cutlass.cute.nvgpu import warpgroup
 
 from qmm.backends.cute.kernels import decode_narrow, ptx
-from qmm.backends.cute.kernels.sm90 import multiply, stages
+from qmm.backends.cute.kernels.sm90 import instructions, multiply, stages
+from qmm.backends.cute.kernels.sm90.instructions import Step
 
 
 class Piece(NamedTuple):
@@ -34,7 +35,7 @@ def scaled(value, factors):
 
 
 def _promote(v, piece, token_scales):
-    piece.part[:] = ptx.settled(piece.part)
+    piece.part[:] = instructions.settled(piece.part)
     rows = piece.row_scales[:1] * 2 if v.block_scales and piece.row_scales else piece.row_scales
     for j, value in enumerate(piece.part):
         factors = [token_scales[j >> 2][j & 1]] if token_scales else []
@@ -73,8 +74,9 @@ def _stage_of_bytes(v, shared, warp, sums, loaded, stage, following, goes_on):
             keep, part = _keeps(stage, turn >= 2), parts[turn % 2]
             warpgroup.fence()
             for step, fragment in enumerate(fragments):
-                kept = metadata[step : step + 1]
-                part[:] = multiply.start(v, shared, part, fragment, kept, piece, step, stage, step > 0 or keep)
+                tokens = multiply.tokens_of(v, shared, stage, step, piece)
+                inputs = Step(fragment, tokens, metadata[step : step + 1])
+                part[:] = instructions.multiply(v.operand, part, inputs, step > 0 or keep)
             warpgroup.commit_group()
             if earlier is not None:
                 token_scales = _token_scales(v, shared, warp, stage, earlier)
@@ -102,7 +104,8 @@ def _stage_of_nibbles(v, shared, warp, sums, loaded, stage, following, goes_on):
                     fragments.append(multiply.fragment_of(v, None, loaded[i], step, None))
                 if index == 0 or step == 0:
                     warpgroup.fence()
-                part[:] = multiply.start(v, shared, part, fragments[step], (), index, step, stage, step > 0 or keep)
+                inputs = Step(fragments[step], multiply.tokens_of(v, shared, stage, step, index), [])
+                part[:] = instructions.multiply(v.operand, part, inputs, step > 0 or keep)
             warpgroup.commit_group()
             piece = Piece(total, part, index, row_scales, [])
             token_scales = _token_scales(v, shared, warp, stage, piece)

@@ -11,7 +11,8 @@ from cutlass.cute.nvgpu import cpasync
 from qmm.backends.cute.kernels import decode_narrow, experts, ptx, tiles
 from qmm.backends.cute.kernels.sm90 import cluster_sum, direct, produce, stages, tokens, wgmma
 from qmm.backends.cute.kernels.sm90.multiply import Warp
-from qmm.backends.cute.kernels.variants import QUAD_BYTES, TABLES
+from qmm.backends.cute.kernels.sm90.variants import TABLES
+from qmm.backends.cute.kernels.variants import QUAD_BYTES
 
 
 @cute.jit
@@ -28,12 +29,13 @@ def _initialize_barriers(p, v: Constexpr, shared, work):
 
 
 @cute.kernel
-def kernel(p, v: Constexpr, tensor_map):
+def kernel(p, v: Constexpr, tensor_maps):
     thread = cute.arch.thread_idx()[0]
     index, lane = cute.arch.make_warp_uniform(thread >> 5), thread & 31
     shared, work = stages.carve(v), tiles.schedule(p, v)
     if index == v.warps:
-        cpasync.prefetch_descriptor(tensor_map.tma)
+        for i in cutlass.range_constexpr(len(tensor_maps)):
+            cpasync.prefetch_descriptor(tensor_maps[i].tma)
         _initialize_barriers(p, v, shared, work)
     if const_expr(v.split):
         cute.arch.cluster_arrive_relaxed()
@@ -53,7 +55,7 @@ def kernel(p, v: Constexpr, tensor_map):
         if const_expr(v.donates_registers):
             cute.arch.setmaxregister_decrease(v.producer_registers)
         if index == v.warps:
-            produce.bring_tokens(p, v, shared, work, tensor_map)
+            produce.bring_tokens(p, v, shared, work, tensor_maps)
         elif index == v.warps + 1:
             produce.bring_weights(p, v, shared, work)
     else:
@@ -68,7 +70,7 @@ def kernel(p, v: Constexpr, tensor_map):
 @cute.jit
 def launch(p, v: Constexpr, stream):
     cluster = (p.split_k, 1, 1) if const_expr(v.split) else None
-    kernel(p, v, tokens.tensor_map(p, v)).launch(
+    kernel(p, v, tokens.tensor_maps(p, v)).launch(
         grid=(p.grid, 1, 1),
         block=(v.threads, 1, 1),
         cluster=cluster,

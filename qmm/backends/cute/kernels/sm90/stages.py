@@ -32,9 +32,10 @@ def carve(v):
     sizes = [v.stages * size for size in (v.activation_bytes, v.code_bytes, v.record_bytes, v.token_scale_bytes)]
     sizes.append(v.table_bytes)
     first = cute.arch.make_warp_uniform(Int32(base.toint()))  # or ptxas works the address out again in the main loop
-    starts = [first + sum(sizes[: i + 1]) for i in range(len(sizes))]
-    full = cute.make_ptr(Int64, starts[-1] + v.inbox_bytes, cutlass.AddressSpace.smem, assumed_align=8)
-    return Shared(first, (first & 0x3FFFF) >> 4, *starts, full, full + v.stages, full + 2 * v.stages)
+    *starts, inbox = [first + sum(sizes[: i + 1]) for i in range(len(sizes))]
+    full = cute.make_ptr(Int64, first + v.buffer_bytes, cutlass.AddressSpace.smem, assumed_align=8)
+    barriers = full, full + v.stages, full + 2 * v.stages
+    return Shared(first, (first & 0x3FFFF) >> 4, *starts, first if v.inbox_in_ring else inbox, *barriers)
 
 
 def advance(v, at):

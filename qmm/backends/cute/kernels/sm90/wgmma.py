@@ -53,6 +53,7 @@ def _finish(p, v, shared, work, warp, tile, sums, ends):
         lane_scales = lane_scales or _load_token_scales(p, v, warp, tile)
         lanes = [[8 * i + 2 * (warp.lane & 3) + odd for odd in range(2)] for i in range(4)]
         token_scales = [[cute.arch.shuffle_sync(lane_scales[i // 4], lane) for lane in lanes[i % 4]] for i in octets]
+    cluster_sum.wait_for_inboxes(v)
     for i, total in enumerate(sums):
         bias = [cutlass.select_(work.rank == 0, x, Float32(0.0)) for x in biases[i]] if v.split else biases[i]
         quads = [[Float32(total[4 * octet + j]) for j in range(4)] for octet in octets]
@@ -67,7 +68,7 @@ def _finish(p, v, shared, work, warp, tile, sums, ends):
 
 
 def _store_quad(p, v, tile, lane, index, quad):
-    strip, octet = ptx.divide(index, v.tile_m // 8)
+    strip, octet = ptx.divide(index, cluster_sum.octets(p, v))
     token, feature = tile.token + 8 * octet + 2 * (lane & 3), STRIP_ROWS * (tile.strip + strip) + 2 * (lane >> 2)
     operands.store_quads(p, v, token, feature, [quad])
 
@@ -85,7 +86,8 @@ def _consume(whole, v: Constexpr, decoder: Constexpr, shared, work, warp):
         if const_expr(v.promotes):
             sums, at = promote.sum_in_pieces(v, shared, work, warp, at)
         else:
-            sums, at = multiply.sum_in_batches(v, decoder, shared, work, warp, ends.pre, at)
+            choice = multiply.width_choice(p, v, tile)
+            sums, at = multiply.sum_in_batches(v, decoder, shared, work, warp, ends.pre, choice, at)
         if const_expr(not v.loads_ends_first):
             ends = _load_ends(p, v, warp, tile)
         _finish(p, v, shared, work, warp, tile, sums, ends)
