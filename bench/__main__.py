@@ -7,11 +7,19 @@ from pathlib import Path
 
 import torch
 
-from bench import chain, decode, experts, fit, loops, matmul, overheads, perplexity, report, tune
+from bench import chain, decode, experts, fit, loops, matmul, overheads, perplexity, report, steps, tune
 from qmm.cli.info import versions
 
 _PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite")
-_ON_GPU = {"matmul": matmul, "experts": experts, "chain": chain, "decode": decode, "overheads": overheads, "tune": tune}
+_ON_GPU = {
+    "matmul": matmul,
+    "steps": steps,
+    "experts": experts,
+    "chain": chain,
+    "decode": decode,
+    "overheads": overheads,
+    "tune": tune,
+}
 _ANYWHERE = {"perplexity": perplexity, "loops": loops, "report": report, "fit": fit}
 
 

@@ -1,0 +1,98 @@
+"""Time CuTe on both sides of every M at which one more token changes its plan, and list the largest steps."""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import multiprocessing
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import qmm
+from bench import cases, contenders, matmul, report, timing
+from bench.cases import CASES, Cell
+from qmm.backends import cute
+from qmm.backends.base import Config, Plan
+from qmm.backends.cute import costs, planner, tilings
+from qmm.cli import options
+from qmm.cli.timing import copies_needed
+from qmm.formats import ceil_div
+
+_SHOWN = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--case", nargs="+", choices=CASES, default=["int4"])
+    parser.add_argument("--shape", nargs="+", type=options.shape, default=cases.SHAPES[:4], metavar="NxK")
+    parser.add_argument("--up-to", type=options.positive, default=2048, metavar="M", help="default: %(default)s")
+    matmul.add_jobs_argument(parser)
+    parser.add_argument("--compile-only", action="store_true", help="fill the CuTe cache for an H100, with no GPU")
+
+
+@functools.lru_cache(maxsize=2)
+def _work(cell: Cell) -> object:
+    """What sets a launch's time."""
+    problem = cases.problem(cell)
+    tiling = planner.rank(problem, Config())[0]
+    kernel = tilings.variant(problem, tiling)
+    blocks = (
+        planner.work(problem, kernel, tiling.split_k).token_tiles * ceil_div(cell.n, tiling.tile_n) * tiling.split_k
+    )
+    return tiling, costs.tile_width(problem, kernel, tiling.split_k), ceil_div(blocks, problem.target.processors)
+
+
+def edges(case: str, n: int, k: int, most: int) -> list[Cell]:
+    pairs = itertools.pairwise(Cell(case, n, k, m) for m in range(1, most + 2))
+    return list(dict.fromkeys(cell for pair in pairs if _work(pair[0]) != _work(pair[1]) for cell in pair))
+
+
+def _groups(arguments: argparse.Namespace) -> list[list[Cell]]:
+    return [edges(case, n, k, arguments.up_to) for case in arguments.case for n, k in arguments.shape]
+
+
+def compile_only(arguments: argparse.Namespace) -> int:
+    work = {}
+    for problem in map(cases.problem, itertools.chain(*_groups(arguments))):
+        tiling = planner.rank(problem, Config())[0]
+        work[tilings.variant(problem, tiling)] = problem, Plan("cute", tiling.kernel, tiling.config)
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(cute.precompile, *zip(*work.values(), strict=True)))
+    return 0
+
+
+def _product(a: contenders.Input, packed: Any) -> Any:
+    return qmm.matmul(a, *packed, backend="cute")
+
+
+def _time(group: list[Cell]) -> Iterator[dict[str, Any]]:
+    packed = qmm.pack(cases.weight(group[0].case, group[0].n, group[0].k))
+    weights = [contenders.clone(packed) for _ in range(copies_needed(contenders.nbytes(packed)))]
+    for cell in group:
+        least = timing.floor_us(cases.ideal_bytes(cell), cases.flops(cell), CASES[cell.case].act is not None)
+        call = functools.partial(_product, cases.activations(cell))
+        us, error = timing.measure(call, weights, cases.expected(cell), least, burst_ms=3)
+        row = dataclasses.asdict(cell) | {"contender": "cute", "us": round(us, 2), "error": error}
+        yield row if error <= timing.CONTRACT_ERROR else row | {"failed": "wrong result"}
+
+
+def summary(rows: list[dict[str, Any]]) -> str:
+    lines = []
+    for (case, n, k), group in itertools.groupby(rows, lambda row: (row["case"], row["n"], row["k"])):
+        us = {row["m"]: row["us"] for row in group if "failed" not in row}
+        steps = sorted((m for m in us if m + 1 in us), key=lambda m: us[m] / us[m + 1])
+        shown = [f"{us[m + 1] / us[m] - 1:+.0%} after {m} ({us[m]:.1f} to {us[m + 1]:.1f})" for m in steps[:_SHOWN]]
+        lines.append([f"`{case}`", f"{n}x{k}", str(len(steps)), ", ".join(shown)])
+    return report.markdown(("Case", "NxK", "Steps", "The largest, with M and microseconds"), lines)
+
+
+def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    if arguments.jobs > 1:
+        compile_only(arguments)
+    rows = []
+    for group in filter(None, _groups(arguments)):
+        for row in _time(group):
+            rows.append(row)
+            yield row
+    arguments.out.with_suffix(".md").write_text(summary(rows) + "\n")
+    print(summary(rows))
