@@ -38,7 +38,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile the CuTe kernels that the suite needs into QMM_CACHE_DIR, for a GPU machine without the DSL",
     )
-    parser.addoption("--every-tile", action="store_true", help="test every listed SM120 tile instead of a sample")
+    parser.addoption("--every-tile", action="store_true", help="test every listed kernel and SM120 tile, not a sample")
 
 
 def pytest_configure(config):

@@ -17,7 +17,7 @@ from qmm.backends.cute.kernels.sm90.variants import Wgmma
 from qmm.dispatch import resolve_act
 from qmm.formats import FORMATS
 from qmm.layouts.packing import describe
-from tests import hazards
+from tests import hazards, triton_sample
 from tests.support import BF16, FP16, KINDS, Kind, run_python
 from tests.tilings import (
     CUTE_PAIRS,
@@ -34,12 +34,19 @@ from tests.tilings import (
     wgmma,
 )
 
-_SAMPLE = [
-    *((kind, (BF16, FP16)[i % 2], None, (MMA, wgmma(32, 128, 8, 3))[i // 2 % 2], 1) for i, kind in enumerate(KINDS)),
-    *((Kind("int4"), BF16, None, case.values[1], 1) for case in TILINGS if hasattr(case, "marks")),
-    *((kind, BF16, act, wgmma(16, 64, 4, 4, 3), 1) for kind, act in CUTE_PAIRS),
+_DECODERS = [
+    (kind, (BF16, FP16)[i % 2], None, (MMA, wgmma(32, 128, 8, 3))[i // 2 % 2], 1) for i, kind in enumerate(KINDS)
+]
+# Each format, and the kernels that the planner picks.
+_HOPPER_USUAL = [
+    *_DECODERS[: len(FORMATS)],
     *((Kind(format), BF16, None, None, m) for format in ("int4", "nvfp4", "mxfp4", "fp8") for m in (1, 64, 4096)),
     *((kind, BF16, act, None, 4096) for kind, act in CUTE_PAIRS),
+]
+_HOPPER_OTHERS = [
+    *_DECODERS[len(FORMATS) :],
+    *((Kind("int4"), BF16, None, case.values[1], 1) for case in TILINGS if hasattr(case, "marks")),
+    *((kind, BF16, act, wgmma(16, 64, 4, 4, 3), 1) for kind, act in CUTE_PAIRS),
     *((kind, BF16, kind.act, config, 1) for kind, config in DIRECT + UNFILLED),
     *((kind, dtype, kind.act, config, 1) for kind, dtype, config in HOPPER_SPARSE),
 ]
@@ -56,8 +63,12 @@ def compiled(problem, config):
 
 
 def pytest_generate_tests(metafunc):
-    if "tile" in metafunc.fixturenames:
-        everything, arches = metafunc.config.getoption("--every-tile"), ("sm_120", "sm_121")
+    everything = metafunc.config.getoption("--every-tile")
+    if metafunc.function is test_hopper_kernels:
+        cases = dict.fromkeys(_HOPPER_USUAL + _HOPPER_OTHERS[:: 1 if everything else 3])
+        metafunc.parametrize(("kind", "dtype", "act", "config", "m"), list(cases), ids=name)
+    if metafunc.function is test_sm120_kernels:
+        arches = ("sm_120", "sm_121")
         cases = [
             (arch, *case)
             for i, case in enumerate(sm120_tiles(everything))
@@ -109,7 +120,6 @@ def test_a_tile_compiles_or_is_refused_in_a_sentence(kind, **fields):
 
 
 @pytest.mark.cute_binary
-@pytest.mark.parametrize(("kind", "dtype", "act", "config", "m"), _SAMPLE, ids=name)
 def test_hopper_kernels(kind, dtype, act, config, m):
     variant, code = compiled(problem_on("sm_90", kind, dtype, act, m), config or Config())
     mnemonics = {instruction.mnemonic for instruction in code}
@@ -140,12 +150,13 @@ def test_a_large_tile_of_experts_overlaps_its_mmas():
     assert hazards.waits_per_wgmma(code) < 1
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"])
-def test_triton_kernels(arch):
-    process = run_python("-m", "tests.triton_sample", arch)
+@pytest.mark.parametrize("arch", triton_sample.SHARES)
+def test_triton_kernels(arch, pytestconfig):
+    everything = pytestconfig.getoption("--every-tile")
+    process = run_python("-m", "tests.triton_sample", arch, *["--every-tile"] * everything)
     assert process.returncode == 0, process.stderr
     kernels = json.loads(process.stdout)
-    assert {kernel["format"] for kernel in kernels} == FORMATS.keys()
+    assert [kernel["format"] for kernel in kernels] == [case[0].format for case in triton_sample.of(arch, everything)]
     for kernel in kernels:
         assert kernel["shared"] <= Target.named(arch).shared_bytes, kernel
         assert kernel["mma"] and not kernel["clobbered"], kernel

@@ -18,8 +18,8 @@ from qmm.layouts.packing import describe
 from tests.hazards import clobbered_operands
 from tests.support import BF16, FP16, Kind
 
-SAMPLE = [
-    *((Kind(format), None, 1) for format in FORMATS),
+DECODERS = [(Kind(format), None, 1) for format in FORMATS]
+LOOPS = [
     (Kind("int4"), None, 4096),
     (Kind("int4", 32, FP16, zeros=True, offsets=FP16), None, 64),
     (Kind("fp8", (128, 128)), "fp8", 4096),
@@ -35,6 +35,20 @@ STACKED_AND_SPARSE = [
     (Kind("fp8", sparse=True), "fp8", 512, 8),
     (Kind("mxfp4", sparse=True), "mxfp4", 16, None),
 ]
+# Which decoders and loops each architecture compiles without --every-tile. Like ones share them out.
+SHARES = {
+    "sm_80": (slice(0, None, 2), slice(0, None, 2)),
+    "sm_89": (slice(1, None, 2), slice(1, None, 2)),
+    "sm_90": (slice(None), slice(None)),
+    "sm_100": (slice(0, None, 3), slice(None)),
+    "sm_120": (slice(1, None, 3), slice(None)),
+    "gfx942": (slice(2, None, 3), slice(None)),
+}
+
+
+def of(arch, everything):
+    decoders, loops = (slice(None), slice(None)) if everything else SHARES[arch]
+    return DECODERS[decoders] + LOOPS[loops] + STACKED_AND_SPARSE * (arch in ("sm_90", "sm_120", "gfx942"))
 
 
 def facts(target, index, kind, act, m, experts=None):
@@ -62,5 +76,5 @@ def facts(target, index, kind, act, m, experts=None):
 
 
 if __name__ == "__main__":
-    sample = SAMPLE + STACKED_AND_SPARSE * (sys.argv[1] in ("sm_90", "sm_120", "gfx942"))
+    sample = of(sys.argv[1], "--every-tile" in sys.argv)
     print(json.dumps([facts(Target.named(sys.argv[1]), index, *case) for index, case in enumerate(sample)]))
