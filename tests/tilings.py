@@ -90,6 +90,10 @@ UNFILLED = [
     (Kind("int4_fp8", act="fp8"), wgmma(288, 128, 8, 2, 2)),
     (Kind("fp8", scales=FP32, act="fp8"), wgmma(288, 128, 8, 4)),
     (Kind("fp8", BLOCK, FP32, act="fp8"), wgmma(96, 128, 8, 4, 2)),
+    (Kind("int4_fp8", act="fp8"), wgmma(224, 128, 8, 5)),
+    (Kind("int4", 256, FP16, zeros=True, act="fp8"), wgmma(160, 128, 8, 5, 2)),
+    (Kind("fp8", scales=FP32, act="fp8"), wgmma(224, 128, 8, 4, 2)),
+    (Kind("fp8", scales=FP32, act="fp8", sparse=True), wgmma(160, 128, 8, 5)),
 ]
 
 

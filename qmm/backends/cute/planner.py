@@ -32,7 +32,7 @@ def _token_tiles(problem: Problem, tile_n: int, everything: bool) -> list[int]:
     between = [160 if tile_n == 256 else 192] if m > 128 else []
     if problem.act == "fp8":  # whose tiles cost the same however full they are
         between += [96] if 64 < m <= 768 and round_up(m, 96) <= round_up(m, 128) else []
-        between += [size for size in (144, 288) if size // 2 < m and tile_n == 128]
+        between += [size for size in (144, 160, 224, 288) if size // 2 < m and tile_n == 128]
     return (covering if everything else covering[-3 if m > 64 else -2 if m > 32 else -1 :]) + between
 
 
@@ -42,7 +42,10 @@ def _is_never_fastest(problem: Problem, tiling: Tiling) -> bool:
         return True
     if problem.act == "fp8":
         return tiling.tile_m == 32 and tiling.warps == 12 and not problem.grouped
-    return tiling.tile_n == 256 and tiling.tile_m > 32 and tiling.split_k > 1 and not problem.grouped
+    if tiling.tile_n < 256 or problem.grouped:
+        return False
+    most_tokens = 32 if tiling.split_k > 1 else 128 if problem.weight.kind.element.bits == 8 else 256
+    return tiling.tile_m > most_tokens
 
 
 def _with_splits(problem: Problem, tiling: Tiling) -> Iterator[Tiling]:
@@ -93,6 +96,7 @@ def _rank(problem: Problem, config: Config) -> list[Tiling]:
         kernels = tuple(name for name in kernels if name != "multistage")
     on_hopper = problem.target.capability == 90 and kernels != ("multistage",)
     prices = costs.prices_of(costs.price_column(problem))
+    fp8_by_fp8 = problem.act == problem.weight.format == "fp8" and not (problem.grouped or problem.weight.sparse)
 
     def cost(tiling: Tiling) -> float:
         kernel = variant(problem, tiling)
@@ -102,6 +106,8 @@ def _rank(problem: Problem, config: Config) -> list[Tiling]:
         estimate = float(costs.microseconds(work, prices))
         if wgmma and wgmma.stages == 2 and not wgmma.promotes:  # it frees a stage only during the next
             estimate *= 1.3
+        if fp8_by_fp8 and tiling.kernel == "wgmma" and tiling.tile_m > 192:  # its pieces hide more than is priced
+            estimate *= 0.93
         if wgmma and wgmma.registers(1) > wgmma.register_budget + 4:  # it spills
             estimate *= 2
         # The prices are from back-to-back launches, which hide a last wave's tail. A model's other kernels do not.
