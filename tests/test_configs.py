@@ -87,6 +87,12 @@ def test_one_more_token_widens_the_tiles_a_little():
     assert work.tile_tokens * tiling.tile_n <= 1.1 * 1024 * 4096 / 128
 
 
+@pytest.mark.parametrize("case", ["fp8*fp8", "fp8-blocks*fp8"])
+def test_half_blocks_fill_the_wave_where_whole_ones_cannot(case):
+    tiling = planner.rank(problem_of(CASES[case], 6144, 4096, 256), qmm.Config())[0]
+    assert ceil_div(256, tiling.tile_m) * ceil_div(6144, tiling.tile_n) * tiling.split_k == 128
+
+
 @pytest.mark.parametrize(
     ("format", "act", "fields", "reason"),
     [

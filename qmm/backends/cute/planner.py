@@ -9,7 +9,7 @@ from typing import NamedTuple
 from qmm.backends.base import Config, Problem
 from qmm.backends.candidates import Tiling, planning_tokens, ranked, working
 from qmm.backends.cute import costs, tilings, warp_costs
-from qmm.backends.cute.kernels.sm90.variants import Wgmma
+from qmm.backends.cute.kernels.sm90.variants import Direct, Wgmma
 from qmm.backends.cute.kernels.variants import BlockScaled, Variant
 from qmm.backends.cute.tilings import BESIDE_ANOTHER, variant
 from qmm.formats import ceil_div, round_up
@@ -32,7 +32,8 @@ def _token_tiles(problem: Problem, tile_n: int, everything: bool) -> list[int]:
     between = [160 if tile_n == 256 else 192] if m > 128 else []
     if problem.act == "fp8":  # whose tiles cost the same however full they are
         between += [96] if 64 < m <= 768 and round_up(m, 96) <= round_up(m, 128) else []
-        between += [size for size in (144, 160, 224, 288) if size // 2 < m and tile_n == 128]
+        sizes = (144, 160, 224, 288) if problem.weight.kind.element.bits == 4 else (144, 288)  # FP8 has `direct` too
+        between += [size for size in sizes if size // 2 < m and tile_n == 128]
     return (covering if everything else covering[-3 if m > 64 else -2 if m > 32 else -1 :]) + between
 
 
@@ -96,7 +97,6 @@ def _rank(problem: Problem, config: Config) -> list[Tiling]:
         kernels = tuple(name for name in kernels if name != "multistage")
     on_hopper = problem.target.capability == 90 and kernels != ("multistage",)
     prices = costs.prices_of(costs.price_column(problem))
-    fp8_by_fp8 = problem.act == problem.weight.format == "fp8" and not (problem.grouped or problem.weight.sparse)
 
     def cost(tiling: Tiling) -> float:
         kernel = variant(problem, tiling)
@@ -106,8 +106,8 @@ def _rank(problem: Problem, config: Config) -> list[Tiling]:
         estimate = float(costs.microseconds(work, prices))
         if wgmma and wgmma.stages == 2 and not wgmma.promotes:  # it frees a stage only during the next
             estimate *= 1.3
-        if fp8_by_fp8 and tiling.kernel == "wgmma" and tiling.tile_m > 192:  # its pieces hide more than is priced
-            estimate *= 0.93
+        if isinstance(kernel, Direct) and kernel.piece < min(kernel.tile_n, 128):  # narrow halves reread the tokens
+            estimate *= 1.04
         if wgmma and wgmma.registers(1) > wgmma.register_budget + 4:  # it spills
             estimate *= 2
         # The prices are from back-to-back launches, which hide a last wave's tail. A model's other kernels do not.

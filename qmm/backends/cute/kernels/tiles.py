@@ -30,6 +30,14 @@ class Tile(NamedTuple):
         return self.strip >> 2
 
 
+def strip_of(v, tile, index):
+    """The weight's strip at an index of the tile. A tile that starts halfway through a block takes that half last."""
+    if v.strips % 4 == 0:
+        return tile.strip + index
+    index = index + (tile.strip & 2)
+    return tile.strip + cutlass.select_(index < v.strips, index, index - v.strips)
+
+
 def count(p, v):
     """For a stack this reads `ends`, as `locate` does: both are for a whole warp, once the previous kernel is done."""
     token_tiles = experts.find(p, v, Int32(0)).total if v.stacked else p.token_tiles

@@ -39,7 +39,7 @@ class Variant:
 
     @property
     def blocks(self) -> int:
-        return self.tile_n // BLOCK_ROWS
+        return ceil_div(self.tile_n, BLOCK_ROWS)
 
     @property
     def k_tiles(self) -> int:

@@ -17,7 +17,7 @@ from qmm.backends.cute.kernels.sm90 import cluster_sum, instructions, stages
 from qmm.backends.cute.kernels.sm90.promote import scaled
 from qmm.backends.cute.kernels.sm90.stages import Position
 from qmm.backends.cute.kernels.variants import STEP_BYTES
-from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
+from qmm.layouts.fragments import STRIP_ROWS
 
 _MMA_TOKENS = 64
 _WORD_BYTES = 128  # one word of every lane: 8 features by 16 columns, which the MMA calls a core matrix
@@ -46,7 +46,7 @@ def _load_scales(v, shared, warp, stage):
         first = shared.token_scales + stage * v.token_scale_bytes
         tokens = [ptx.load("shared", first + 4 * _token(v, warp.index, warp.lane, i), 4, Float32)[0] for i in _rows(v)]
     if v.block_scales and v.record_bytes:
-        step = 2 if v.blocks % 2 == 0 else 1  # tiles then start on a block of scales
+        step = 2 if v.tile_n % 128 == 0 else 1  # tiles then start on a block of scales
         first = shared.records + stage * v.record_bytes
         records = [
             load_record(v.encoding, first + 4 * i * v.encoding.record_bytes, 0) for i in range(0, v.blocks, step)
@@ -127,7 +127,7 @@ def _sum_starting_ahead(v: Constexpr, shared, work, warp, sums, at):
 
 def _load_ends(p, v, work, warp, tile):
     """A lane takes two features of each block; the epilogue shuffles them to where they are needed."""
-    features = [(tile.block + i) * BLOCK_ROWS + 2 * warp.lane for i in range(v.blocks)]
+    features = [tiles.strip_of(v, tile, 4 * i) * STRIP_ROWS + 2 * warp.lane for i in range(v.blocks)]
     factors = [operands.load_factors(p, v, feature) for feature in features]
     biases = [operands.load_bias(p, feature) for feature in features]
     biases = [[cutlass.select_(work.rank == 0, x, Float32(0.0)) for x in pair] for pair in biases]
@@ -153,7 +153,7 @@ def _store_as(p, v, tile, lane, warp_index, first, quads, whole):
     for i, quad in enumerate(quads):
         strip, row = ptx.divide(first + i, len(_rows(v)))
         token = tile.token + _token(v, warp_index, lane, row)
-        feature = (tile.strip + strip) * STRIP_ROWS + 4 * (lane & 3)
+        feature = tiles.strip_of(v, tile, strip) * STRIP_ROWS + 4 * (lane & 3)
         address = p.out + Int64(token) * p.out_stride + Int64(feature) * size
         operands.store_run(v.out_dtype, address, quad, [(token < p.m) & (feature + j < p.n) for j in range(4)], whole)
 

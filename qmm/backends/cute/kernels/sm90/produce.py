@@ -10,12 +10,12 @@ from cutlass import Constexpr, Int32, Int64, const_expr
 from qmm.backends.cute.kernels import operands, ptx, tiles
 from qmm.backends.cute.kernels.sm90 import stages, tokens
 from qmm.backends.cute.kernels.sm90.stages import Position
-from qmm.layouts.fragments import BLOCK_ROWS
+from qmm.layouts.fragments import STRIP_ROWS
 
 
 def _weight_sources(p, v, tile):
     """Each block's codes and records. A tile that overhangs the weight reads its last block again."""
-    blocks = [cutlass.min(tile.block + i, operands.row_blocks(p) - 1) for i in range(v.blocks)]
+    blocks = [cutlass.min(tiles.strip_of(v, tile, 4 * i) >> 2, operands.row_blocks(p) - 1) for i in range(v.blocks)]
     return [(operands.block_codes(p, v, block), operands.block_records(p, v, block)) for block in blocks]
 
 
@@ -23,26 +23,25 @@ def _weight_sources(p, v, tile):
 def prefetch(p, v: Constexpr, work, lane):
     """Pull the start of the weight into L2, which is safe even while an earlier kernel still writes it."""
     tile = tiles.locate(p, v, work.first)[1]
-    sources, tile_bytes = _weight_sources(p, v, tile), v.code_bytes // v.blocks
+    sources, tile_bytes = _weight_sources(p, v, tile), v.encoding.tile_bytes
+    record_bytes = 4 * v.encoding.record_bytes
     count = cutlass.min(p.prefetch_tiles, work.k_stop - work.k_start)
     if tile.token == 0:
         with cute.arch.elect_one():
             for i in cutlass.range_constexpr(v.blocks):
                 if const_expr(v.record_bytes > 0):
-                    step = operands.record_step(p) * (v.record_bytes // v.blocks)
-                    ptx.prefetch_bulk(
-                        sources[i][1] + Int64(work.k_start * step), (count - 1) * step + v.record_bytes // v.blocks
-                    )
+                    step = operands.record_step(p) * record_bytes
+                    ptx.prefetch_bulk(sources[i][1] + Int64(work.k_start * step), (count - 1) * step + record_bytes)
             for k_tile in cutlass.range(work.k_start, work.k_start + count, unroll=1):
                 for i in cutlass.range_constexpr(v.blocks):
                     ptx.prefetch_bulk(sources[i][0] + Int64(k_tile) * tile_bytes, tile_bytes)
-        ptx.prefetch_line(operands.factors_address(p, v, tile.block * BLOCK_ROWS + 16 * (lane % v.strips)))
+        ptx.prefetch_line(operands.factors_address(p, v, STRIP_ROWS * (tile.strip + lane % v.strips)))
         ptx.prefetch_line(p.foldable)
 
 
 def _steps(p, v):
     """From one K tile of a block to the next: in its codes, and in its records."""
-    return v.code_bytes // v.blocks, Int64(operands.record_step(p) * (v.record_bytes // v.blocks))
+    return v.encoding.tile_bytes, Int64(operands.record_step(p) * (4 * v.encoding.record_bytes))
 
 
 def _moved(sources, steps):
@@ -51,15 +50,16 @@ def _moved(sources, steps):
 
 def _copy_weights(v, shared, sources, stage, policy):
     runs = 2 if v.name == "direct" and v.blocks > 1 else 1  # its MMA needs each chunk's strips evenly spaced
-    run_bytes, record_bytes = v.code_bytes // v.blocks // runs, v.record_bytes // v.blocks
+    strip_bytes, record_bytes = v.code_bytes // v.strips // runs, v.encoding.record_bytes
     full = ptx.address(shared.full + stage)
     for i, (codes, records) in enumerate(sources):
+        strips = min(4, v.strips - 4 * i)
         for run in range(runs):
-            target = shared.codes + stage * v.code_bytes + (run * v.blocks + i) * run_bytes
-            ptx.copy_bulk(target, codes + run * run_bytes, run_bytes, full, policy)
+            target = shared.codes + stage * v.code_bytes + (run * v.strips + 4 * i) * strip_bytes
+            ptx.copy_bulk(target, codes + 4 * run * strip_bytes, strips * strip_bytes, full, policy)
         if record_bytes:
-            target = shared.records + stage * v.record_bytes + i * record_bytes
-            ptx.copy_bulk(target, records, record_bytes, full, policy)
+            target = shared.records + stage * v.record_bytes + 4 * i * record_bytes
+            ptx.copy_bulk(target, records, strips * record_bytes, full, policy)
 
 
 @cute.jit
@@ -70,6 +70,8 @@ def bring_weights(whole, v: Constexpr, shared, work):
         p, tile = tiles.locate(whole, v, index)
         sources, policy = _weight_sources(p, v, tile), ptx.cache_policy(tile.alone)
         sources = _moved(sources, [Int64(work.k_start) * step for step in steps])
+        if const_expr(v.strips % 4):  # only `direct` takes half a block, and both halves have the same scales
+            sources[-1][0] += Int64((tile.strip & 2) * v.encoding.chunk_bytes)
         for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
             cute.arch.mbarrier_wait(shared.empty + at.stage, at.phase)
             with cute.arch.elect_one():

@@ -169,15 +169,19 @@ class Direct(Wgmma):
     @property
     def piece(self) -> int:
         """The features of one MMA."""
-        return self.tile_n // 2 if self.tile_n == 256 or self.tile_m == self.tile_n == 192 else self.tile_n
+        fits = self._registers(self.tile_n) <= (160 if self.warpgroups == 3 else 232)
+        return self.tile_n if fits else self.tile_n // 2
 
     @property
     def starts_ahead(self) -> bool:
         """Whether a stage's first MMA starts in the pass before. Other tiles lose more by freeing their stage later."""
         return self.grouped_tokens and (self.tile_m, self.tile_n) == (256, 128)
 
+    def _registers(self, piece: int) -> int:
+        return self.tile_m * self.tile_n // (32 * self.warps) + piece // 2 + 16
+
     def registers(self, batch: int) -> int:
-        return self.tile_m * self.tile_n // (32 * self.warps) + self.piece // 2 + 16
+        return self._registers(self.piece)
 
     @property
     def loads_ends_first(self) -> bool:
