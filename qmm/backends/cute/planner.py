@@ -82,6 +82,13 @@ def _candidates(problem: Problem, kernel: str, everything: bool) -> Iterator[Til
                     yield from _with_splits(problem, dataclasses.replace(tiling, stages=stages))
 
 
+def _direct_surcharge(kernel: Direct) -> float:
+    """For the reads of shared memory, which the prices leave out."""
+    if kernel.piece < min(kernel.tile_n, 128):  # each narrow half reads the tokens again
+        return 1.1 if kernel.piece < 96 and kernel.grouped_tokens else 1.04
+    return 1.04 if kernel.tile_m == kernel.tile_n == 128 and not kernel.split else 1
+
+
 def rank(problem: Problem, config: Config) -> list[Tiling]:
     return _rank(dataclasses.replace(problem, m=planning_tokens(problem.m)), config)
 
@@ -106,8 +113,8 @@ def _rank(problem: Problem, config: Config) -> list[Tiling]:
         estimate = float(costs.microseconds(work, prices))
         if wgmma and wgmma.stages == 2 and not wgmma.promotes:  # it frees a stage only during the next
             estimate *= 1.3
-        if isinstance(kernel, Direct) and kernel.piece < min(kernel.tile_n, 128):  # narrow halves reread the tokens
-            estimate *= 1.04
+        if isinstance(kernel, Direct):
+            estimate *= _direct_surcharge(kernel)
         if wgmma and wgmma.registers(1) > wgmma.register_budget + 4:  # it spills
             estimate *= 2
         # The prices are from back-to-back launches, which hide a last wave's tail. A model's other kernels do not.
