@@ -113,6 +113,11 @@ class Kind:
         return stacked([self.random(n, k, seed + expert, "cpu") for expert in range(experts)]).to(device)
 
 
+def make_unfoldable(q):
+    """One tiny scale sends a weight with bf16, fp32 or E8M0 group scales through the slower decoder."""
+    q.scales[..., 0, 0] = 2.0**-100 if q.scales.is_floating_point() else 27
+
+
 def stacked(experts):
     first = experts[0]
     fields = {name: torch.stack([getattr(q, name) for q in experts]) for name in first._tensors()}

@@ -97,7 +97,7 @@ def test_half_blocks_fill_the_wave_where_whole_ones_cannot(case):
     ("format", "act", "fields", "reason"),
     [
         ("int4", None, {"kernel": "wgmma", "tile_m": 288}, "tile_m must be 8 or a multiple of 16 up to 256, got 288"),
-        ("fp8", "fp8", {"kernel": "wgmma", "tile_m": 272}, "tile_m must be 8, 288 or a multiple of 16 up to 256"),
+        ("fp8", "fp8", {"kernel": "wgmma", "tile_m": 272}, "tile_m must be 8, 288, 320 or a multiple of 16 up to 256"),
         ("fp8", "fp8", {"kernel": "direct", "tile_m": 192, "warps": 8}, "warps must be 12 .* with tile_m=192"),
     ],
 )

@@ -27,6 +27,7 @@ from tests.tilings import (
     MMA,
     SM120_PAIRS,
     TILINGS,
+    TWO_DECODERS,
     UNFILLED,
     multistage,
     name,
@@ -47,7 +48,7 @@ _HOPPER_OTHERS = [
     *_DECODERS[len(FORMATS) :],
     *((Kind("int4"), BF16, None, case.values[1], 1) for case in TILINGS if hasattr(case, "marks")),
     *((kind, BF16, act, wgmma(16, 64, 4, 4, 3), 1) for kind, act in CUTE_PAIRS),
-    *((kind, BF16, kind.act, config, 1) for kind, config in DIRECT + UNFILLED),
+    *((kind, BF16, kind.act, config, 1) for kind, config in DIRECT + UNFILLED + TWO_DECODERS[3:]),
     *((kind, dtype, kind.act, config, 1) for kind, dtype, config in HOPPER_SPARSE),
 ]
 
@@ -189,4 +190,4 @@ def test_every_width_is_reached_through_a_jump_table():
     assert jumps and len(variant.widths) > 1
     for jump in jumps:
         reached = [next(x.name for x in code[target:] if x.is_mma) for target in jump.targets]
-        assert reached == [f"HGMMA.64x{width}x16.F32.BF16" for width in variant.widths]
+        assert reached == [f"HGMMA.64x{width - variant.head}x16.F32.BF16" for width in variant.widths]

@@ -24,9 +24,21 @@ from tests.support import (
     assert_within_contract,
     guarded_matmul,
     kinds,
+    make_unfoldable,
     seeds,
 )
-from tests.tilings import CUTE_PAIRS, DIRECT, MAIN_LOOPS, PAIR_TILINGS, TILINGS, UNFILLED, cute, name, wgmma
+from tests.tilings import (
+    CUTE_PAIRS,
+    DIRECT,
+    MAIN_LOOPS,
+    PAIR_TILINGS,
+    TILINGS,
+    TWO_DECODERS,
+    UNFILLED,
+    cute,
+    name,
+    wgmma,
+)
 
 
 @pytest.mark.parametrize(("backend", "config"), MAIN_LOOPS, ids=name)
@@ -155,10 +167,10 @@ def test_every_width_of_a_tile(kind, config):
 
 
 @pytest.mark.cute
-@pytest.mark.parametrize(("kind", "config"), UNFILLED[:3], ids=name)
+@pytest.mark.parametrize(("kind", "config"), TWO_DECODERS, ids=name)
 def test_an_unfilled_tile_with_the_slower_decoder(kind, config):
     q, a = kind.random(200, 384), activations(config.tile_m + 9, 384)
-    q.scales[0, 0] = 2.0**-100
+    make_unfoldable(q)
     packed = qmm.pack(q)
     assert not packed[1]._foldable.any()
     assert_within_contract(guarded_matmul(a, packed, BF16, backend="cute", config=config), a, q)

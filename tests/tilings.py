@@ -99,6 +99,19 @@ UNFILLED = [
     (Kind("int4", 256, FP16, zeros=True, act="fp8"), wgmma(160, 128, 8, 5, 2)),
     (Kind("fp8", scales=FP32, act="fp8"), wgmma(224, 128, 8, 4, 2)),
     (Kind("fp8", scales=FP32, act="fp8", sparse=True), wgmma(160, 128, 8, 5)),
+    (Kind("int4_fp8", act="fp8"), wgmma(320, 128, 8, 4)),
+    (Kind("int4_fp8", act="fp8"), wgmma(112, 256, 8, 4)),
+    (Kind("int4", act="fp8"), wgmma(144, 192, 12, 4)),
+    (Kind("fp8", scales=FP32, act="fp8"), wgmma(144, 192, 12, 4, 2)),
+]
+# Weights that have two decoders: with each loop for the slower one, and each shape of its batches.
+TWO_DECODERS = [
+    *UNFILLED[:3],
+    (Kind("int4"), wgmma(160, 256, 8, 4)),
+    (Kind("int8", 32, zeros=True), wgmma(192, 192, 12, 2)),
+    (Kind("mxfp4"), wgmma(256, 128, 8, 3, 2)),
+    (Kind("int4", sparse=True), wgmma(128, 256, 8, 4)),
+    (Kind("int4", sparse=True), wgmma(256, 128, 8, 3)),
 ]
 
 

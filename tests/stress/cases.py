@@ -20,6 +20,7 @@ class Weight:
     n: int
     k: int
     seed: int
+    unfoldable: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,9 @@ def _weight(rng, kernel, small):
         (kernel.kind.group_index == "uneven") * 300,  # with one group it would be even
         (kernel.out_dtype == FP16) * 16,  # a lone product can be subnormal, where no relative bound holds
     ]
-    return Weight(experts if kernel.grouped else None, n, k + max(least_k) * (k < max(least_k)), rng.getrandbits(31))
+    k, seed = k + max(least_k) * (k < max(least_k)), rng.getrandbits(31)
+    unfoldable = kernel.has_two_decoders and n > 1 and rng.random() < 0.3  # a lone tiny row would underflow the check
+    return Weight(experts if kernel.grouped else None, n, k, seed, unfoldable)
 
 
 def _routing(rng, experts, tile_m, small):

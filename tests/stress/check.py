@@ -13,7 +13,7 @@ from qmm.backends.cute import passes
 from qmm.formats import round_up
 from tests import model
 from tests.stress.kernels import HOPPER
-from tests.support import DEVICE, activations, assert_grouped_within_contract, assert_within_contract
+from tests.support import DEVICE, activations, assert_grouped_within_contract, assert_within_contract, make_unfoldable
 
 _POISON = 0xFF  # NaN in every dtype, and not the NaN that arithmetic gives
 _GUARD_ROWS = 264  # more than any tile has
@@ -44,6 +44,8 @@ def _placed(rows, columns, dtype, layout):
 def _packed(kind, weight):
     sizes = (weight.n, weight.k, weight.seed)
     q = kind.random(*sizes) if weight.experts is None else kind.stack(weight.experts, *sizes)
+    if weight.unfoldable:
+        make_unfoldable(q)
     return q, qmm.pack(q)
 
 

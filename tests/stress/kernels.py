@@ -8,7 +8,7 @@ import qmm
 from qmm import dispatch
 from qmm.backends import cute
 from qmm.backends.base import Problem, Target
-from qmm.formats import BLOCK
+from qmm.formats import BLOCK, FORMATS
 from qmm.layouts.packing import describe
 from tests import model, tilings
 from tests.support import BF16, FP16, FP32, KINDS, SPARSE_KINDS, Kind
@@ -44,6 +44,13 @@ class Kernel:
         traits = [act, large, self.split and "split", self.grouped and "grouped", self.kind.sparse and "sparse"]
         return "-".join([self.backend, self.config.kernel, *filter(None, traits)])
 
+    @property
+    def has_two_decoders(self):
+        kind = self.kind
+        grouped = isinstance(FORMATS[kind.format].resolve_group_size(kind.group_size, kind.sparse), int)
+        plain = kind.act is None and kind.offsets is None and kind.format not in ("nvfp4", "int4_fp8")
+        return grouped and plain and kind.scales in (BF16, FP32) and self.dtype == BF16
+
     def __str__(self):
         return " ".join(map(tilings.name, [self.family, self.arch, self.kind, self.dtype, self.out_dtype, self.config]))
 
@@ -75,7 +82,7 @@ def _cute_kernels():
         yield Kernel(Kind("int4"), config, BF16, out_dtype)
     for index, (kind, act) in enumerate(tilings.CUTE_PAIRS):
         yield Kernel(replace(kind, act=act), pair_tiles[index % len(pair_tiles)])
-    for kind, config in tilings.DIRECT + tilings.UNFILLED[2:]:
+    for kind, config in tilings.DIRECT + tilings.UNFILLED[2:] + tilings.TWO_DECODERS[3:]:
         yield Kernel(kind, config)
     for kind, dtype, config in tilings.HOPPER_SPARSE[::3]:
         yield Kernel(kind, config, dtype, dtype)

@@ -19,6 +19,11 @@ _PREFETCH_BYTES = 4 << 20  # what an H100's memory delivers in the gap between t
 _MMA_TILES = ((16, 8), (32, 8), (32, 4), (48, 8), (64, 8))  # features, warps
 _WGMMA_TILES = ((64, 4), (128, 8), (192, 12), (256, 8))
 _EXPERT_TILES = (8, 16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
+# More sizes for FP8 activations, by the weight's bits and the tile's features. Eight bits have `direct` too.
+_FP8_TILES = {
+    4: {64: (144,), 128: (144, 160, 224, 288, 320), 192: (144,), 256: (112,)},
+    8: {128: (144, 160, 288), 192: (144,)},
+}
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 
 
@@ -32,8 +37,8 @@ def _token_tiles(problem: Problem, tile_n: int, everything: bool) -> list[int]:
     between = [160 if tile_n == 256 else 192] if m > 128 else []
     if problem.act == "fp8":  # whose tiles cost the same however full they are
         between += [96] if 64 < m <= 768 and round_up(m, 96) <= round_up(m, 128) else []
-        sizes = (144, 160, 224, 288) if problem.weight.kind.element.bits == 4 else (144, 288)  # FP8 has `direct` too
-        between += [size for size in sizes if size // 2 < m and tile_n == 128]
+        sizes = _FP8_TILES[problem.weight.kind.element.bits].get(tile_n, ())
+        between += [size for size in sizes if size // 2 < m]
     return (covering if everything else covering[-3 if m > 64 else -2 if m > 32 else -1 :]) + between
 
 
@@ -45,7 +50,7 @@ def _is_never_fastest(problem: Problem, tiling: Tiling) -> bool:
         return tiling.tile_m == 32 and tiling.warps == 12 and not problem.grouped
     if tiling.tile_n < 256 or problem.grouped:
         return False
-    most_tokens = 32 if tiling.split_k > 1 else 128 if problem.weight.kind.element.bits == 8 else 256
+    most_tokens = 32 if tiling.split_k > 1 else 128 if problem.weight.kind.element.bits > 4 else 256
     return tiling.tile_m > most_tokens
 
 
@@ -89,6 +94,12 @@ def _direct_surcharge(kernel: Direct) -> float:
     return 1.04 if kernel.tile_m == kernel.tile_n == 128 and not kernel.split else 1
 
 
+def _spills(problem: Problem, kernel: Wgmma) -> bool:
+    """The estimate is high for 144 tokens, which are promoted in small pieces."""
+    slack = 12 if kernel.promotes and kernel.tile_m == 144 and not problem.grouped else 4
+    return kernel.registers(1) > kernel.register_budget + slack
+
+
 def rank(problem: Problem, config: Config) -> list[Tiling]:
     return _rank(dataclasses.replace(problem, m=planning_tokens(problem.m)), config)
 
@@ -115,7 +126,9 @@ def _rank(problem: Problem, config: Config) -> list[Tiling]:
             estimate *= 1.3
         if isinstance(kernel, Direct):
             estimate *= _direct_surcharge(kernel)
-        if wgmma and wgmma.registers(1) > wgmma.register_budget + 4:  # it spills
+        if kernel.tile_m == 320:  # its pieces of 80 tokens wait more often than the prices allow for
+            estimate *= 1.04
+        if wgmma and _spills(problem, wgmma):
             estimate *= 2
         # The prices are from back-to-back launches, which hide a last wave's tail. A model's other kernels do not.
         return estimate * (1.15 if work.is_mma and work.waves > 1 + problem.grouped else 1)

@@ -22,7 +22,7 @@ _LONGEST_INT8_SUM = 2**31 // (128 * 128) - 1
 _SPACES = {
     "mma": ((2, 4, 8, 16, 24, 32), (16, 32, 48, 64), (TILE_K,), (1, 2, 4, 8, 16)),
     "multistage": ((16, 32, 64, 128), (64, 128, 256), (CHUNK_K,), (4, 8)),
-    "wgmma": ((8, *range(16, 257, 16), 288), (64, 128, 192, 256), (TILE_K,), (4, 8, 12)),
+    "wgmma": ((8, *range(16, 257, 16), 288, 320), (64, 128, 192, 256), (TILE_K,), (4, 8, 12)),
     "direct": ((128, 192, 256), tuple(range(64, 257, 32)), (TILE_K,), (8, 12)),
     "blockscaled": ((16, 32, 64, 128, 256), (64, 128, 256), (64, 128, 256), (4, 8)),
 }
@@ -131,7 +131,9 @@ def _check_sizes(problem: Problem, tiling: Tiling) -> None:
         features = {4: (64, 128), 8: (128, 256), 12: (192,)}[tiling.warps]
         require(tiling, "tile_n", features, f" with {tiling.warps} warps")
         most_tokens = 192 if tiling.warps == 12 else 256  # ptxas holds one MMA to the registers at launch
-        others = (8, 288) if problem.act == "fp8" and tiling.warps < 12 else (8,)  # FP8 multiplies a tile in pieces
+        others = (
+            (8, 288, 320) if problem.act == "fp8" and tiling.warps < 12 else (8,)
+        )  # FP8 multiplies a tile in pieces
         if tiling.tile_m not in (*others, *range(16, most_tokens + 1, 16)):
             allowed = f"{', '.join(map(str, others))} or a multiple of 16 up to {most_tokens}"
             raise UnsupportedError(f"tile_m must be {allowed}, got {tiling.tile_m}")

@@ -1,11 +1,14 @@
 """Turning a variant into a shared library, with the CuTe DSL and a C compiler."""
 
+import contextlib
 import functools
+import gc
 import importlib.metadata
 import os
 import shlex
 import shutil
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 from qmm.backends.cute.kernels.variants import Variant
@@ -64,8 +67,21 @@ def link(library: Path, *inputs: str | Path) -> None:
         )
 
 
-def build(variant: Variant, arch: str, library: Path) -> None:
-    from qmm.backends.cute.kernels.entry import compile_object
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The DSL makes so many objects that Python would search all of torch's for cycles, several times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
-    compile_object(variant, arch, library.with_suffix(".o"))
+
+def build(variant: Variant, arch: str, library: Path) -> None:
+    with _collector_paused():
+        from qmm.backends.cute.kernels.entry import compile_object
+
+        compile_object(variant, arch, library.with_suffix(".o"))
     link(library, library.with_suffix(".o"))

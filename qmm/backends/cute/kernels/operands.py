@@ -157,11 +157,11 @@ def store_quads_as(p, dtype, token, feature, quads, paired, stride=8):
     """Store quads of one pair of features, for tokens that go up by `stride`."""
     first = p.out + Int64(token) * p.out_stride + Int64(feature) * size_of(dtype)
     tokens_left = [cutlass.select_(feature + i < p.n, p.m - token, Int32(0)) for i in range(2)]
-    addresses = [first, first + p.out_stride]
+    addresses, step = [first, first + p.out_stride], stride * p.out_stride
     for octet, quad in enumerate(quads):
         for odd, address in enumerate(addresses):
             store_run(dtype, address, quad[odd::2], [stride * octet + odd < left for left in tokens_left], paired)
-        addresses = [address + stride * p.out_stride for address in addresses]
+        addresses = [address + step for address in addresses]
 
 
 @cute.jit

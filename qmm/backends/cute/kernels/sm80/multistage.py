@@ -4,6 +4,7 @@ A stage is one chunk of K. Each k-step's operands are read while the step before
 a stage comes before the last step, and the stage is refilled at once.
 """
 
+import itertools
 from typing import NamedTuple
 
 import cutlass
@@ -93,16 +94,17 @@ def _load(v, thread, warp, stage, step, held):
     return Fragments(codes, records, tokens)
 
 
-def _multiply(v, decoder, held, step, sums, pre):
+def _multiply(v, decoder, held, step, quads, pre):
     for strip in range(v.warp_strips):
         weights = decode.fragment(decoder, held.codes[strip], held.records[strip], step, pre[strip])
         for octet, tokens in enumerate(held.tokens):
-            quad = ptx.mma(v.operand, warp_tile.get_quad(sums, strip, octet), weights, tokens)
-            warp_tile.set_quad(sums, strip, octet, quad)
+            quads[strip, octet] = ptx.mma(v.operand, quads[strip, octet], weights, tokens)
 
 
 def _round(p, v, decoder, job, thread, warp, tile, stage, held, sums, pre):
-    """The two chunks of a K tile."""
+    """The two chunks of a K tile. `sums` is read and written once, since each access takes long to compile."""
+    places = itertools.product(range(v.warp_strips), range(v.warp_octets))
+    quads = {place: warp_tile.get_quad(sums, *place) for place in places}
     for step in range(2 * _STEPS):
         if step % _STEPS == _STEPS - 1:
             cute.arch.cp_async_wait_group(v.stages - 2)
@@ -111,8 +113,10 @@ def _round(p, v, decoder, job, thread, warp, tile, stage, held, sums, pre):
         following = _load(v, thread, warp, stage, (step + 1) % _STEPS, held)
         if step % _STEPS == _STEPS - 1:
             _fetch(p, v, job, thread, 2 * tile + (step // _STEPS + v.stages), freed)
-        _multiply(v, decoder, held, step, sums, pre)
+        _multiply(v, decoder, held, step, quads, pre)
         held = following
+    for place, quad in quads.items():
+        warp_tile.set_quad(sums, *place, quad)
     return stage, held
 
 

@@ -26,11 +26,11 @@ def _descriptor(name, operand):
     return f"mov.b64 {name}, {{${operand}, {_SWIZZLED_128:#x}}};"
 
 
-def _text(dtype, width, first_sum, step, first_input, descriptor, keep):
-    """`first_sum` and `first_input` are numbers of operands."""
+def _text(dtype, sums, step, first_input, descriptor, keep):
+    """`sums` are names of registers, and `first_input` is the number of an operand."""
     kind, halves, sparse = ptx.MMA_TYPES[dtype], dtype in ptx.PAIR_TYPES, len(step.metadata)
-    form = f"m64n{width}k{(16 if halves else 32) << sparse}.{'s32' if dtype == 'int8' else 'f32'}.{kind}.{kind}"
-    places = [ptx.vector(first_sum, width // 2)[1], ptx.vector(first_input, 4)[1], descriptor]
+    form = f"m64n{2 * len(sums)}k{(16 if halves else 32) << sparse}.{'s32' if dtype == 'int8' else 'f32'}.{kind}.{kind}"
+    places = [f"{{{', '.join(sums)}}}", ptx.vector(first_input, 4)[1], descriptor]
     places += [f"${first_input + 5}, {step.selector}"] * sparse + [keep]
     places += ["1, 1"] * (dtype != "int8") + ["0"] * halves  # no signs change, and tokens are not transposed
     return f"wgmma.mma_async{'.sp' * sparse}.sync.aligned.{form} {', '.join(places)};"
@@ -38,11 +38,11 @@ def _text(dtype, width, first_sum, step, first_input, descriptor, keep):
 
 def multiply(dtype, sums, step, accumulate):
     """The results are ready once `settled`."""
-    count = len(sums)
+    count, names = len(sums), [f"${i}" for i in range(len(sums))]
     results = {"returns": [type(x) for x in sums]} if accumulate is False else {"updates": sums}
     text = (
         f"{{ .reg .pred keep; .reg .b64 tokens; setp.ne.b32 keep, ${count + len(step.registers)}, 0;"
-        f" {_descriptor('tokens', count + 4)} {_text(dtype, 2 * count, 0, step, count, 'tokens', 'keep')} }}"
+        f" {_descriptor('tokens', count + 4)} {_text(dtype, names, step, count, 'tokens', 'keep')} }}"
     )
     return ptx.asm(text, *step.registers, Int32(accumulate), **results)
 
@@ -50,11 +50,10 @@ def multiply(dtype, sums, step, accumulate):
 def multiply_group(dtype, sums, steps, widths, choice):
     """A committed group, in which `steps` add to each list of `sums` in turn, for its first `widths[choice]` tokens.
 
-    An MMA's width is part of its opcode, so this jumps through a table. ptxas keeps the MMAs asynchronous across the
-    jump, which it does not for predicated ones.
+    `sums` are names of registers. An MMA's width is part of its opcode, so this jumps through a table. ptxas keeps the
+    MMAs asynchronous across the jump, which it does not for predicated ones.
     """
-    count, size = len(sums[0]), len(steps[0].registers)
-    starts = [count * len(sums) + size * i for i in range(len(steps) + 1)]
+    starts = [len(steps[0].registers) * i for i in range(len(steps) + 1)]
     lines = [f".reg .b64 tokens<{len(steps)}>;"]
     lines += [_descriptor(f"tokens{i}", starts[i] + 4) for i in range(len(steps))]
     if len(widths) > 1:
@@ -63,11 +62,9 @@ def multiply_group(dtype, sums, steps, widths, choice):
     for width in reversed(widths):  # the widest runs most, and so needs no jump at its end
         lines.append(f"width{width}: wgmma.fence.sync.aligned;")
         for i, step in enumerate(steps):
-            lines.append(_text(dtype, width, i % len(sums) * count, step, starts[i], f"tokens{i}", "1"))
+            lines.append(_text(dtype, sums[i % len(sums)][: width // 2], step, starts[i], f"tokens{i}", "1"))
         lines.append("wgmma.commit_group.sync.aligned; bra.uni done;")
-    inputs = [x for step in steps for x in step.registers]
-    updated = ptx.asm(f"{{ {' '.join(lines)} done: }}", *inputs, choice, updates=[x for own in sums for x in own])
-    return [updated[start : start + count] for start in range(0, len(updated), count)]
+    ptx.asm(f"{{ {' '.join(lines)} done: }}", *(x for step in steps for x in step.registers), choice)
 
 
 def multiply_from_shared(sums, tokens, weights, octet_bytes, accumulate):

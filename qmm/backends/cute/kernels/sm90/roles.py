@@ -9,7 +9,7 @@ from cutlass import Constexpr, const_expr
 from cutlass.cute.nvgpu import cpasync
 
 from qmm.backends.cute.kernels import decode_narrow, experts, ptx, tiles
-from qmm.backends.cute.kernels.sm90 import cluster_sum, direct, produce, stages, tokens, wgmma
+from qmm.backends.cute.kernels.sm90 import cluster_sum, direct, held_sums, produce, stages, tokens, wgmma
 from qmm.backends.cute.kernels.sm90.multiply import Warp
 from qmm.backends.cute.kernels.sm90.variants import TABLES
 from qmm.backends.cute.kernels.variants import QUAD_BYTES
@@ -30,6 +30,8 @@ def _initialize_barriers(p, v: Constexpr, shared, work):
 
 @cute.kernel
 def kernel(p, v: Constexpr, tensor_maps):
+    if const_expr(not v.promotes):
+        held_sums.declare(v)
     thread = cute.arch.thread_idx()[0]
     index, lane = cute.arch.make_warp_uniform(thread >> 5), thread & 31
     shared, work = stages.carve(v), tiles.schedule(p, v)

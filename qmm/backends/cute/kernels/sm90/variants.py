@@ -45,6 +45,19 @@ class Wgmma(Variant):
         return range(self.tile_m, self.tile_m // 2, -16 if self.narrow else -8)[:count]
 
     @property
+    def compiles_slowly(self) -> bool:
+        """Whether a second copy of the loop over tiles, for weights that cannot be folded, would take seconds."""
+        return self.blocks_per_warpgroup * self.tile_m > 128
+
+    @property
+    def head(self) -> int:
+        """Tokens that have MMAs of their own, ahead of the jump to a width. That halves the time that ptxas takes.
+
+        It slows a ring of two stages, and a sparse kernel has few enough MMAs as it is.
+        """
+        return 128 if len(self.widths) > 4 and self.widths[-1] > 192 and self.stages > 2 and not self.sparse else 0
+
+    @property
     def evens_tiles(self) -> bool:
         return not self.stacked and self.tile_m > 64
 

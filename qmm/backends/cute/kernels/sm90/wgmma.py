@@ -12,7 +12,7 @@ from cutlass import Constexpr, Float32, Int32, const_expr
 
 from qmm.backends.cute.kernels import decode_narrow, operands, ptx, tiles
 from qmm.backends.cute.kernels.decode import Decoder
-from qmm.backends.cute.kernels.sm90 import cluster_sum, multiply, promote, stages
+from qmm.backends.cute.kernels.sm90 import cluster_sum, held_sums, multiply, promote, stages
 from qmm.backends.cute.kernels.sm90.stages import Position
 from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
 from qmm.layouts.rows import always_foldable
@@ -78,7 +78,21 @@ def _feature(tile, warp, block):
 
 
 @cute.jit
-def _consume(whole, v: Constexpr, decoder: Constexpr, shared, work, warp):
+def _sum(v: Constexpr, decoder: Constexpr, shared, work, warp, pre, choice, at, foldable):
+    held_sums.clear(v)
+    if const_expr(foldable is None):
+        at = multiply.add_in_batches(v, decoder, shared, work, warp, pre, choice, at)
+    else:
+        if foldable:
+            at = multiply.add_in_batches(v, decoder, shared, work, warp, pre, choice, at)
+        else:
+            at = multiply.add_in_turns(v, Decoder(v.encoding, v.operand), shared, work, warp, pre, at)
+    return held_sums.read(v), at
+
+
+@cute.jit
+def _consume(whole, v: Constexpr, decoder: Constexpr, shared, work, warp, foldable=None):
+    """`foldable` is given if the weight may not suit a folded `decoder`."""
     at = Position(Int32(0), Int32(0))
     for index in cutlass.range(work.first, stages.tile_count(whole, v, work), work.stride, unroll=1):
         p, tile = tiles.locate(whole, v, index)
@@ -86,8 +100,7 @@ def _consume(whole, v: Constexpr, decoder: Constexpr, shared, work, warp):
         if const_expr(v.promotes):
             sums, at = promote.sum_in_pieces(v, shared, work, warp, at)
         else:
-            choice = multiply.width_choice(p, v, tile)
-            sums, at = multiply.sum_in_batches(v, decoder, shared, work, warp, ends.pre, choice, at)
+            sums, at = _sum(v, decoder, shared, work, warp, ends.pre, multiply.width_choice(p, v, tile), at, foldable)
         if const_expr(not v.loads_ends_first):
             ends = _load_ends(p, v, warp, tile)
         _finish(p, v, shared, work, warp, tile, sums, ends)
@@ -100,6 +113,8 @@ def consume(p, v: Constexpr, shared, work, warp):
         _consume(p, v, plain, shared, work, warp)
     elif const_expr(always_foldable(v.encoding)):
         _consume(p, v, folded, shared, work, warp)
+    elif const_expr(v.compiles_slowly):
+        _consume(p, v, folded, shared, work, warp, operands.load_foldable(p))
     else:
         if operands.load_foldable(p):
             _consume(p, v, folded, shared, work, warp)
