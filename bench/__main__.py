@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bench import chain, decode, experts, fit, loops, matmul, overheads, perplexity, report, steps, tune
+from bench import chain, compiles, decode, experts, fit, loops, matmul, overheads, perplexity, report, steps, tune
 from qmm.cli.info import versions
 
 _PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite")
@@ -20,7 +20,7 @@ _ON_GPU = {
     "overheads": overheads,
     "tune": tune,
 }
-_ANYWHERE = {"perplexity": perplexity, "loops": loops, "report": report, "fit": fit}
+_ANYWHERE = {"perplexity": perplexity, "loops": loops, "compiles": compiles, "report": report, "fit": fit}
 
 
 def main() -> int:

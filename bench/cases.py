@@ -87,8 +87,8 @@ def flops(cell: Cell) -> int:
 @functools.cache
 def problem_of(case: Case, n: int, k: int, m: int, experts: int | None = None) -> Problem:
     """As a planner sees it on an H100."""
-    spec = Spec.usual(case.format, n, k, case.group_size, case.dtype, case.act)
-    spec = dataclasses.replace(spec, zeros=not case.symmetric, sparse=case.sparse, experts=experts)
+    spec = Spec.usual(case.format, n, k, case.group_size, case.dtype, case.act, sparse=case.sparse)
+    spec = dataclasses.replace(spec, zeros=not case.symmetric, experts=experts)
     return Problem(spec, m, case.dtype, case.dtype, Target.named("sm_90"), *resolve_act(spec, None, None))
 
 

@@ -1,12 +1,13 @@
 """The benchmark's arithmetic and its check of outputs."""
 
+import argparse
 import json
 import math
 
 import pytest
 import torch
 
-from bench import experts, loops, report, sass, steps, timing
+from bench import compiles, experts, loops, report, sass, steps, timing
 
 
 @pytest.mark.parametrize("fault", [math.nan, 100.0])
@@ -62,3 +63,10 @@ def test_steps_are_timed_on_both_sides_and_listed_from_the_largest():
     times = {16: 10, 17: 11, 128: 20, 129: 25, 500: 90}
     rows = [{"case": "int4", "n": 8, "k": 8, "m": m, "us": us} for m, us in times.items()]
     assert "| 2 | +25% after 128 (20.0 to 25.0), +10% after 16 (10.0 to 11.0) |" in steps.summary(rows)
+
+
+@pytest.mark.cute_binary
+def test_each_kernel_is_timed_once_however_many_products_use_it():
+    arguments = argparse.Namespace(m=[1, 2, 4096], shape=[(4096, 4096)], arch="sm_120")
+    found = compiles.kernels("nvfp4-sparse*nvfp4", arguments)
+    assert [plan.kernel for _, plan in found] == ["blockscaled"] * 2
