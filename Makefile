@@ -2,7 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 CASES ?= int4
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALLER ?= pip
+pip_install := $(BIN)/python -m pip install --quiet --no-compile
+uv_install := $(pip_install) uv && $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL := $($(INSTALLER)_install) --constraint constraints.txt
 # Python then compiles only the modules that it imports, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 

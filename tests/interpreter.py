@@ -3,10 +3,48 @@
 import dataclasses
 import functools
 
+from triton.language import core
 from triton.runtime import interpreter
 
 
+def _remember(kind, key, own):
+    """Build each distinct object of a class once. `own` gives the fields that its copies do not share."""
+    build, known = kind.__init__, {}
+
+    def copy(self, *arguments):
+        if (fields := known.get(name := key(*arguments))) is None:
+            build(self, *arguments)
+            known[name] = dict(vars(self))
+        else:
+            vars(self).update(fields, **own(*arguments))
+
+    kind.__init__ = copy
+
+
+def _remember_types():
+    """Every operation describes its result's type and shape afresh."""
+
+    def block(element, shape):
+        return element.name, *(getattr(size, "value", size) for size in shape)
+
+    _remember(core.block_type, block, lambda element, shape: {"element_ty": element})
+
+    def value(handle, type):
+        return {"handle": handle, "type": type, "dtype": type.scalar}
+
+    _remember(core.tensor, lambda handle, type: type.name, value)
+    numpy_type, known = interpreter._get_np_dtype, {}
+
+    def numpy_type_once(type):
+        if type.name not in known:
+            known[type.name] = numpy_type(type)
+        return known[type.name]
+
+    interpreter._get_np_dtype = numpy_type_once
+
+
 def speed_up():
+    _remember_types()
     patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
 
     def patch_once(function):
