@@ -14,6 +14,7 @@ from bench.report import markdown
 from qmm import backends
 from qmm.backends import cute
 from qmm.backends.base import Config, Plan, Problem, Target
+from qmm.backends.candidates import Tiling
 from qmm.cli import options
 
 
@@ -48,8 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
         for problem, plan in kernels(case, arguments):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 seconds = fresh.submit(_seconds, problem, plan).result()
-            config = plan.config
-            tile = f"{config.tile_m}x{config.tile_n}{', split' * (config.split_k != 1)}"
+            tiling = Tiling.of(plan.config)
+            tile = f"{tiling.tile_m}x{tiling.tile_n}{', split' * (tiling.split_k > 1)}"
             lines.append([f"`{case}`", f"`{plan.kernel}`", tile, f"{seconds:.1f}"])
     print(markdown(("Case", "Kernel", "Tile", "Seconds"), lines))
     return 0
