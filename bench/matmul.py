@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_cell_arguments(parser)
     usual = [name for name, contender in CONTENDERS.items() if contender.by_default]
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=usual, help="contenders")
+    parser.add_argument("--repeats", type=options.positive, default=1, help="passes, of which a cell gets the median")
 
 
 def add_cell_arguments(parser: argparse.ArgumentParser) -> None:
@@ -119,7 +120,7 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     ]
     compile_first(work, arguments.jobs)
     yield from (_time_reader(group[0]) for group in groups)
-    for name, group in tqdm(work, "timing", disable=None):
+    for name, group in tqdm(work * arguments.repeats, "timing", disable=None):
         try:
             yield from _time(name, group)
         except _FAILURES as error:

@@ -8,6 +8,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from bench import cases
 from bench.cases import BANDS, CASES, Cell, ideal_bytes
@@ -140,16 +141,24 @@ def plot(times: Times, card: str, path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
-def write(path: Path, recorded: Path | None) -> None:
-    results = json.loads(path.read_text())
+def medians(rows: Iterable[dict[str, Any]]) -> tuple[Times, list[str]]:
+    """Each time's median over the passes, and the failures. One failed pass leaves that time out."""
+    passes: dict[tuple[Cell, str], list[dict[str, Any]]] = defaultdict(list)
+    for row in rows:
+        passes[Cell(row["case"], row["n"], row["k"], row["m"]), row["contender"]].append(row)
     times: Times = defaultdict(dict)
     failures = []
-    for row in results["rows"]:
-        cell = Cell(row["case"], row["n"], row["k"], row["m"])
-        if "failed" in row:
-            failures.append(f"- {row['contender']}, `{cell.case}` {cell.n}x{cell.k}: {row['failed'].splitlines()[0]}")
+    for (cell, name), taken in passes.items():
+        if failed := [row["failed"] for row in taken if "failed" in row]:
+            failures.append(f"- {name}, `{cell.case}` {cell.n}x{cell.k}: {failed[0].splitlines()[0]}")
         else:
-            times[cell][row["contender"]] = row["us"]
+            times[cell][name] = statistics.median(row["us"] for row in taken)
+    return times, failures
+
+
+def write(path: Path, recorded: Path | None) -> None:
+    results = json.loads(path.read_text())
+    times, failures = medians(results["rows"])
     share_peers(times)
     add_plain(times)
     if recorded is not None:

@@ -40,6 +40,14 @@ def test_a_band_is_the_geometric_mean_against_each_cells_best_peer(tmp_path):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_passes_give_their_median_and_one_failure_leaves_the_time_out():
+    cell = {"case": "int4", "n": 8, "k": 8, "m": 1}
+    rows = [cell | {"contender": name, "us": us} for us in (90, 10, 11) for name in ("cute", "humming")]
+    rows[1] |= {"failed": "wrong result"}
+    times, failures = report.medians(rows)
+    assert list(times.values()) == [{"cute": 11}] and failures == ["- humming, `int4` 8x8: wrong result"]
+
+
 def test_experts_are_compared_by_their_planned_kernel_against_the_better_humming():
     times = [(1, "cute", 10), (1, "humming", 40), (1, "humming_pdl", 50), (16, "cute", 20), (16, "humming_pdl", 20)]
     place = {"layer": "qwen3", "case": "int4"}
