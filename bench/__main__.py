@@ -10,7 +10,7 @@ import torch
 from bench import chain, compiles, decode, experts, fit, loops, matmul, overheads, perplexity, report, steps, tune
 from qmm.cli.info import versions
 
-_PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite")
+_PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite", "vllm")
 _ON_GPU = {
     "matmul": matmul,
     "steps": steps,

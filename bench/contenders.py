@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import qmm
-from bench import cases
+from bench import cases, vllm_peers
 from bench.cases import Case
 from qmm import backends
 from qmm.backends.base import Target
@@ -29,10 +29,11 @@ Call = Callable[..., torch.Tensor]  # (activations, weight=one copy)
 class Contender:
     serves: Callable[[Case], bool]
     load: Callable[[Case, qmm.Quantized], Any]  # one copy of the weight: tensors in a pytree, or a module
-    bind: Callable[[Case, int, Any], Call]  # the timed call for this M, given any one copy
+    bind: Callable[..., Call]  # the timed call, given the case, M, any one copy and perhaps a schedule
     take: Callable[[Case, qmm.Activations], Any] = lambda case, a: a  # quantized activations, in its own form
     takes_k: Callable[[Case, int], bool] = lambda case, k: True
     needs: str = "torch"
+    schedules: Callable[[Case], Sequence[str]] = lambda case: ()  # tried beside its own choice
     is_peer: bool = True
     by_default: bool = True
     applies_scales: bool = True  # if not, it is checked against the product of the bare codes
@@ -42,8 +43,9 @@ class Contender:
     def compiles(self) -> bool:
         return self.needs != "torch"
 
-    def call(self, case: Case, a: Input, weight: Any) -> Callable[[Any], torch.Tensor]:
-        call, x = self.bind(case, a.shape[0], weight), a if isinstance(a, torch.Tensor) else self.take(case, a)
+    def call(self, case: Case, a: Input, weight: Any, schedule: str | None = None) -> Callable[[Any], torch.Tensor]:
+        call = self.bind(case, a.shape[0], weight, *([schedule] if schedule else []))
+        x = a if isinstance(a, torch.Tensor) else self.take(case, a)
         return lambda weight: call(x, weight=weight)
 
     def available(self, case: Case, k: int) -> bool:
@@ -101,7 +103,7 @@ def _weight_only() -> Contender:
     cute = _qmm("cute")
 
     def serves(case: Case) -> bool:
-        return case.act is None and torch.cuda.get_device_capability() == (9, 0) and cute.serves(case)
+        return case.act is None and _on_hopper() and cute.serves(case)
 
     return dataclasses.replace(cute, serves=serves, bind=_bind_weight_only, by_default=False)
 
@@ -244,6 +246,18 @@ def _is_w4a16(case: Case) -> bool:
     return case.format == "int4" and case.act is None and case.group_size is None and _is_plain(case)
 
 
+def _is_weight_only(case: Case, formats: Sequence[str]) -> bool:
+    return case.format in formats and case.act is None and _is_plain(case)
+
+
+def _on_hopper() -> bool:
+    return torch.cuda.get_device_capability() == (9, 0)
+
+
+def _vllm(serves: Callable[[Case], bool], load: Any, bind: Any, **fields: Any) -> Contender:
+    return Contender(serves, load, bind, _as_torch, lambda case, k: not k % 128, needs="vllm", **fields)
+
+
 CONTENDERS = {
     "cute": _qmm("cute"),
     "triton": _qmm("triton"),
@@ -278,4 +292,19 @@ CONTENDERS = {
     "humming": _humming(dependent_launch=False),
     "humming_pdl": _humming(dependent_launch=True),
     "gemlite": Contender(_is_w4a16, _load_gemlite, _bind_gemlite, needs="gemlite"),
+    "marlin": _vllm(
+        lambda case: _is_weight_only(case, vllm_peers.MARLIN_FORMATS), vllm_peers.load_marlin, vllm_peers.bind_marlin
+    ),
+    "machete": _vllm(
+        lambda case: _is_weight_only(case, ("int4", "int8")) and _on_hopper(),
+        vllm_peers.load_machete,
+        vllm_peers.bind_machete,
+        schedules=vllm_peers.machete_schedules,
+    ),
+    "vllm_cutlass": _vllm(
+        lambda case: (case.format, case.act) in vllm_peers.CUTLASS_PAIRS and _is_plain(case) and _on_hopper(),
+        vllm_peers.load_cutlass,
+        vllm_peers.bind_cutlass,
+        schedules=vllm_peers.cutlass_schedules,
+    ),
 }

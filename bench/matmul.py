@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import multiprocessing
 import os
+import time
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -23,6 +24,7 @@ from qmm.cli.timing import copies_needed
 
 _PEER_ERROR = 2.0**-4  # wrong rather than loose; each row records its own
 _FAILURES = (RuntimeError, AssertionError, ValueError, KeyError)
+_searched: dict[tuple[str, Cell], str | None] = {}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,6 +81,19 @@ def _time(name: str, group: list[Cell]) -> Iterator[dict[str, Any]]:
             yield _failure(name, cell, error)
 
 
+def _best_schedule(name: str, cell: Cell, copies: list[Any], least_us: float) -> str | None:
+    """Of those that the peer offers, by a short trial on cold weights. None is its own choice."""
+    contender, case = CONTENDERS[name], CASES[cell.case]
+    if (name, cell) not in _searched and (schedules := contender.schedules(case)):
+        a, trials = cases.activations(cell), {}
+        for schedule in (None, *schedules):
+            call = contender.call(case, a, copies[0], schedule)
+            trials[schedule] = timing.measure(call, copies, cases.expected(cell), least_us, burst_ms=2)
+        _searched[name, cell] = timing.fastest(trials, _PEER_ERROR)
+        time.sleep(0.1)  # or the power that the trials drew would slow the peer
+    return _searched.get((name, cell))
+
+
 def _time_cell(name: str, cell: Cell, copies: list[Any]) -> dict[str, Any]:
     contender, case, a, weight = CONTENDERS[name], CASES[cell.case], cases.activations(cell), copies[0]
     least = timing.floor_us(contenders.nbytes(weight), cases.flops(cell), case.act is not None)
@@ -87,8 +102,10 @@ def _time_cell(name: str, cell: Cell, copies: list[Any]) -> dict[str, Any]:
         scales = cases.weight(cell.case, cell.n, cell.k).scales
         assert scales is not None
         expected = expected / a._token_scales[:, None] / scales.T
-    us, error = timing.measure(contender.call(case, a, weight), copies, expected, least)
+    schedule = _best_schedule(name, cell, copies, least)
+    us, error = timing.measure(contender.call(case, a, weight, schedule), copies, expected, least)
     row = dataclasses.asdict(cell) | {"contender": name, "us": round(us, 2), "error": error}
+    row |= {"schedule": schedule} if schedule else {}
     if not error <= (_PEER_ERROR if contender.is_peer else timing.CONTRACT_ERROR):
         row["failed"] = f"wrong result, with relative error {error:.3g}"
     if name in ("cute", "triton"):

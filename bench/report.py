@@ -93,6 +93,7 @@ def summary(times: Times) -> str:
             ("triton", None),
             ("triton", "gemlite"),
             ("triton", "cublas"),
+            ("cute_no_wgmma", "marlin"),
             ("cute_no_wgmma", "marlin*"),
         ):
             if ratios := speedups(times, case, ours, against):

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,12 @@ _MOST_IDLE_BYTES = 4 << 30
 class Timing(NamedTuple):
     us: float
     error: float  # the worst output's relative norm
+
+
+def fastest(trials: Mapping[str | None, Timing], allowed_error: float) -> str | None:
+    """The fastest of those that are right, or None if none is."""
+    right = [name for name, trial in trials.items() if trial.error <= allowed_error]
+    return min(right, key=lambda name: trials[name].us, default=None)
 
 
 def relative_error(outputs: Sequence[torch.Tensor], expected: torch.Tensor) -> float:

@@ -19,6 +19,12 @@ def test_one_bad_output_among_many_shows(fault):
     assert not timing.relative_error(outputs, expected) < timing.CONTRACT_ERROR
 
 
+def test_a_peers_schedule_counts_only_if_its_result_is_right():
+    trials = {None: timing.Timing(9, 0), "wrong": timing.Timing(1, math.nan), "best": timing.Timing(8, 0.01)}
+    assert timing.fastest(trials, allowed_error=0.1) == "best"
+    assert timing.fastest({"wrong": trials["wrong"]}, allowed_error=0.1) is None
+
+
 def test_a_band_is_the_geometric_mean_against_each_cells_best_peer(tmp_path):
     times = {
         1: {"cute": 5, "humming": 40, "tinygemm": 20, "cublas": 1},
