@@ -89,6 +89,9 @@ def summary(times: Times) -> str:
         for ours, against in (
             ("cute", None),
             ("cute", "plain"),
+            ("cute", "humming_pdl"),
+            ("cute", "machete"),
+            ("cute", "marlin"),
             ("cute", "cublas"),
             ("triton", None),
             ("triton", "gemlite"),

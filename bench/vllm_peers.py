@@ -1,6 +1,7 @@
 """Marlin, Machete and the CUTLASS kernels that vLLM 0.26 ships. Only its kernel library is loaded, not its Python."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import runpy
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import qmm
 from bench.cases import Case
 from qmm.formats import FORMATS
 
+_VERSION = "0.26.0"  # its operators are private, and change between releases
 _TYPE_NAMES = {
     "int4": "uint4b8",
     "int8": "uint8b128",
@@ -31,6 +33,8 @@ _W4A8_SCHEDULES = (
 
 
 def _folder() -> Path:
+    if (found := importlib.metadata.version("vllm")).partition("+")[0] != _VERSION:
+        raise RuntimeError(f"this peer needs vLLM {_VERSION}, not {found}: pip install --no-deps vllm=={_VERSION}")
     spec = importlib.util.find_spec("vllm")
     assert spec is not None and spec.origin is not None
     return Path(spec.origin).parent

@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 
-from bench import compiles, experts, loops, report, sass, steps, timing
+from bench import cases, compiles, experts, loops, report, sass, steps, timing, vllm_peers
 
 
 @pytest.mark.parametrize("fault", [math.nan, 100.0])
@@ -23,6 +23,14 @@ def test_a_peers_schedule_counts_only_if_its_result_is_right():
     trials = {None: timing.Timing(9, 0), "wrong": timing.Timing(1, math.nan), "best": timing.Timing(8, 0.01)}
     assert timing.fastest(trials, allowed_error=0.1) == "best"
     assert timing.fastest({"wrong": trials["wrong"]}, allowed_error=0.1) is None
+
+
+def test_another_vllm_is_refused_by_version(tmp_path, monkeypatch):
+    (tmp_path / "vllm-0.9.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.9.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.9.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RuntimeError, match=r"needs vLLM 0\.26\.0, not 0\.9\.0"):
+        vllm_peers.machete_schedules(cases.CASES["int4"])
 
 
 def test_a_band_is_the_geometric_mean_against_each_cells_best_peer(tmp_path):
