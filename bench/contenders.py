@@ -293,7 +293,10 @@ CONTENDERS = {
     "humming_pdl": _humming(dependent_launch=True),
     "gemlite": Contender(_is_w4a16, _load_gemlite, _bind_gemlite, needs="gemlite"),
     "marlin": _vllm(
-        lambda case: _is_weight_only(case, vllm_peers.MARLIN_FORMATS), vllm_peers.load_marlin, vllm_peers.bind_marlin
+        lambda case: _is_weight_only(case, vllm_peers.MARLIN_FORMATS),
+        vllm_peers.load_marlin,
+        vllm_peers.bind_marlin,
+        schedules=lambda case: vllm_peers.MARLIN_SCHEDULES,
     ),
     "machete": _vllm(
         lambda case: _is_weight_only(case, ("int4", "int8")) and _on_hopper(),

@@ -23,6 +23,7 @@ _TYPE_NAMES = {
     "mxfp4": "float4_e2m1f",
 }
 MARLIN_FORMATS = tuple(_TYPE_NAMES)
+MARLIN_SCHEDULES = ("atomic_add", "narrow_reduce")  # looser ways to add partial sums than its default, in fp32
 CUTLASS_PAIRS = (("fp8", "fp8"), ("int8", "int8"), ("int4_fp8", "fp8"))
 # The library has no call that lists these.
 _W4A8_SCHEDULES = (
@@ -84,15 +85,15 @@ def load_marlin(case: Case, q: qmm.Quantized) -> Any:
     return words, *_marlin_scales(case, q)
 
 
-def bind_marlin(case: Case, m: int, weight: Any) -> Callable[..., torch.Tensor]:
+def bind_marlin(case: Case, m: int, weight: Any, schedule: str | None = None) -> Callable[..., torch.Tensor]:
     locks = weight[0].new_zeros(torch.cuda.get_device_properties().multi_processor_count)
     gemm, type_id, n = _operators().marlin_gemm, _type_id(case.format), weight[1].shape[1]
+    flags = {"use_atomic_add": schedule == "atomic_add", "use_fp32_reduce": schedule is None}
 
     def call(a: torch.Tensor, weight: Any) -> Any:
         words, scales, global_scale = (*weight, None)[:3]
         tensors = (a, None, words, None, scales, None, global_scale, None, None, None, locks)
-        flags = {"is_k_full": True, "use_atomic_add": False, "use_fp32_reduce": True, "is_zp_float": False}
-        return gemm(*tensors, type_id, m, n, a.shape[1], **flags)
+        return gemm(*tensors, type_id, m, n, a.shape[1], is_k_full=True, is_zp_float=False, **flags)
 
     return call
 
