@@ -12,7 +12,7 @@ from qmm.cli.timing import capture, replay_us
 
 CONTRACT_ERROR = 2.0**-7
 _GRAPH_US = 600  # long enough that launching the graph does not show
-_HEAVY_US = 100
+_HEAVY_US = 30  # from here up, two bursts in a row can reach an H100's power limit
 _MOST_CALLS = 512
 _MOST_IDLE_BYTES = 4 << 30
 
