@@ -7,7 +7,21 @@ from pathlib import Path
 
 import torch
 
-from bench import chain, compiles, decode, experts, fit, loops, matmul, overheads, perplexity, report, steps, tune
+from bench import (
+    chain,
+    compiles,
+    decode,
+    experts,
+    fit,
+    loops,
+    matmul,
+    overheads,
+    perplexity,
+    report,
+    serve,
+    steps,
+    tune,
+)
 from qmm.cli.info import versions
 
 _PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite", "vllm")
@@ -17,6 +31,7 @@ _ON_GPU = {
     "experts": experts,
     "chain": chain,
     "decode": decode,
+    "serve": serve,
     "overheads": overheads,
     "tune": tune,
 }
@@ -53,7 +68,7 @@ def main() -> int:
         path.write_text(f'{json.dumps(header)[:-1]}, "rows": [\n{lines}\n]}}\n')
     if arguments.command == "matmul":
         report.write(path, arguments.recorded)
-    return int(any("failed" in row and row["contender"] in report.OURS for row in rows))
+    return int(any("failed" in row and row["contender"] in (*report.OURS, "qmm") for row in rows))
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ import torch
 
 import qmm
 from qmm.backends.base import Problem, Target
-from qmm.dispatch import resolve_act
 from qmm.formats import FORMATS, GroupSize, activation_group, scale_shape
+from qmm.ops.checks import resolve_act
 from qmm.tensors.packed import Spec
 
 SHAPES = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 28672))

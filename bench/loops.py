@@ -18,7 +18,7 @@ from qmm.backends import cute, triton
 from qmm.backends.base import Config, Problem, Target
 from qmm.backends.candidates import Tiling
 from qmm.backends.cute import cache
-from qmm.dispatch import resolve_act
+from qmm.ops.checks import resolve_act
 from qmm.tensors.packed import Spec
 
 _TILE, _SIZE = Config(tile_m=128, tile_n=128, split_k=1), 4096

@@ -59,6 +59,21 @@ def _seconds(work: Callable[[], object], calls: int, repeats: int, wait: bool) -
     return statistics.median(samples[1:])
 
 
+def _new_m_seconds() -> float:
+    """The mean over token counts that the layer has not met."""
+    layer = qmm.nn.Linear(cases.weight("int4", 4096, 4096)).bfloat16()
+    qmm.nn.warm_up(layer)
+    a, samples = cases.gaussian(4096, 4096, torch.bfloat16), []
+    torch.empty_like(a)  # so that torch's allocator has room for any result
+    with torch.inference_mode():
+        for rows in (a[:m] for m in (*range(2, 64), *range(64, 4096, 13))):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            layer(rows)
+            samples.append(time.perf_counter() - start)
+    return statistics.mean(samples)
+
+
 def _host() -> Iterator[Figure]:
     packed, a = qmm.pack(cases.weight("int4", 4096, 4096)), cases.gaussian(1, 4096, torch.bfloat16)
     w = cases.gaussian(4096, 4096, torch.bfloat16)
@@ -69,6 +84,7 @@ def _host() -> Iterator[Figure]:
     }
     for name, call in calls.items():
         yield f"host time of {name}, M=1", 1e6 * _seconds(call, calls=200, repeats=15, wait=False), "us"
+    yield "host time of a layer at a new M, after warm_up", 1e6 * _new_m_seconds(), "us"
     output = subprocess.run([sys.executable, "-c", _START_UP], capture_output=True, text=True, check=True).stdout
     imported, first_call = map(float, output.split())
     yield "import qmm, after torch", imported, "s"

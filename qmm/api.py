@@ -2,42 +2,38 @@
 
 import torch
 
-from qmm import backends, dispatch, ops
-from qmm.backends.base import Config, Input, Plan, Problem, Target, config_key
+from qmm import backends
+from qmm.backends.base import Config, GemmArgs, Input, Plan, Problem, Target, config_key
 from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
 from qmm.formats import GroupSize, check_act
 from qmm.layouts.packing import check_pair
+from qmm.ops import checks, dispatch, library, operands
 from qmm.reference.activations import check_arguments
 from qmm.tensors.activations import Activations
 from qmm.tensors.packed import Packed, Scales, Spec
+from qmm.tensors.torch_compat import may_intercept_operators
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def _is_observed(x: torch.Tensor) -> bool:
     """Whether something traces or intercepts torch's operators. If not, going round them saves host time."""
-    return (
-        torch.compiler.is_compiling()
-        or type(x) not in _PLAIN_TYPES
-        or x.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+    return torch.compiler.is_compiling() or type(x) not in _PLAIN_TYPES or x.is_meta or may_intercept_operators()
 
 
-def _check(
-    a: torch.Tensor | Activations,
+def _arguments(
+    a: Input,
     b_packed: Packed,
     scales: Scales,
+    ends: torch.Tensor | None,
     bias: torch.Tensor | None,
     act: str | None,
     out: torch.Tensor | None,
     out_dtype: torch.dtype | None,
     backend: str | None,
     config: Config | None,
-) -> torch.dtype:
-    """Check the types and options of a product, and return its dtype. Shapes and devices are checked where it runs."""
+) -> GemmArgs:
+    """A product's arguments, with their types and options checked. Shapes and devices are checked where it runs."""
     if type(b_packed) is not Packed or type(scales) is not Scales:
         check_pair(b_packed, scales)
     if not isinstance(a, Input):
@@ -54,7 +50,8 @@ def _check(
         check_type("config", config, Config, "a qmm.Config or None")
     if out_dtype is not None and out_dtype not in FLOAT_DTYPES:
         raise ValueError(f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32, got {out_dtype!r}")
-    return (out_dtype or a.dtype) if out is None else out.dtype
+    dtype = (out_dtype or a.dtype) if out is None else out.dtype
+    return GemmArgs(a, b_packed, scales, ends, bias, out, dtype, act, backend, config_key(config))
 
 
 def matmul(
@@ -75,7 +72,7 @@ def matmul(
     in: "none" keeps it as it is, and None follows the weight. `backend` overrides QMM_BACKEND. A stack of
     [E, N, K] takes `a` of [E, M, K] and `bias` of [E, N], and gives the batched product.
     """
-    return _product(a, b_packed, scales, None, bias, act, out, out_dtype, backend, config)
+    return _product(_arguments(a, b_packed, scales, None, bias, act, out, out_dtype, backend, config))
 
 
 def grouped_matmul(
@@ -97,42 +94,18 @@ def grouped_matmul(
     `bias` is [E, N]; the other keywords are as in `matmul`.
     """
     check_type("ends", ends, torch.Tensor, "a torch.Tensor")
-    return _product(a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config)
+    return _product(_arguments(a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config))
 
 
-def _product(
-    a: torch.Tensor | Activations,
-    b_packed: Packed,
-    scales: Scales,
-    ends: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    act: str | None,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    backend: str | None,
-    config: Config | None,
-) -> torch.Tensor:
-    dtype = _check(a, b_packed, scales, bias, act, out, out_dtype, backend, config)
+def _product(args: GemmArgs) -> torch.Tensor:
+    a, bias, out = args.a, args.bias, args.out
     x = a if isinstance(a, torch.Tensor) else a._token_scales
     wants_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     if out is not None and (wants_gradient or (out.requires_grad and torch.is_grad_enabled())):
         raise ValueError("out must be None when a gradient is wanted, got a tensor; drop it or use torch.no_grad()")
-    if not (wants_gradient or _is_observed(x) or type(b_packed._words) is not torch.Tensor):
-        return dispatch.run(a, b_packed, scales, ends, bias, act, out, dtype, backend, config_key(config))
-
-    check_pair(b_packed, scales)
-    weight, options = ops.weight_arguments(b_packed, scales), (dtype, backend, config_key(config))
-    if isinstance(a, torch.Tensor):
-        y: torch.Tensor = torch.ops.qmm.matmul(a, bias, ends, *weight, act, *options)
-    else:
-        dispatch.check_given_act(act, a.format)
-        parts = (a._codes, a._token_scales, a._group_scales, a.format, a.group_size or 0, a._k, a._natural)
-        y = torch.ops.qmm.matmul_quantized(bias, ends, *weight, *parts, *options)
-    if out is None:
-        return y
-    dispatch.check_out(out, a, y.shape[-1])
-    out.copy_(y)
-    return out
+    if wants_gradient or _is_observed(x) or type(args.b_packed._words) not in _PLAIN_TYPES:
+        return library.call(args)
+    return dispatch.run(args)
 
 
 def explain(
@@ -153,13 +126,13 @@ def explain(
 
     With `ends`, the same for `grouped_matmul`. A plan does not depend on their values.
     """
-    dtype = _check(a, b_packed, scales, bias, act, out, out_dtype, backend, config)
+    dtype = _arguments(a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config).out_dtype
     check_pair(b_packed, scales)
-    dispatch.check_operands(a, b_packed._spec, b_packed.device, bias, ends)
+    checks.check_operands(a, b_packed._spec, b_packed.device, bias, ends)
     if out is not None:
-        dispatch.check_out(out, a, b_packed.shape[-2])
+        checks.check_out(out, a, b_packed.shape[-2])
     target = Target.of(b_packed.device) if arch is None else Target.named(arch)
-    problem = dispatch.describe(a, b_packed._spec, act, dtype, target)
+    problem = checks.describe(a, b_packed._spec, act, dtype, target)
     return backends.choose(problem, backends.requested(backend), config or Config())
 
 
@@ -178,7 +151,7 @@ def supported_configs(
     spec, dtype = Spec.usual(format, 4096, 4096, group_size, torch.bfloat16, act, sparse, experts), torch.bfloat16
     here = torch.device("cuda", torch.cuda.current_device()) if arch is None and torch.cuda.is_available() else None
     target = Target.of(here) if here else Target.named("cpu" if arch is None else arch)
-    problem = Problem(spec, 4096, dtype, dtype, target, *dispatch.resolve_act(spec, act, None))
+    problem = Problem(spec, 4096, dtype, dtype, target, *checks.resolve_act(spec, act, None))
     return backends.get(backends.choose(problem, backends.requested(backend), Config()).backend).supported(problem)
 
 
@@ -198,7 +171,7 @@ def quantize_activations(
     """
     group, natural, scale = check_arguments(a, format, group_size, global_scale, sparse)
     if not _is_observed(a):
-        return dispatch.quantize_activations(a.detach(), format, group, natural, scale, backends.requested(None))
+        return operands.quantize_activations(a.detach(), format, group, natural, scale, backends.requested(None))
     tensors = torch.ops.qmm.quantize_activations(a.detach(), format, group or 0, natural, scale)
     fields = dict(zip(Activations._tensor_fields, tensors, strict=False))
     static = {"format": format, "group_size": group, "dtype": a.dtype, "_k": a.shape[-1], "_natural": natural}

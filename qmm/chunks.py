@@ -6,6 +6,7 @@ from qmm.formats import round_up
 
 _FEWEST_ELEMENTS = 1 << 18  # below this, launches cost more than the memory is worth
 _MOST_ELEMENTS = 1 << 24
+_LARGE_ELEMENTS = 1 << 26
 
 
 def _step(rows: int, columns: int, meta: bool) -> int:
@@ -23,8 +24,9 @@ def row_chunks(rows: int, columns: int) -> list[slice]:
 
 
 def stack_chunks(
-    experts: int, rows: int, columns: int, multiple: int = 1, *, meta: bool = False
+    experts: int, rows: int, columns: int, multiple: int = 1, *, meta: bool = False, large: bool = False
 ) -> list[tuple[slice, slice]]:
     """Experts and their rows, in order: several whole experts at a time, or a `multiple` of the rows of one."""
-    step = round_up(_step(experts * rows, columns, meta), multiple)
+    step = _LARGE_ELEMENTS // columns if large and not meta else _step(experts * rows, columns, meta)
+    step = round_up(max(1, step), multiple)
     return list(itertools.product(_ranges(experts, max(1, step // round_up(rows, multiple))), _ranges(rows, step)))

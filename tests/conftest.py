@@ -11,11 +11,11 @@ os.environ.pop("QMM_BACKEND", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from qmm import dispatch
 from qmm.backends import cute, reference
 from qmm.backends.base import Target
+from qmm.ops import operands
 from tests import interpreter
-from tests.support import HAS_GPU, HOPPER
+from tests.support import HAS_GPU, HOPPER, forget_routes
 
 if not HAS_GPU:
     interpreter.speed_up()
@@ -87,7 +87,8 @@ def _fill_cache(request, monkeypatch):
 
     monkeypatch.setattr(Target, "of", lambda device: Target.named("sm_90"))
     monkeypatch.setattr(cute, "launcher", launcher)
+    monkeypatch.setattr("qmm.startup.compiling.compile_all", lambda kernels: None)
     monkeypatch.setattr(cute, "vouch", lambda problem, plan, device: True)
-    monkeypatch.setattr(dispatch, "_prepared", {})
-    quantize = dispatch.quantize_activations
-    monkeypatch.setattr(dispatch, "quantize_activations", lambda *arguments: quantize(*arguments[:-1], "reference"))
+    forget_routes(monkeypatch)
+    quantize = operands.quantize_activations
+    monkeypatch.setattr(operands, "quantize_activations", lambda *arguments: quantize(*arguments[:-1], "reference"))

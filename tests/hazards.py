@@ -1,4 +1,4 @@
-"""Checks on the `wgmma`s in machine code."""
+"""Checks on machine code, for faults that compilers do not rule out."""
 
 import re
 
@@ -42,3 +42,14 @@ def clobbered_operands(code):
 def waits_per_wgmma(code):
     """1 or more where ptxas has serialised them."""
     return sum(x.name == "WARPGROUP.DEPBAR.LE" for x in code) / sum("GMMA" in x.name for x in code)
+
+
+def unwritten_uniform_registers(code):
+    """The `cp.async`s that read a uniform register which no instruction writes, as ptxas before 13.4 can make them."""
+    written = set()
+    for instruction in code:
+        if match := re.match(r"(?:U?P\w+, )?UR(\d+)\b", instruction.operands):
+            width = 4 if ".128" in instruction.name else 2 if re.search(r"\.64|\.WIDE", instruction.name) else 1
+            written |= set(range(int(match[1]), int(match[1]) + width))
+    copies = (instruction for instruction in code if instruction.mnemonic == "LDGSTS")
+    return [x for x in copies if not written.issuperset(map(int, re.findall(r"\bUR(\d+)", x.operands)))]

@@ -12,8 +12,8 @@ import torch
 from hypothesis import strategies as st
 
 import qmm
-from qmm import dispatch
 from qmm.formats import BLOCK, FORMATS, SPARSE_FORMATS, scale_shape
+from qmm.ops import checks, dispatch, operands
 from qmm.tensors.packed import Spec
 from qmm.tensors.sparsity import zero_points
 
@@ -191,11 +191,23 @@ def activations(*shape, dtype=BF16):
     return torch.randn(shape).to(DEVICE, dtype)
 
 
+def forget_routes(patch):
+    patch.setattr(dispatch, "_checked", {})
+    patch.setattr(dispatch, "_routes", {})
+
+
+def plan_for(patch, target):
+    """Make products plan for another card, wherever their tensors are."""
+    describe = checks.describe
+    patch.setattr(checks, "describe", lambda *arguments: describe(*arguments[:-1], target))
+    forget_routes(patch)
+
+
 def quantize_on_the_reference(patch):
     """Unless there is a GPU. The bits are the same, and Triton's interpreter takes half a second over block scales."""
-    quantize = dispatch.quantize_activations
+    quantize = operands.quantize_activations
     if not HAS_GPU:
-        patch.setattr(dispatch, "quantize_activations", lambda *arguments: quantize(*arguments[:-1], "reference"))
+        patch.setattr(operands, "quantize_activations", lambda *arguments: quantize(*arguments[:-1], "reference"))
 
 
 def assert_within_contract(y, a, q, *, bias=None, act=None):
@@ -320,3 +332,20 @@ def constant_weight(format, k, *, n=128, value=1, scale=None, group_size=None, g
     scales[:] = one if scale is None else scale
     codes = torch.full((n, k), code, dtype=torch.uint8, device=DEVICE)
     return qmm.Quantized(format, codes, scales, group_size=group_size, global_scale=global_scale)
+
+
+TINY_LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+    "attention_bias": True,
+    "vocab_size": 500,
+    "max_position_embeddings": 128,
+    "tie_word_embeddings": False,
+    "dtype": "bfloat16",
+}

@@ -142,7 +142,7 @@ def test_a_linker_that_fails_is_quoted(folder, monkeypatch):
         (lambda patch: patch.setattr(toolchain, "dsl_version", lambda: None), "DSL is not installed; install qmm's"),
         (lambda patch: patch.setattr(toolchain, "dsl_version", lambda: "4.4.2"), "must be release .*, got 4.4.2"),
         (lambda patch: patch.setenv("PATH", "/nowhere"), "no C compiler 'cc' to link with; install one"),
-        (lambda patch: patch.setattr(torch.version, "cuda", "12.8"), "driver 580 or later, got one for CUDA 12.8"),
+        (lambda patch: patch.setattr(torch.version, "cuda", "12.6"), "CUDA 12.8 or later, got one for CUDA 12.6"),
     ],
 )
 def test_where_cute_cannot_compile_auto_takes_triton_and_cute_says_why(spoil, reason, monkeypatch):

@@ -89,7 +89,7 @@ def test_only_the_indexed_weights_are_fetched(folder, tmp_path, monkeypatch):
     snapshot = tmp_path / "snapshot"
     snapshot.mkdir()
 
-    def snapshot_download(name, **patterns):
+    def snapshot_download(name, revision, **patterns):
         files = [str(path.relative_to(folder)) for path in folder.rglob("*.*")]
         for file in huggingface_hub.utils.filter_repo_objects(files, **patterns):
             (folder / file).rename(snapshot / file)

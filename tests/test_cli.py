@@ -96,7 +96,7 @@ def test_precompile_refuses_before_compiling(capsys, arguments, message):
 @pytest.mark.parametrize(("flags", "kind"), [(["--sparse"], (True, None)), (["--experts", "8"], (False, 8))])
 def test_precompile_plans_for_sparse_weights_and_experts(flags, kind, monkeypatch):
     work = []
-    monkeypatch.setattr("qmm.cli.kernels.compile_all", lambda kernels, jobs: work.extend(kernels))
+    monkeypatch.setattr("qmm.startup.compiling.compile_all", lambda kernels, jobs: work.extend(kernels))
     assert main(["precompile", "--arch", "sm_89", "--format", "nvfp4", "--shape", "256x256", "--m", "4", *flags]) == 0
     assert [(problem.spec.sparse, problem.spec.experts) for problem, _ in work] == [kind]
 
@@ -120,6 +120,6 @@ def test_selftest_reports_each_weight_and_fails_on_a_wrong_kernel(capsys, monkey
     assert main(arguments) == 0
     report = capsys.readouterr().out
     assert torch.cuda.get_device_name() in report and "nvfp4 x nvfp4" in report and "FAILED" not in report
-    monkeypatch.setattr("qmm.cli.kernels.compile_all", lambda *work: None)
+    monkeypatch.setattr("qmm.startup.compiling.compile_all", lambda *work: None)
     monkeypatch.setattr("qmm.backends.trial.allowed_error", lambda problem: 0)
     assert main(arguments) == 1 and "FAILED nvfp4" in capsys.readouterr().out

@@ -9,11 +9,10 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 import qmm
-from qmm import dispatch
 from qmm.backends.base import Target
 from qmm.elements import E2M1, E4M3
 from qmm.formats import FORMATS
-from tests.support import HAS_GPU, Kind, activations, assert_within_contract
+from tests.support import HAS_GPU, Kind, activations, assert_within_contract, plan_for
 
 
 def _values(codes, scales, element):
@@ -33,9 +32,8 @@ def _dot_scaled(a, a_scales, a_element, b, b_scales, b_element, sums):
 @pytest.mark.parametrize("packed_for_it", [True, False])
 @pytest.mark.parametrize("pair", [("nvfp4", "nvfp4"), *itertools.product(("mxfp4", "mxfp8"), repeat=2)], ids=str)
 def test_operands_and_scales_line_up(pair, packed_for_it, monkeypatch):
-    describe, (format, act) = dispatch.describe, pair
-    monkeypatch.setattr(dispatch, "describe", lambda *arguments: describe(*arguments[:-1], Target.named("sm_100")))
-    monkeypatch.setattr(dispatch, "_prepared", {})
+    format, act = pair
+    plan_for(monkeypatch, Target.named("sm_100"))
     monkeypatch.setattr(tl, "dot_scaled", _dot_scaled)
     q = Kind(format, global_scale="rows").random(130, 300)
     a = qmm.reference.quantize_activations(activations(140, 300) * activations(140, 300).exp(), act)

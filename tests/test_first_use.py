@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import qmm
-from qmm import dispatch
 from qmm.backends import cute, reference, trial
 from qmm.backends.base import Config, Problem, Target
 from qmm.backends.cute import cache, passes
 from qmm.layouts.packing import describe
-from tests.support import BF16, FP16, KINDS, Kind, activations, assert_within_contract
+from qmm.ops import checks, operands
+from tests.support import BF16, FP16, KINDS, Kind, activations, assert_within_contract, forget_routes, plan_for
 from tests.tilings import SM120_PAIRS
 
 
@@ -18,9 +18,8 @@ class StandIn:
 
     def __init__(self, patch, folder):
         self.factor, self.launches, self.card = 1.0, 0, "A card, driver 1"
-        describe = dispatch.describe
         patch.setenv("QMM_CACHE_DIR", str(folder))
-        patch.setattr(dispatch, "describe", lambda *arguments: describe(*arguments[:-1], Target.named("sm_120")))
+        plan_for(patch, Target.named("sm_120"))
         patch.setattr(cache, "missing_compiler", lambda: None)
         patch.setattr(passes, "machine", lambda device: self.card)
         patch.setattr(cute, "launcher", self.launcher)
@@ -29,15 +28,16 @@ class StandIn:
         self.restart()
 
     def restart(self):
-        for module, name, empty in ((dispatch, "_prepared", {}), (passes, "failures", {}), (passes, "_passed", set())):
-            self.patch.setattr(module, name, empty)
+        forget_routes(self.patch)
+        for name in ("failures", "_passed"):
+            self.patch.setattr(passes, name, type(getattr(passes, name))())
         self.launches = 0
 
     def launcher(self, problem, plan):
-        def launch(*arguments):
+        def launch(args):
             self.launches += 1
-            reference.launcher(problem, plan)(*arguments)
-            arguments[5][-1, -1] *= self.factor
+            reference.launcher(problem, plan)(args)
+            args.out[-1, -1] *= self.factor
 
         return launch
 
@@ -50,7 +50,7 @@ def card(monkeypatch, tmp_path):
 def product(**options):
     q, a = Kind("nvfp4", act="nvfp4").random(64, 256), activations(3, 256)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatch, "quantize_activations", lambda a, act, *_: qmm.reference.quantize_activations(a, act))
+        patch.setattr(operands, "quantize_activations", lambda a, act, *_: qmm.reference.quantize_activations(a, act))
         assert_within_contract(qmm.matmul(a, *qmm.pack(q), **options), a, q)
     return qmm.explain(a, *qmm.pack(q))
 
@@ -100,7 +100,7 @@ def test_a_trial_waits_until_capture_is_over(card, monkeypatch):
 @pytest.mark.parametrize("kind", KINDS + SM120_PAIRS, ids=str)
 def test_a_trial_uses_the_same_kernel_and_leaves_the_random_state_alone(card, kind, monkeypatch):
     spec = describe(kind.random(70, 1000))
-    problem = Problem(spec, 40, FP16, FP16, Target.named("sm_120"), *dispatch.resolve_act(spec, None, None))
+    problem = Problem(spec, 40, FP16, FP16, Target.named("sm_120"), *checks.resolve_act(spec, None, None))
     plan, state, tried = cute.plan(problem, Config()), torch.get_rng_state(), []
     monkeypatch.setattr(cute, "launcher", lambda *small: tried.append(cute.kernel_of(*small)) or card.launcher(*small))
     assert trial.error(cute, problem, plan, torch.device("cpu")) <= trial.allowed_error(problem)

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import qmm
-from qmm import dispatch
 from tests.support import BF16, DEVICE, Kind, activations, assert_within_contract, constant_weight, ones, run_python
 from tests.tilings import MMA, cute, multistage, name, wgmma
 
@@ -144,12 +143,11 @@ def _memory():
 
 
 @pytest.mark.parametrize(("backend", "config"), SPLIT_AND_NOT[0:3:2], ids=name)
-def test_memory_does_not_grow_over_100_000_calls(backend, config, monkeypatch):
-    """Each round brings as many new values of M as are remembered, and so ends with that table full."""
-    monkeypatch.setattr(dispatch, "_prepared", {})
-    packed, count, after = qmm.pack(constant_weight("int4", 128)), dispatch._MOST_PREPARED, []
-    a = ones(3 * count, 128)
-    for first in (count, 2 * count):  # Python allocates nothing for the small integers that fewer rows would need
+def test_memory_does_not_grow_over_100_000_calls(backend, config):
+    """Each round brings more new values of M than are remembered, all in one range, and so ends with full tables."""
+    packed, count, after = qmm.pack(constant_weight("int4", 128)), 8192, []
+    a = ones(10 * count + 1, 128)
+    for first in (8 * count + 1, 9 * count + 1):
         for m in range(first, first + count):
             rows = a[:m]
             for _ in range(math.ceil(50_000 / count)):

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import qmm
-from qmm import backends, gradients, ops
+from qmm import backends
 from qmm.backends import trial
 from qmm.backends.base import Problem, Target
-from qmm.dispatch import resolve_act
 from qmm.formats import FORMATS
+from qmm.ops import gradients, library
+from qmm.ops.checks import resolve_act
 from qmm.tensors.packed import Spec
 from tests.support import (
     BF16,
@@ -212,7 +213,7 @@ def test_gradients_of_a_batch():
 
 
 def test_opcheck():
-    weight, ends = ops.weight_arguments(*qmm.pack(INT4.stack(3, 20, 32))), RAGGED.ends
+    weight, ends = library.weight_arguments(*qmm.pack(INT4.stack(3, 20, 32))), RAGGED.ends
     a, bias = activations(RAGGED.m, 32).requires_grad_(), activations(3, 20).requires_grad_()
     for operator, arguments in (
         (torch.ops.qmm.matmul, (a, bias, ends, *weight, None, BF16, "reference", "")),
@@ -263,9 +264,9 @@ def test_a_trial_passes_a_right_kernel_and_fails_one_that_leaves_the_tail(format
     assert trial.error(backend, problem, plan, DEVICE) <= trial.allowed_error(problem)
 
     def careless(problem, plan):
-        def launch(*arguments):
-            backends.get("reference").launcher(problem, plan)(*arguments)
-            arguments[5][-1, 0] = 2.0**-20
+        def launch(args):
+            backends.get("reference").launcher(problem, plan)(args)
+            args.out[-1, 0] = 2.0**-20
 
         return launch
 

@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 import qmm
 from qmm.formats import ACTIVATION_FORMATS, FORMATS, ceil_div
 from qmm.layouts import from_mma_view, swizzle_scales, to_mma_view, unswizzle_scales
-from tests.support import DEVICE, KINDS, Kind, assert_same_weight, kinds, seeds, shared
+from qmm.tensors.nibbles import Nibbles, join_nibbles
+from tests.support import BLOCK_SCALED_KINDS, DEVICE, KINDS, Kind, assert_same_weight, kinds, seeds, shared
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -109,3 +110,19 @@ def test_scale_layouts_refuse_wrong_shapes():
         swizzle_scales(torch.zeros(5))
     with pytest.raises(ValueError, match="row_tiles"):
         from_mma_view(torch.zeros(32, 4, 1, 2, 1, 1))
+
+
+@pytest.mark.parametrize(
+    "kind", [x for x in KINDS + BLOCK_SCALED_KINDS if FORMATS[x.format].element.bits == 4], ids=str
+)
+@pytest.mark.parametrize("shape", [(70, 200), (3, 64, 256)])
+def test_nibbles_pack_to_the_same_bits_as_bytes(kind, shape):
+    q = kind.random(*shape) if len(shape) == 2 else kind.stack(*shape)
+    if q.scales is not None and kind.format != "nvfp4":  # one large code, in either nibble, sets a row's factors
+        q.codes[..., :2, :] = FORMATS[kind.format].element.zero_code
+        q.codes[..., 0, 4], q.codes[..., 1, 5] = 15, 15
+    fields = {"scales": None} | q._tensors() | {"codes": join_nibbles(q.codes)}
+    nibbles = Nibbles(q.format, group_size=q.group_size, act=q.act, **fields)
+    assert_same_weight(nibbles._widened(), q)
+    for ours, theirs in zip(qmm.pack(nibbles), qmm.pack(q), strict=True):
+        torch.testing.assert_close(ours._tensors(), theirs._tensors(), rtol=0, atol=0)

@@ -14,9 +14,9 @@ from qmm.backends import cute
 from qmm.backends.base import Config, Problem, Target
 from qmm.backends.cute import cache
 from qmm.backends.cute.kernels.sm90.variants import Wgmma
-from qmm.dispatch import resolve_act
 from qmm.formats import FORMATS
 from qmm.layouts.packing import describe
+from qmm.ops.checks import resolve_act
 from tests import hazards, triton_sample
 from tests.support import BF16, FP16, KINDS, Kind, run_python
 from tests.tilings import (
@@ -60,7 +60,9 @@ def problem_on(arch, kind, dtype=BF16, act=None, m=4096, experts=None):
 
 def compiled(problem, config):
     variant, arch = cute.kernel_of(problem, backends.choose(problem, "cute", config))
-    return variant, sass.disassemble(cache.ensure(variant, arch).read_bytes())
+    code = sass.disassemble(cache.ensure(variant, arch).read_bytes())
+    assert not hazards.unwritten_uniform_registers(code)
+    return variant, code
 
 
 def pytest_generate_tests(metafunc):
@@ -129,7 +131,6 @@ def test_hopper_kernels(kind, dtype, act, config, m):
     assert all((".SP." in instruction.name) == kind.sparse for instruction in code if instruction.is_mma)
     assert not sass.spills(code)
     assert not mnemonics & {"ATOM", "ATOMG", "ATOMS", "RED", "REDG"}
-    assert not any("desc[UR1]" in instruction.operands for instruction in code)  # see tests/model/retarget.py
     if isinstance(variant, Wgmma):
         assert "UTMALDG" in mnemonics
         assert not hazards.clobbered_operands(code)

@@ -48,9 +48,9 @@ def test_a_faulty_kernel_is_caught(spoil, message, monkeypatch):
     calls = iter(range(2))
 
     def launcher(problem, plan):
-        def launch(*arguments):
-            reference.launcher(problem, plan)(*arguments)
-            spoil(arguments[0], arguments[5], next(calls))
+        def launch(args):
+            reference.launcher(problem, plan)(args)
+            spoil(args.a, args.out, next(calls))
 
         return launch
 

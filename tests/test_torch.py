@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 import qmm
-from qmm import ops
+from qmm.ops import library
 from tests.support import (
     BACKENDS,
     BF16,
@@ -33,14 +33,14 @@ def _fresh_compiler():
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("act", [None, "fp8"])
 def test_opcheck(backend, act):
-    weight = ops.weight_arguments(*qmm.pack(Kind("int4", group_index="even").random(70, 256)))
+    weight = library.weight_arguments(*qmm.pack(Kind("int4", group_index="even").random(70, 256)))
     a, bias = activations(2, 3, 256).requires_grad_(), activations(70).requires_grad_()
     report = torch.library.opcheck(torch.ops.qmm.matmul.default, (a, bias, None, *weight, act, BF16, backend, ""))
     assert set(report.values()) == {"SUCCESS"}
 
 
 def test_opcheck_of_the_other_operators():
-    weight, x = ops.weight_arguments(*qmm.pack(Kind("nvfp4").random(70, 96))), activations(3, 96)
+    weight, x = library.weight_arguments(*qmm.pack(Kind("nvfp4").random(70, 96))), activations(3, 96)
     a = qmm.quantize_activations(x, "nvfp4")
     parts = (a._codes, a._token_scales, a._group_scales, "nvfp4", 16, 96, False)
     for operator, arguments in (

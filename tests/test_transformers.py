@@ -297,7 +297,7 @@ def test_the_command_fetches_the_files_that_it_copies(source, tmp_path, monkeypa
         (source / name).write_text(name)
     snapshot.mkdir()
 
-    def snapshot_download(name, **patterns):
+    def snapshot_download(name, revision, **patterns):
         for file in huggingface_hub.utils.filter_repo_objects([file.name for file in source.iterdir()], **patterns):
             (source / file).rename(snapshot / file)
         return str(snapshot)

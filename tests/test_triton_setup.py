@@ -22,7 +22,7 @@ from qmm.backends.base import Target
 from qmm.backends.triton import activations, programs
 
 def complaint():
-    programs._compile.cache_clear()
+    programs._compiled.clear()
     try:
         activations.program("fp8", None, False, torch.bfloat16, 128, False, Target.named("sm_90")).compile()
     except OSError as error:
@@ -56,7 +56,8 @@ def test_a_damaged_or_unwritable_cache_is_named(tmp_path):
 def test_a_launcher_that_cannot_be_built_is_told_from_other_faults(program, fault, raised, message, monkeypatch):
     kernel = mock.MagicMock()
     kernel.__getitem__.side_effect = fault
-    monkeypatch.setattr(programs, "_compile", lambda program: kernel)
+    monkeypatch.setattr(programs, "_compile", lambda *program: kernel)
+    monkeypatch.setattr(programs, "_compiled", {})
     with pytest.raises(raised, match=message):
         program((1, 1, 1))
 

@@ -12,9 +12,9 @@ from bench import sass
 from qmm.backends import triton
 from qmm.backends.base import Config, Problem, Target
 from qmm.backends.candidates import Tiling
-from qmm.dispatch import resolve_act
 from qmm.formats import FORMATS
 from qmm.layouts.packing import describe
+from qmm.ops.checks import resolve_act
 from tests.hazards import clobbered_operands
 from tests.support import BF16, FP16, Kind
 

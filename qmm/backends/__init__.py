@@ -1,6 +1,7 @@
 """The backends, and the choice between them."""
 
 import dataclasses
+import functools
 import importlib
 import math
 import os
@@ -10,12 +11,14 @@ from typing import cast
 import torch
 
 from qmm.backends.base import Backend, Config, Plan, Problem
+from qmm.backends.candidates import planning_tokens
 from qmm.errors import UnsupportedError, one_of
 
 NAMES = ("cute", "triton", "reference")  # fastest first
 _MOST_SUGGESTIONS = 10
 
 
+@functools.cache
 def get(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"qmm.backends.{name}"))
 
@@ -40,7 +43,7 @@ def _plan_on(name: str, problem: Problem, config: Config) -> Plan | str:
 
 
 def choose(problem: Problem, backend: str, config: Config) -> Plan:
-    passed_over = {}
+    problem, passed_over = problem.with_m(planning_tokens(problem.m)), {}
     for name in NAMES if backend == "auto" else (backend,):
         if backend == "auto" and name == "triton" and not problem.target.is_gpu:
             passed_over[name] = f"it needs a GPU to be fast, got {problem.target.arch}"

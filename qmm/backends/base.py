@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,6 +29,10 @@ class Target:
     def capability(self) -> int:
         """NVIDIA's compute capability, such as 90; 0 elsewhere."""
         return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+
+    @functools.cached_property
+    def key(self) -> str:
+        return repr(self)
 
     @property
     def is_gpu(self) -> bool:
@@ -79,11 +84,22 @@ class Problem:
     @functools.cached_property
     def weight(self) -> Spec:
         """As the kernels see it: with any `group_index` sorted away."""
-        return sorted_spec(self.spec)
+        return self.spec if self.spec.group_index is None else sorted_spec(self.spec)
+
+    @functools.cached_property
+    def for_any_m(self) -> str:
+        """A key for what holds at every M. It is a string, which is hashed once."""
+        return f"{self.spec.key} {self.dtype} {self.out_dtype} {self.target.key} {self.act} {self.act_group}"
 
     @functools.cached_property
     def encoding(self) -> Encoding:
         return Encoding.of(self.weight)
+
+    def with_m(self, m: int) -> "Problem":
+        """A copy that keeps the cached properties, none of which depends on M."""
+        other = object.__new__(Problem)
+        other.__dict__.update(self.__dict__, m=m)
+        return other
 
     @property
     def grouped(self) -> bool:
@@ -172,16 +188,46 @@ class Plan:
         return "\n".join(lines + [f"not {backend}: {reason}" for backend, reason in self.passed_over.items()])
 
 
+def announce_compile(kernel: str) -> None:
+    """Tell the user why a call takes seconds."""
+    logging.getLogger("qmm").warning(
+        "qmm: compiling %s, once; qmm.nn.warm_up(model) or `qmm precompile` does this ahead of time", kernel
+    )
+
+
 Input = torch.Tensor | Activations
 
-# (a, its row stride, b_packed, scales, bias, out, its row stride, ends), with strides in elements. Rows are contiguous,
-# as are `bias` and `ends`, which is None unless the weight is a stack. The rows of a tensor `a` start on 16 bytes and
-# have zeros up to a multiple of 8 elements. The tensors' device is current.
-Launcher = Callable[[Input, int, Packed, Scales, torch.Tensor | None, torch.Tensor, int, torch.Tensor | None], None]
+
+@dataclass(slots=True)
+class GemmArgs:
+    """The arguments of one product, from `matmul` down to the launcher.
+
+    `dispatch.run` lowers them in place. A launcher then finds `out` present, and contiguous rows in `a` and `out`.
+    `bias` and `ends` are contiguous, and `ends` is present for any stack. The rows of a tensor `a` start on 16 bytes
+    and have zeros up to a multiple of 8 elements. The tensors' device is current.
+    """
+
+    a: Input
+    b_packed: Packed
+    scales: Scales
+    ends: torch.Tensor | None
+    bias: torch.Tensor | None
+    out: torch.Tensor | None
+    out_dtype: torch.dtype
+    act: str | None = None
+    backend: str | None = None
+    config: str = ""  # as `config_key` gives it
+    # Lowering sets these. Strides are from row to row, in elements.
+    m: int = 0
+    a_stride: int = 0
+    out_stride: int = 0
+
+
+Launcher = Callable[[GemmArgs], None]
 
 
 class Backend(Protocol):
-    """A module of these functions. The first three compile nothing."""
+    """A module of these functions. The first four compile nothing."""
 
     def unavailable(self, target: Target) -> str | None:
         """Why nothing can run on `target`, if so."""
@@ -192,10 +238,14 @@ class Backend(Protocol):
     def supported(self, problem: Problem) -> list[Config]:
         """Every tile that `plan` accepts."""
 
+    def is_compiled(self, problem: Problem, plan: Plan) -> bool:
+        """Whether the disk cache holds all that the plan launches."""
+
     def precompile(self, problem: Problem, plan: Plan) -> None:
         """Fill the disk cache, with no GPU."""
 
     def vouch(self, problem: Problem, plan: Plan, device: torch.device) -> bool:
         """Try a kernel that is new to this hardware. False if that must wait; `UnsupportedError` if it is wrong."""
 
-    def launcher(self, problem: Problem, plan: Plan) -> Launcher: ...
+    def launcher(self, problem: Problem, plan: Plan) -> Launcher:
+        """Load the plan's kernels. The result serves every M, whatever `problem.m` is."""

@@ -1,7 +1,8 @@
 """Picking a config: the candidates that work once the caller's choices are put in."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from qmm.backends.base import Config, Problem
@@ -26,11 +27,12 @@ class Tiling:
     split_k: int = 1
 
     @staticmethod
+    @functools.lru_cache(maxsize=4096)
     def of(config: Config | None) -> "Tiling":
         assert config is not None
         return Tiling(**dataclasses.asdict(config))
 
-    @property
+    @functools.cached_property
     def config(self) -> Config:
         return Config(**dataclasses.asdict(self))
 
@@ -41,8 +43,18 @@ class Tiling:
 
 
 def planning_tokens(m: int) -> int:
-    """M, rounded up to where a plan can change, so that plans can be cached."""
+    """M, rounded up to the end of its range. All M of one range share a plan."""
+    if m > 2048:
+        ranges = 32 if m <= 32768 else 4  # to each doubling
+        return round_up(m, (1 << (m - 1).bit_length() - 1) // ranges)
     return 2 if m <= 2 else round_up(m, 8 if m <= 32 else 16 if m <= 256 else 32 if m <= 1024 else 64)
+
+
+def token_ranges(most: int) -> Iterator[int]:
+    """The end of each range of M, up to the one that holds `most`."""
+    m = 0
+    while m < most:
+        yield (m := planning_tokens(m + 1))
 
 
 def require_kernel_input(problem: Problem) -> None:
@@ -91,8 +103,9 @@ def ranked(
     def changes(tiling: Tiling) -> int:
         return sum(getattr(tiling, name) != value for name, value in given.items())
 
-    nearest_first = sorted(candidates, key=changes)
-    settled, refusals = working(dict.fromkeys(dataclasses.replace(x, **given) for x in nearest_first), settle)  # type: ignore[arg-type]
+    if given:
+        candidates = (dataclasses.replace(x, **given) for x in sorted(candidates, key=changes))  # type: ignore[arg-type]
+    settled, refusals = working(dict.fromkeys(candidates), settle)
     if not settled:
         # The reason that helps is that of the candidate which got furthest, and is nearest to the request.
         raise max(refusals, key=lambda refusal: isinstance(refusal, TooLarge))

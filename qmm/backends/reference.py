@@ -3,7 +3,7 @@
 import torch
 
 from qmm import reference
-from qmm.backends.base import Config, Input, Launcher, Plan, Problem, Target
+from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem, Target
 from qmm.errors import UnsupportedError
 from qmm.layouts.columns import sorted_spec
 from qmm.layouts.packing import unpack, unpack_experts
@@ -26,6 +26,10 @@ def supported(problem: Problem) -> list[Config]:
     return []
 
 
+def is_compiled(problem: Problem, plan: Plan) -> bool:
+    return True
+
+
 def precompile(problem: Problem, plan: Plan) -> None:
     """There is nothing to compile."""
 
@@ -37,22 +41,14 @@ def vouch(problem: Problem, plan: Plan, device: torch.device) -> bool:
 def launcher(problem: Problem, plan: Plan) -> Launcher:
     key = sorted_spec(problem.spec).key  # `a` arrives gathered
 
-    def launch(
-        a: Input,
-        a_stride: int,
-        b_packed: Packed,
-        scales: Scales,
-        bias: torch.Tensor | None,
-        out: torch.Tensor,
-        out_stride: int,
-        ends: torch.Tensor | None,
-    ) -> None:
-        b_packed, scales = b_packed._replace(_key=key), scales._replace(_key=key, _columns=None)
-        if ends is None:
-            y = reference.matmul(a, unpack(b_packed, scales), bias=bias, act="none", out_dtype=out.dtype)
+    def launch(args: GemmArgs) -> None:
+        assert args.out is not None
+        b_packed, scales = args.b_packed._replace(_key=key), args.scales._replace(_key=key, _columns=None)
+        if args.ends is None:
+            y = reference.matmul(args.a, unpack(b_packed, scales), bias=args.bias, act="none", out_dtype=args.out_dtype)
         else:
-            y = _grouped(widened(a).reshape(problem.m, -1), b_packed, scales, bias, ends, out.dtype)
-        out.copy_(y.view(out.shape))
+            y = _grouped(widened(args.a).reshape(args.m, -1), b_packed, scales, args.bias, args.ends, args.out_dtype)
+        args.out.copy_(y.view(args.out.shape))
 
     return launch
 

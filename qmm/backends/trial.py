@@ -6,7 +6,7 @@ import math
 import torch
 
 from qmm import reference
-from qmm.backends.base import Backend, Input, Plan, Problem
+from qmm.backends.base import Backend, GemmArgs, Input, Plan, Problem
 from qmm.backends.candidates import Tiling
 from qmm.layouts.packing import describe, pack
 from qmm.tensors.packed import Spec
@@ -82,6 +82,7 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
     with torch.cuda.device(out.get_device()):
         launch = backend.launcher(small, dataclasses.replace(plan, config=tiling.config))
         stride = k if isinstance(a, torch.Tensor) else a._codes.shape[1]
-        launch(a.to(device), stride, b_packed.to(device), scales.to(device), bias.to(device), out, n, ends)
+        tensors = (a.to(device), b_packed.to(device), scales.to(device), ends, bias.to(device), out)
+        launch(GemmArgs(*tensors, out.dtype, m=m, a_stride=stride, out_stride=n))
     sizes = exact.norm(dim=1).clamp_min(torch.finfo(torch.float64).tiny)  # rows of no expert must be exactly zero
     return float(((out.cpu() - exact).norm(dim=1) / sizes).max())

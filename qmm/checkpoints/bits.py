@@ -1,11 +1,14 @@
 """Codes packed along the last axis as one stream of bits, from the least significant bit of the first byte up."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from qmm.formats import ceil_div
+from qmm.formats import FORMATS, ceil_div
+from qmm.tensors.nibbles import Nibbles
+from qmm.tensors.quantized import Quantized
 
 
 def packed_size(count: int, bits: int) -> int:
@@ -18,11 +21,23 @@ def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
     return _regroup(codes, bits, 8)
 
 
-def unpack_bits(packed: torch.Tensor, bits: int, count: int) -> torch.Tensor:
-    """The first `count` codes of each row, one to a byte. Words wider than a byte are little-endian."""
+def as_bytes(packed: torch.Tensor) -> torch.Tensor:
+    """Words wider than a byte are little-endian."""
     # Flattened, because a view as bytes wants a last stride of 1 even where that size is 1.
-    stream = packed.contiguous().view(-1).view(torch.uint8).view(*packed.shape[:-1], -1)
-    return _regroup(stream, 8, bits)[..., :count].contiguous()
+    return packed.contiguous().view(-1).view(torch.uint8).view(*packed.shape[:-1], -1)
+
+
+def unpack_bits(packed: torch.Tensor, bits: int, count: int) -> torch.Tensor:
+    """The first `count` codes of each row, one to a byte."""
+    return _regroup(as_bytes(packed), 8, bits)[..., :count].contiguous()
+
+
+def weight_from_bits(format: str, packed: torch.Tensor, k: int, **fields: Any) -> Quantized:
+    """The dense weight whose rows of `k` codes are in `packed`. 4-bit codes stay two to a byte, as `Nibbles`."""
+    bits = FORMATS[format].element.bits
+    if bits == 4 and k % 2 == 0:
+        return Nibbles(format, as_bytes(packed)[..., : k // 2], **fields)
+    return Quantized(format, unpack_bits(packed, bits, k), **fields)
 
 
 def _regroup(fields: torch.Tensor, old: int, new: int) -> torch.Tensor:

@@ -39,13 +39,16 @@ class Checkpoint(Mapping[str, Quantized | torch.Tensor]):
         return torch.Size(self.quantized[key].shape if key in self.quantized else self.plain[key].shape)
 
     def __getitem__(self, key: str) -> Quantized | torch.Tensor:
+        if key in self.quantized:
+            return self._read_for_packing(key).to(self.device)._widened()
         with in_one_line():
-            if key not in self.quantized:
-                return self.plain[key].read().to(self.device)
-            layer = self.quantized[key]
-            with blaming(f"{layer.parts[0].shard.path}: {key}"):
-                q = layer.read()
-        return q.to(self.device)
+            return self.plain[key].read().to(self.device)
+
+    def _read_for_packing(self, key: str) -> Quantized:
+        """A quantized weight on the CPU, as `Nibbles` if the file has two codes to a byte."""
+        layer = self.quantized[key]
+        with in_one_line(), blaming(f"{layer.parts[0].shard.path}: {key}"):
+            return layer.read()
 
     def __contains__(self, key: object) -> bool:
         return key in self.quantized or key in self.plain

@@ -14,15 +14,19 @@ def is_hub_name(text: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII) is not None and not text.endswith(".safetensors")
 
 
-def download(name: str, small_files: Sequence[str]) -> Path:
+def download(name: str, small_files: Sequence[str], revision: str | None = None) -> Path:
     """The model's folder in the Hub cache. Repositories often hold further copies of the weights, which are left."""
-    import httpx
     import huggingface_hub
+    from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]  # of whichever client the Hub uses
 
     def fetch(wanted: list[str], unwanted: list[str]) -> Path:
         try:
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted))
-        except (OSError, ValueError, httpx.HTTPError) as error:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
+                )
+            )
+        except (OSError, ValueError, HTTPError) as error:
             cause = " ".join(str(error).split())
             raise OSError(f"{name} is not a local path, and could not be fetched from the Hub ({cause})") from error
 

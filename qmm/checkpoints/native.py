@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from qmm.checkpoints import kept
-from qmm.checkpoints.bits import pack_bits, packed_size, unpack_bits
+from qmm.checkpoints.bits import pack_bits, packed_size, unpack_bits, weight_from_bits
 from qmm.checkpoints.documents import brief, parse_json
 from qmm.checkpoints.layers import Layer, Parts, blaming
 from qmm.checkpoints.shards import Stored
@@ -27,12 +27,12 @@ Description = dict[str, Any]
 
 _SEPARATOR = "_qmm_"
 _KEYS = ("version", "format", "shape", "group_size", "act", "tensors")
-_DESCRIPTION_BYTES = 512  # one size for every weight, so that state dicts agree on shapes
+DESCRIPTION_BYTES = 512  # one size for every weight, so that state dicts agree on shapes
 _MOST_DESCRIPTION_BYTES = 1 << 16
 _BIT_PACKED = ("codes", "zeros", "positions")
 _POSITION_BITS = 4
 _FLOATS = ("bfloat16", "float16", "float32")
-_STORED_AS = {
+STORED_AS = {
     "uint8": torch.uint8,
     "int32": torch.int32,
     "bfloat16": torch.int16,
@@ -82,31 +82,32 @@ def to_tensors(q: Quantized) -> tuple[Description, dict[str, torch.Tensor]]:
             bits = _POSITION_BITS if field == "positions" else FORMATS[q.format].element.bits
             tensors[field] = pack_bits(tensor, bits).contiguous()
         else:
-            tensors[field] = tensor.view(_STORED_AS[dtype_name(tensor.dtype)]).contiguous()
+            tensors[field] = tensor.view(STORED_AS[dtype_name(tensor.dtype)]).contiguous()
     return description, tensors
 
 
 def from_tensors(description: Description, tensors: Mapping[str, torch.Tensor]) -> Quantized:
-    """The exact inverse of `to_tensors`, with every check."""
+    """The exact inverse of `to_tensors`, with every check. A dense 4-bit weight comes back as `Nibbles`."""
     group, layout = _check(description)
     kind, k, sparse = FORMATS[description["format"]], description["shape"][-1], "positions" in layout
-    streams = _streams(kind, k, group, sparse)
+    rows = streams(kind, k, group, sparse)
     fields: dict[str, Any] = {"scales": None}
     for field, (dtype, shapes) in layout.items():
         if field not in tensors:
             raise ValueError(f"{field} is missing")
         if field in _BIT_PACKED:
-            count, bits = streams[field]
-            fields[field] = unpack_bits(check_tensor(field, tensors[field], (dtype,), shape=shapes[0]), bits, count)
+            stream, (count, bits) = check_tensor(field, tensors[field], (dtype,), shape=shapes[0]), rows[field]
+            fields[field] = stream if field == "codes" and not sparse else unpack_bits(stream, bits, count)
         else:
             stored = check_tensor(field, tensors[field], (dtype,))
             fields[field] = stored.view(getattr(torch, description["tensors"][field]))
-    if sparse:
-        fields["codes"] = kept.join(fields["codes"], fields.pop("positions"), kind, k, fields.get("zeros"), group)
-    return Quantized(kind.name, group_size=group, sparse=sparse, act=description["act"], **fields)
+    if not sparse:
+        return weight_from_bits(kind.name, fields.pop("codes"), k, group_size=group, act=description["act"], **fields)
+    fields["codes"] = kept.join(fields["codes"], fields.pop("positions"), kind, k, fields.get("zeros"), group)
+    return Quantized(kind.name, group_size=group, sparse=True, act=description["act"], **fields)
 
 
-def _streams(kind: Format, k: int, group: GroupSize, sparse: bool) -> dict[str, tuple[int, int]]:
+def streams(kind: Format, k: int, group: GroupSize, sparse: bool) -> dict[str, tuple[int, int]]:
     """The values in a row of each bit-packed field, and their bits."""
     (codes, positions), bits = kept.counts(kind, k), kind.element.bits
     return {
@@ -118,7 +119,7 @@ def _streams(kind: Format, k: int, group: GroupSize, sparse: bool) -> dict[str, 
 
 def encode_description(description: Description) -> torch.Tensor:
     """As a tensor, since other programs write state dicts without metadata."""
-    text = json.dumps(description, separators=(",", ":")).ljust(_DESCRIPTION_BYTES)
+    text = json.dumps(description, separators=(",", ":")).ljust(DESCRIPTION_BYTES)
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).clone()
 
 
@@ -176,7 +177,7 @@ def _check(description: Description) -> tuple[GroupSize, dict[str, tuple[torch.d
 
     kind, (*experts, n, k) = weight_format(description["format"]), shape
     group = kind.resolve_group_size(description["group_size"], "positions" in dtypes)
-    sizes = {field: packed_size(*stream) for field, stream in _streams(kind, k, group, "positions" in dtypes).items()}
+    sizes = {field: packed_size(*stream) for field, stream in streams(kind, k, group, "positions" in dtypes).items()}
     rows, groups = scale_shape(group, n, k)
     shapes = {
         "codes": [(*experts, n, sizes["codes"])],
@@ -188,7 +189,7 @@ def _check(description: Description) -> tuple[GroupSize, dict[str, tuple[torch.d
         "group_index": [(*experts, k)],
         "act_scale": [(), tuple(experts)],
     }
-    return group, {field: (_STORED_AS[dtype], shapes[field]) for field, dtype in dtypes.items()}
+    return group, {field: (STORED_AS[dtype], shapes[field]) for field, dtype in dtypes.items()}
 
 
 def find_layers(tensors: Mapping[str, Stored]) -> dict[str, Layer]:

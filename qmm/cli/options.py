@@ -1,7 +1,6 @@
 """Arguments and output that the commands share."""
 
 import argparse
-import os
 from collections.abc import Sequence
 
 import torch
@@ -36,11 +35,8 @@ def group_size(text: str) -> GroupSize:
     return int(text) if text.isdecimal() else shape(text) if text[:1].isdecimal() else text
 
 
-def add_weight_arguments(parser: argparse.ArgumentParser, default_format: str | None) -> None:
-    """Without a default, --format is required."""
-    parser.add_argument(
-        "--format", choices=FORMATS, default=default_format, required=default_format is None, help="of the weight"
-    )
+def add_weight_arguments(parser: argparse.ArgumentParser, default_format: str | None, required: bool = False) -> None:
+    parser.add_argument("--format", choices=FORMATS, default=default_format, required=required, help="of the weight")
     parser.add_argument(
         "--group-size", type=group_size, help="a multiple of 16, channel, tensor or 128x128 (default: the format's)"
     )
@@ -48,8 +44,10 @@ def add_weight_arguments(parser: argparse.ArgumentParser, default_format: str | 
     parser.add_argument("--act", choices=("none", *ACTIVATION_FORMATS), help="quantize activations to this format")
 
 
-def add_dtype_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dtype", choices=_HALF_NAMES, default="bf16", help="of the activations (default: bf16)")
+def add_dtype_argument(parser: argparse.ArgumentParser, default: str | None = "bf16", meaning: str = "bf16") -> None:
+    parser.add_argument(
+        "--dtype", choices=_HALF_NAMES, default=default, help=f"of the activations (default: {meaning})"
+    )
 
 
 def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +55,7 @@ def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--experts", type=positive, metavar="E", help="the kernels for stacks of E experts; --m then counts routed rows"
     )
-    parser.add_argument("--jobs", type=positive, default=os.cpu_count(), help="compilers at once (default: one a core)")
+    parser.add_argument("--jobs", type=positive, help="compilers at once (default: one a core)")
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

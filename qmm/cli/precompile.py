@@ -1,25 +1,41 @@
-"""Fill the kernel cache for an architecture; no GPU is needed."""
+"""Fill the kernel cache for a model or for some shapes; no GPU is needed."""
 
 import argparse
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from qmm.backends.base import Problem, Target
-from qmm.cli import kernels, options
+import qmm
+from qmm.backends.base import Target
+from qmm.cli import options
+from qmm.errors import HALF_DTYPES
 from qmm.formats import FORMATS
+from qmm.startup import checkpoints, compiling, kernels
 from qmm.tensors.packed import Spec, dtype_name
+from qmm.vllm.shapes import served_specs
+
+_FOR_SHAPES = ("format", "shape", "group_size", "zeros", "sparse", "experts", "scale_dtype")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a quantized checkpoint, or give --format and --shape"
+    )
     parser.add_argument("--arch", required=True, help="such as sm_90a, sm_80 or gfx942")
+    parser.add_argument(
+        "--tp",
+        type=options.positive,
+        metavar="RANKS",
+        help="only for vLLM, over this many ranks (default: for vLLM on one rank, and for load_model)",
+    )
     options.add_weight_arguments(parser, None)
-    options.add_dtype_argument(parser)
+    options.add_dtype_argument(parser, default=None, meaning="MODEL's, else bf16")
     options.add_kernel_arguments(parser)
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    parser.add_argument("--shape", type=options.shape, required=True, metavar="NxK", help="of each weight", **many)
-    parser.add_argument("--m", type=options.positive, help="token counts (default: all up to 32768)", **many)
+    parser.add_argument("--shape", type=options.shape, metavar="NxK", help="of each weight", **many)
+    parser.add_argument("--m", type=options.positive, help="token counts (default: all)", **many)
     parser.add_argument("--scale-dtype", choices=options.DTYPES, help="of float scales (default: as quantize chooses)")
     parser.add_argument("--out-dtype", choices=options.DTYPES, help="of the result (default: --dtype)")
     parser.add_argument(
@@ -36,28 +52,53 @@ def _target(arguments: argparse.Namespace) -> Target:
     return dataclasses.replace(target, processors=arguments.sms or target.processors)
 
 
-def _problems(arguments: argparse.Namespace) -> list[Problem]:
-    kind, dtype, target = FORMATS[arguments.format], options.DTYPES[arguments.dtype], _target(arguments)
+def _weights_of_shapes(arguments: argparse.Namespace) -> tuple[Iterable[Spec], torch.dtype]:
+    if arguments.format is None or arguments.shape is None:
+        raise ValueError("it needs MODEL, or both --format and --shape")
+    if arguments.tp is not None:
+        raise ValueError("--tp is for MODEL; give --shape the sizes on one rank")
+    kind, dtype = FORMATS[arguments.format], options.DTYPES[arguments.dtype or "bf16"]
     if arguments.zeros and not kind.has_zeros:
         raise ValueError(f"--zeros is for int4 and int8 only, got it with {kind.name}")
     if arguments.scale_dtype and kind.scale != "float":
         raise ValueError(f"--scale-dtype is for formats with float scales only, got it with {kind.name}")
-    out_dtype, problems = options.DTYPES.get(arguments.out_dtype, dtype), []
-    for n, k in arguments.shape:
-        spec = Spec.usual(
-            kind.name, n, k, arguments.group_size, dtype, arguments.act, arguments.sparse, arguments.experts
+    changes = {"zeros": arguments.zeros}
+    if arguments.scale_dtype:
+        changes["scale_dtype"] = dtype_name(options.DTYPES[arguments.scale_dtype])
+    rule = (arguments.group_size, dtype, arguments.act, arguments.sparse, arguments.experts)
+    return [dataclasses.replace(Spec.usual(kind.name, n, k, *rule), **changes) for n, k in arguments.shape], dtype
+
+
+def _weights_of_model(arguments: argparse.Namespace, target: Target) -> tuple[Iterable[Spec], torch.dtype]:
+    if given := [name for name in _FOR_SHAPES if getattr(arguments, name)]:
+        raise ValueError(
+            f"--{given[0].replace('_', '-')} must not be given with MODEL, which describes its own weights"
         )
-        scale_dtype = dtype_name(options.DTYPES[arguments.scale_dtype]) if arguments.scale_dtype else spec.scale_dtype
-        spec = dataclasses.replace(spec, scale_dtype=scale_dtype, zeros=arguments.zeros)
-        problems += kernels.problems(spec, arguments.m, dtype, out_dtype, target)
-    return problems
+    if arguments.tp is not None and arguments.act is not None:
+        raise ValueError("--act must not be given with --tp, since vLLM follows the checkpoint")
+    checkpoint = qmm.load(arguments.model)
+    if not checkpoint.quantized:
+        raise ValueError(f"MODEL must be quantized, got float weights in {checkpoint.path}; see qmm quantize")
+    config, layers = checkpoint.config, checkpoints.layer_specs(checkpoint)
+    dtype = options.DTYPES.get(arguments.dtype or str(config.get("dtype") or config.get("torch_dtype")))
+    dtype = dtype if dtype in HALF_DTYPES else torch.bfloat16
+    specs = list(served_specs(layers, config, arguments.tp or 1, dtype, target, checkpoint.method == "qmm"))
+    if arguments.tp is None:
+        specs += [dataclasses.replace(spec, act=arguments.act or spec.act) for spec in checkpoints.loaded_specs(layers)]
+    elif not specs:
+        raise ValueError(f"MODEL must have quantized linear layers for vLLM, got only experts in {checkpoint.path}")
+    return dict.fromkeys(specs), dtype
 
 
 def run(arguments: argparse.Namespace) -> int:
-    work = kernels.distinct(_problems(arguments))
+    target = _target(arguments)
+    specs, dtype = _weights_of_shapes(arguments) if arguments.model is None else _weights_of_model(arguments, target)
+    out_dtype = options.DTYPES.get(arguments.out_dtype, dtype)
+    work = kernels.distinct(x for spec in specs for x in kernels.problems(spec, arguments.m, dtype, out_dtype, target))
+    kernels.require_kernels(work)
     for backend, reason in {name: why for _, plan in work for name, why in plan.passed_over.items()}.items():
         print(f"Not {backend}: {reason}.")
-    kernels.compile_all(work, arguments.jobs)
+    compiling.compile_all(work, arguments.jobs)
     used = " and ".join(sorted({plan.backend for _, plan in work}))
     print(f"{len(work)} {used} kernel{'s' * (len(work) > 1)} ready for {arguments.arch}.")
     return 0

@@ -32,7 +32,7 @@ _NO_LAYER = "it is the weight of no torch.nn.Linear or fused experts in the mode
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a Hub name")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    options.add_weight_arguments(parser, None)
+    options.add_weight_arguments(parser, None, required=True)
     parser.add_argument("--method", choices=("search", "absmax", "rceil"), default="search", help="default: search")
     parser.add_argument("--sparse", action="store_true", help="prune to 2:4 by magnitude, which costs much accuracy")
     parser.add_argument("--skip", nargs="+", action="extend", default=[], metavar="PATTERN", help="modules to leave")

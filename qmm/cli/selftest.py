@@ -11,8 +11,9 @@ from qmm import backends
 from qmm.backends import trial
 from qmm.backends.base import Problem, Target
 from qmm.backends.cute import passes
-from qmm.cli import info, kernels, options
+from qmm.cli import info, options
 from qmm.formats import BLOCK, FORMATS, SPARSE_FORMATS, GroupSize
+from qmm.startup import compiling, kernels
 from qmm.tensors.packed import Spec
 
 _SHAPES = ((1024, 8192), (4096, 4096), (28672, 4096), (4096, 14336))
@@ -68,7 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"{card}; {target.arch}, {target.processors} SMs; {arguments.dtype}\n", flush=True)
     found = kernels.distinct(_problems(arguments, target))
     work = list({(_name(problem), plan): (problem, plan) for problem, plan in found}.values())
-    kernels.compile_all(work, arguments.jobs)
+    kernels.require_kernels(work)
+    compiling.compile_all(work, arguments.jobs)
 
     failures, width = 0, max(len(_name(problem)) for problem, _ in work)
     for name, group in itertools.groupby(tqdm(work, unit="trial", leave=False), lambda kernel: _name(kernel[0])):

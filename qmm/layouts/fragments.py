@@ -23,6 +23,7 @@ import torch
 
 from qmm.elements import E2M1
 from qmm.formats import Format
+from qmm.tensors.nibbles import join_nibbles, split_nibbles, transpose_nibbles
 
 BLOCK_ROWS = 64
 STRIP_ROWS = 16
@@ -49,22 +50,38 @@ def _axes(kind: Format, block_scaled: bool, sparse: bool) -> tuple[str, ...]:
 
 
 def _move_bits(halves: torch.Tensor, moves: list[tuple[int, int]]) -> torch.Tensor:
-    moved = torch.zeros_like(halves)
+    """Bits that move by the same distance move together."""
+    masks = dict.fromkeys((target - source for source, target in moves), 0)
     for source, target in moves:
-        moved |= ((halves >> source) & 1) << target
+        masks[target - source] |= 1 << target
+    moved = torch.zeros_like(halves)
+    for distance, mask in masks.items():
+        moved |= (halves << distance if distance > 0 else halves >> -distance) & (mask - 2 * (mask & 0x8000))
     return moved
+
+
+def pack_nibbles(pairs: torch.Tensor, kind: Format, block_scaled: bool, sparse: bool = False) -> torch.Tensor:
+    """`pack_codes` for 4-bit codes that are two to a byte."""
+    blocks, chunks = pairs.shape[0] // BLOCK_ROWS, 2 * pairs.shape[1] // CHUNK_K
+    (*axes, in_byte), names = _axes(kind, block_scaled, sparse), list(_MATRIX_AXES[:-1])
+    matrix = pairs.reshape(blocks, 4, 8, 2, chunks, *[2] * 5)
+    if in_byte != "odd":
+        matrix = transpose_nibbles(matrix, dim := names.index(in_byte))
+        names[dim] = "odd"
+    packed = matrix.permute([names.index(axis) for axis in axes]).reshape(blocks, chunks, 4, -1)
+    if kind.element == E2M1 and not (block_scaled or sparse):
+        packed = _move_bits(packed.view(torch.int16), list(enumerate(E2M1_BITS)))
+    return packed.view(torch.int32)
 
 
 def pack_codes(codes: torch.Tensor, kind: Format, block_scaled: bool, sparse: bool = False) -> torch.Tensor:
     """`codes` is uint8, and whole blocks by whole chunks."""
     blocks, chunks, element = codes.shape[0] // BLOCK_ROWS, codes.shape[1] // CHUNK_K, kind.element
+    if element.bits == 4:
+        return pack_nibbles(join_nibbles(codes), kind, block_scaled, sparse)
     matrix = codes.reshape(blocks, 4, 8, 2, chunks, *[2] * 6)
     lanes = matrix.permute([_MATRIX_AXES.index(axis) for axis in _axes(kind, block_scaled, sparse)]).reshape(-1, 32, 32)
-    if element.bits == 4:
-        packed = lanes[..., ::2] | lanes[..., 1::2] << 4
-        if element == E2M1 and not (block_scaled or sparse):
-            packed = _move_bits(packed.view(torch.int16), list(enumerate(E2M1_BITS)))
-    elif element.bits == 8:
+    if element.bits == 8:
         packed = (lanes ^ element.zero_code).view(-1, 32, 4, 2, 4).transpose(1, 3)
     else:
         *kept, dealt = lanes.view(-1, 32, 2, 4, 4).unbind(3)
@@ -77,8 +94,7 @@ def unpack_codes(words: torch.Tensor, kind: Format, block_scaled: bool, sparse: 
     if element.bits == 4:
         if element == E2M1 and not (block_scaled or sparse):
             words = _move_bits(words.view(torch.int16), [(target, source) for source, target in enumerate(E2M1_BITS)])
-        packed = words.view(torch.uint8)
-        lanes = torch.stack((packed & 15, packed >> 4), dim=-1)
+        lanes = split_nibbles(words.view(torch.uint8))
     elif element.bits == 8:
         lanes = words.view(torch.uint8).view(-1, 2, 4, 32, 4).transpose(1, 3) ^ element.zero_code
     else:

@@ -7,6 +7,7 @@ A group that is no divisor of 128 is repeated in groups that are, and values tha
 which every step reads.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -38,6 +39,7 @@ class Encoding:
     sparse: bool = False
 
     @staticmethod
+    @functools.lru_cache(maxsize=1024)
     def of(spec: Spec) -> "Encoding":
         """For a weight without `group_index`."""
         whole_rows = isinstance(spec.group_size, str)
@@ -71,7 +73,7 @@ class Encoding:
                 start += 16 * self.groups_per_tile * dtype.itemsize
         return sections
 
-    @property
+    @functools.cached_property
     def record_bytes(self) -> int:
         return sum(16 * self.groups_per_tile * dtype.itemsize for _, dtype in self.sections.values())
 

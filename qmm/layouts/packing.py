@@ -13,10 +13,10 @@ from qmm.chunks import stack_chunks
 from qmm.errors import check_type
 from qmm.formats import BLOCK, ceil_div, check_act, group_extent, round_up
 from qmm.layouts.columns import describe_index, sort_columns, sorted_spec, unsort_columns
-from qmm.layouts.fragments import BLOCK_ROWS, pack_codes, unpack_codes
+from qmm.layouts.fragments import BLOCK_ROWS, pack_codes, pack_nibbles, unpack_codes
 from qmm.layouts.groups import TILE_K, Encoding, pack_groups, record_tiles, spread, unpack_groups
 from qmm.layouts.metadata import compress, expand, pack_metadata, unpack_metadata
-from qmm.layouts.rows import GIVEN_PLANE, measure, pack_rows
+from qmm.layouts.rows import GIVEN_PLANE, extreme_nibbles, measure, pack_rows
 from qmm.tensors.packed import Packed, Scales, Spec, dtype_name
 from qmm.tensors.quantized import Quantized
 from qmm.tensors.sparsity import zero_points
@@ -85,7 +85,7 @@ def pack(q: Quantized, *, act: str | None = None, out: tuple[Packed, Scales] | N
         if tensor is not None
     }
     if spec.group_index is not None:
-        q, extras["_columns"] = sort_columns(q, spec)
+        q, extras["_columns"] = sort_columns(q._widened(), spec)
     words, groups, rows, foldable = _pack_sorted(q, sorted_spec(spec))
     b_packed = Packed._build(_key=spec.key, _words=words)
     scales = Scales._build(_key=spec.key, _groups=groups, _rows=rows, _foldable=foldable, **extras)
@@ -107,8 +107,11 @@ def _pack_sorted(q: Quantized, spec: Spec) -> tuple[torch.Tensor, ...]:
     given = stack._group_tensors()
     if stack.scales is None and stack.offsets is not None:
         given["scales"] = torch.ones_like(stack.offsets)
-    measured = []
-    for experts, rows in stack_chunks(count, spec.n, tiles * TILE_K, BLOCK_ROWS, meta=q.codes.is_meta):
+    measured, per_byte = [], q._codes_per_byte
+    repeat = 0x11 if per_byte == 2 else 1  # which fills a byte with one code
+    # Nibbles come from a loader, which wants few launches, and their temporaries are small.
+    pieces = stack_chunks(count, spec.n, tiles * TILE_K, BLOCK_ROWS, meta=q.codes.is_meta, large=per_byte == 2)
+    for experts, rows in pieces:
         # With each padded to whole blocks, the experts of a chunk are one matrix, whose blocks are consecutive.
         spare_rows = -(rows.stop - rows.start) % BLOCK_ROWS
         first = experts.start * blocks + rows.start // BLOCK_ROWS
@@ -118,16 +121,21 @@ def _pack_sorted(q: Quantized, spec: Spec) -> tuple[torch.Tensor, ...]:
             for name, values in given.items()
             if name in encoding.sections
         }
-        codes = _matrix(stack.codes[experts, rows], spare_rows, -spec.k % TILE_K, element.zero_code)
+        codes = _matrix(
+            stack.codes[experts, rows], spare_rows, -spec.k % TILE_K // per_byte, repeat * element.zero_code
+        )
         if "zeros" in sections:  # padding must decode to a finite value, whatever the last scale is
-            codes[:, spec.k :] = sections["zeros"][:, -1:]
+            codes[:, spec.k // per_byte :] = repeat * sections["zeros"][:, -1:]
             if spec.sparse:  # and follow the pattern
                 codes.unflatten(0, (experts.stop - experts.start, -1))[:, rows.stop - rows.start :] = 0
-        words.flatten(0, -4)[span] = _pack_words(codes, sections.get("zeros"), encoding)
+        if per_byte == 2:
+            words.flatten(0, -4)[span] = pack_nibbles(codes, encoding.kind, encoding.block_scaled)
+        else:
+            words.flatten(0, -4)[span] = _pack_words(codes, sections.get("zeros"), encoding)
         if sections:
             groups.flatten(0, -4)[span] = pack_groups(sections, encoding)
         if "scales" in sections:
-            measured.append(measure(codes, sections, encoding))
+            measured.append(measure(extreme_nibbles(codes, encoding) if per_byte == 2 else codes, sections, encoding))
 
     channel, global_scale = q.codes.new_ones((2, *leading[:-1], blocks * BLOCK_ROWS), dtype=torch.float32)
     if q.scales is not None and encoding.scale_dtype is None:

@@ -36,6 +36,15 @@ def always_foldable(encoding: Encoding) -> bool:
     return encoding.kind.scale == "e4m3"
 
 
+def extreme_nibbles(pairs: torch.Tensor, encoding: Encoding) -> torch.Tensor:
+    """From codes that are two to a byte, a few for each group, among which `measure` finds the group's largest."""
+    groups = pairs.view(len(pairs), -1, encoding.group // 2)
+    if not encoding.kind.element.is_integer:
+        groups = groups & 0x77
+    ends = (*(groups & 15).aminmax(dim=-1), *(end >> 4 for end in groups.aminmax(dim=-1)))
+    return torch.stack(ends, dim=-1)
+
+
 def measure(codes: torch.Tensor, sections: dict[str, torch.Tensor], encoding: Encoding) -> torch.Tensor:
     """For each row: the exponent of its largest value before the global scale, and whether it can be folded."""
     kind, element = encoding.kind, encoding.kind.element

@@ -11,12 +11,13 @@ from qmm.layouts.packing import describe, pack, unpack
 from qmm.nn.sealed import SealedWeight
 from qmm.tensors.packed import Packed, Scales, Spec
 from qmm.tensors.quantized import Quantized
+from qmm.tensors.torch_compat import may_autocast
 
 _BUFFERS = (*Packed._tensor_fields, *Scales._tensor_fields)
 
 
 def autocast_input(x: torch.Tensor) -> torch.Tensor:
-    if torch._C._is_any_autocast_enabled() and isinstance(x, torch.Tensor) and x.dtype in FLOAT_DTYPES:
+    if may_autocast() and isinstance(x, torch.Tensor) and x.dtype in FLOAT_DTYPES:
         device = x.device.type
         if device != "meta" and torch.is_autocast_enabled(device):
             return x.to(torch.get_autocast_dtype(device))
@@ -27,6 +28,7 @@ class Holder(torch.nn.Module):
     """A frozen packed weight and its bias. A `Parameter` is shared as the bias, and any other tensor is copied."""
 
     bias: torch.nn.Parameter
+    _is_partial = False  # whether it is one rank's part of a sum, and so is multiplied into fp32 without its bias
 
     def __init__(self, q: Quantized, bias: torch.Tensor | None, act: str | None) -> None:
         torch.nn.Module.__init__(self)  # not `super()`, which for a `Linear` would allocate a float weight

@@ -83,7 +83,7 @@ class RowParallelLinear(_Parallel):
         check_weight(q, bias)
         check_choice("split_input", split_input, (False, True))
         super().__init__(Linear(shard(q, 1, *_place(process_group)), bias), process_group)
-        self.split_input, self._width = split_input, q.shape[1]
+        self.split_input, self._width, self.local._is_partial = split_input, q.shape[1], True
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = autocast_input(check_tensor("x", x, FLOAT_DTYPES))

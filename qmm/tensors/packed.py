@@ -10,6 +10,7 @@ import torch
 
 from qmm.formats import FORMATS, Format, GroupSize, weight_format
 from qmm.tensors.bundle import Bundle, Device
+from qmm.tensors.torch_compat import mark_static
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -61,7 +62,7 @@ class Spec:
     def kind(self) -> Format:
         return FORMATS[self.format]
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         """A string, because that is static under torch.compile, fits an op's schema and hashes once."""
         return json.dumps(dataclasses.astuple(self))
@@ -91,8 +92,7 @@ class _Half(Bundle):
     def _static(self) -> Self:
         """Tell torch.compile that no size varies, or it would tie M to any that happens to equal it at first."""
         for tensor in self._tensors().values():
-            # What `torch._dynamo.mark_static` does, without the second that importing it takes.
-            tensor._dynamo_static_indices = set(range(tensor.ndim))  # type: ignore[attr-defined]
+            mark_static(tensor)
         return self
 
     def to(self, device: Device) -> Self:

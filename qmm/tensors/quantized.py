@@ -5,6 +5,7 @@ from typing import Self, SupportsIndex
 
 import torch
 
+from qmm.elements import Element
 from qmm.errors import FLOAT_DTYPES, check_finite, check_range, check_tensor
 from qmm.formats import GroupSize, check_act, scale_shape, weight_format
 from qmm.tensors.bundle import Bundle
@@ -34,6 +35,7 @@ class Quantized(Bundle):
     _tensor_fields = ("codes", "scales", "zeros", "offsets", "global_scale", "group_index", "act_scale")
     _static_fields = ("format", "group_size", "sparse", "act", "_shape")
     sparse = False  # for pickles from before the attribute
+    _codes_per_byte = 1
 
     def __init__(
         self,
@@ -59,8 +61,8 @@ class Quantized(Bundle):
             raise ValueError(f"{name} must be None with sparse=True, got a tensor")
         if isinstance(codes, torch.Tensor):
             check_weight_shape("codes", codes.shape)
-        self.codes = as_codes(codes, kind.element)
-        *experts, n, k = self._shape = tuple(codes.shape)
+        self.codes = self._checked_codes(codes, kind.element)
+        *experts, n, k = self._shape = (*codes.shape[:-1], codes.shape[-1] * self._codes_per_byte)
         shape, device = (*experts, *scale_shape(self.group_size, n, k)), codes.device
         self.scales = None if scales is None else as_scales(scales, kind, shape, device)
 
@@ -95,6 +97,14 @@ class Quantized(Bundle):
         self.zeros, self.offsets, self.group_index = zeros, offsets, group_index
         self.global_scale, self.act_scale = global_scale, act_scale
 
+    @staticmethod
+    def _checked_codes(codes: torch.Tensor, element: Element) -> torch.Tensor:
+        return as_codes(codes, element)
+
+    def _widened(self) -> "Quantized":
+        """The same weight with one code to a byte."""
+        return self
+
     @property
     def shape(self) -> torch.Size:
         return torch.Size(self._shape)
@@ -120,7 +130,7 @@ class Quantized(Bundle):
         """Some of a stack, as views. A single weight counts as a stack of one."""
         index = experts if len(self._shape) == 3 else None
         fields = {name: tensor[index] for name, tensor in self._tensors().items() if tensor.ndim}
-        return self._replace(_shape=tuple(fields["codes"].shape), **fields)
+        return self._replace(_shape=(*fields["codes"].shape[:-1], self._shape[-1]), **fields)
 
     def _summary(self) -> dict[str, object]:
         extras = [name for name in self._tensors() if name not in ("codes", "scales")]

@@ -16,7 +16,6 @@ from qmm.checkpoints.settings import CONFIG_FILE
 from qmm.errors import FLOAT_DTYPES, UnsupportedError, some_of
 from qmm.layouts.packing import with_act
 from qmm.nn.linear import Linear, is_plain_linear
-from qmm.tensors.quantized import Quantized
 from qmm.transformers import experts
 from qmm.transformers.names import not_replaceable
 from qmm.transformers.quantizer import QmmConfig, mark_quantized
@@ -130,8 +129,7 @@ def build(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | Non
     if unfit := [key for key, name in places.items() if name is None or not is_plain_linear(model.get_submodule(name))]:
         raise not_replaceable(checkpoint.path, unfit)
     for key, name in places.items():
-        q = checkpoint[key]
-        assert isinstance(q, Quantized)
+        q = checkpoint._read_for_packing(key)
         model.set_submodule(name, Linear._replacing(model.get_submodule(name), with_act(q, act).to(device)))
     for name, parts in fused.items():
         weights = {part: with_act(stored.read(checkpoint), act).to(device) for part, stored in parts.items()}

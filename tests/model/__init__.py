@@ -14,10 +14,10 @@ from pathlib import Path
 
 import triton
 
-from qmm import dispatch
 from qmm.backends.base import Target
 from qmm.backends.cute import cache, passes, toolchain
 from tests.model.retarget import retarget
+from tests.support import plan_for
 
 _PTXAS = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
 _LOADER = r"""
@@ -54,9 +54,7 @@ def ensure(variant, arch, swapped=None):
 
 def install(patch, arch, *, processors=2, swapped=None):
     """Make products plan for `arch` and load the model's kernels. Few SMs make small inputs take many tiles each."""
-    describe, target = dispatch.describe, dataclasses.replace(Target.named(arch), processors=processors)
-    patch.setattr(dispatch, "describe", lambda *arguments: describe(*arguments[:-1], target))
-    patch.setattr(dispatch, "_prepared", {})
+    plan_for(patch, dataclasses.replace(Target.named(arch), processors=processors))
     patch.setattr(cache, "missing_compiler", lambda: None)
     patch.setattr(cache, "ensure", functools.partial(ensure, swapped=swapped))
     patch.setattr(cache, "load", cache.load.__wrapped__)  # which would otherwise remember another model's

@@ -48,7 +48,7 @@ def retarget(ptx, swapped=None):
     """`swapped` names a control that must fail: "scales" or "metadata"."""
     ptx = re.sub(r"\.version \S+\s+\.target \w+", ".version 8.7\n.target sm_90a", ptx.rstrip("\0"))
     ptx = re.sub(r"setmaxnreg[^;]*;", "", ptx)  # which cannot stand beside calls
-    # Triton's ptxas can turn `cp.async` with a cache hint into an illegal instruction; the DSL's own does not.
+    # Triton's ptxas can turn `cp.async` with a cache hint into an illegal instruction, as any before 13.4 can.
     ptx = re.sub(r"(cp\.async\.cg\.shared\.global)\.L2::cache_hint ([^;]*), %\w+;", r"\1 \2;", ptx)
     forms = {_form(mma, swapped) for mma in _SCALED_MMA.finditer(ptx)}
     assert len(forms) <= 1

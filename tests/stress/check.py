@@ -7,13 +7,19 @@ import pytest
 import torch
 
 import qmm
-from qmm import dispatch
 from qmm.backends.base import Target
 from qmm.backends.cute import passes
 from qmm.formats import round_up
 from tests import model
 from tests.stress.kernels import HOPPER
-from tests.support import DEVICE, activations, assert_grouped_within_contract, assert_within_contract, make_unfoldable
+from tests.support import (
+    DEVICE,
+    activations,
+    assert_grouped_within_contract,
+    assert_within_contract,
+    make_unfoldable,
+    plan_for,
+)
 
 _POISON = 0xFF  # NaN in every dtype, and not the NaN that arithmetic gives
 _GUARD_ROWS = 264  # more than any tile has
@@ -54,10 +60,8 @@ def _choose_card(patch, case):
         model.install(patch, case.kernel.arch, processors=case.processors or Target.named(case.kernel.arch).processors)
         patch.setattr(passes, "has_passed", lambda *kernel: True)  # this case is the trial
         return
-    describe, target = dispatch.describe, Target.of(DEVICE)
-    target = replace(target, processors=case.processors or target.processors)
-    patch.setattr(dispatch, "describe", lambda *arguments: describe(*arguments[:-1], target))
-    patch.setattr(dispatch, "_prepared", {})
+    target = Target.of(DEVICE)
+    plan_for(patch, replace(target, processors=case.processors or target.processors))
 
 
 def _inputs(case, q):

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 
 import qmm
-from qmm import dispatch
 from qmm.backends import cute
 from qmm.backends.base import Problem, Target
 from qmm.formats import BLOCK, FORMATS
 from qmm.layouts.packing import describe
+from qmm.ops.checks import resolve_act
 from tests import model, tilings
 from tests.support import BF16, FP16, FP32, KINDS, SPARSE_KINDS, Kind
 
@@ -55,7 +55,7 @@ class Kernel:
         return " ".join(map(tilings.name, [self.family, self.arch, self.kind, self.dtype, self.out_dtype, self.config]))
 
     def problem(self, spec, m):
-        act = dispatch.resolve_act(spec, None, None)
+        act = resolve_act(spec, None, None)
         return Problem(spec, m, self.dtype, self.out_dtype, Target.named(self.arch), *act)
 
     def compiled_as(self):

@@ -1,18 +1,19 @@
 """CuTe-DSL kernels, launched from a disk cache. Nothing here imports the DSL unless it must compile."""
 
+import functools
 import sys
 
 import torch
 
 from qmm.backends import trial
-from qmm.backends.base import Config, Input, Launcher, Plan, Problem, Target
+from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
 from qmm.backends.cute import cache, passes, planner, tilings
 from qmm.backends.cute.kernels.variants import BIAS_KINDS, PARTIAL_FEATURES, Variant, WarpTiled
 from qmm.errors import UnsupportedError, one_of
 from qmm.formats import round_up
 from qmm.layouts.groups import record_tiles
-from qmm.tensors.packed import Packed, Scales
+from qmm.tensors.torch_compat import current_stream
 
 ARCHES = {
     "sm_80": "sm_80",
@@ -29,8 +30,9 @@ _BIAS_KINDS = {getattr(torch, name): kind for name, kind in BIAS_KINDS.items()}
 def unavailable(target: Target) -> str | None:
     if target.arch not in ARCHES:
         return f"it needs a GPU of {one_of(ARCHES)}, got {target.arch}".replace("'", "")
-    if torch.version.cuda is not None and int(torch.version.cuda.split(".")[0]) < 13:
-        return f"it needs a torch built for CUDA 13, and so driver 580 or later, got one for CUDA {torch.version.cuda}"
+    # Kernels call the CUDA runtime that torch has loaded, and 12.8 is the first with `cudaLibraryLoadData`.
+    if torch.version.cuda is not None and tuple(map(int, torch.version.cuda.split(".")[:2])) < (12, 8):
+        return f"it needs a torch built for CUDA 12.8 or later, got one for CUDA {torch.version.cuda}"
     return cache.missing_runtime()
 
 
@@ -44,13 +46,17 @@ def plan(problem: Problem, config: Config) -> Plan:
     chosen = Plan("cute", tiling.kernel, tiling.config)
     if reason := passes.failures.get(kernel_of(problem, chosen)):
         raise UnsupportedError(reason)
-    if (reason := cache.missing_compiler()) and not cache.holds(*kernel_of(problem, chosen)):
+    if (reason := cache.missing_compiler()) and not cache.has_held(*kernel_of(problem, chosen)):
         raise UnsupportedError(f"this kernel is not in {cache.directory()} (see qmm precompile), and {reason}")
     return chosen
 
 
 def supported(problem: Problem) -> list[Config]:
     return [tiling.tile for tiling in planner.supported(problem)]
+
+
+def is_compiled(problem: Problem, plan: Plan) -> bool:
+    return cache.holds(*kernel_of(problem, plan))
 
 
 def precompile(problem: Problem, plan: Plan) -> None:
@@ -76,42 +82,37 @@ def vouch(problem: Problem, plan: Plan, device: torch.device) -> bool:
 
 def launcher(problem: Problem, plan: Plan) -> Launcher:
     (kernel, arch), split_k, weight = kernel_of(problem, plan), Tiling.of(plan.config).split_k, problem.weight
-    function, current_stream = cache.load(kernel, arch), torch._C._cuda_getCurrentRawStream
-    work = planner.work(problem, kernel, split_k)
-    sizes = (weight.experts or 0, problem.m, weight.n, weight.k, record_tiles(weight), *work)
-    out_size, device = problem.out_dtype.itemsize, problem.target.index
-    has_partials = isinstance(kernel, WarpTiled) and kernel.split
-    partials_shape = (split_k, problem.m, round_up(weight.n, PARTIAL_FEATURES))
+    function, out_size, device = cache.load(kernel, arch), problem.out_dtype.itemsize, problem.target.index
+    has_partials, tiles = isinstance(kernel, WarpTiled) and kernel.split, record_tiles(weight)
 
-    def launch(
-        a: Input,
-        a_stride: int,
-        b_packed: Packed,
-        scales: Scales,
-        bias: torch.Tensor | None,
-        out: torch.Tensor,
-        out_stride: int,
-        ends: torch.Tensor | None,
-    ) -> None:
+    @functools.lru_cache(maxsize=512)
+    def sizes(m: int) -> tuple[int, ...]:
+        return weight.experts or 0, m, weight.n, weight.k, tiles, *planner.work(problem.with_m(m), kernel, split_k)
+
+    def launch(args: GemmArgs) -> None:
+        a, scales, bias, out = args.a, args.scales, args.bias, args.out
+        assert out is not None
         if isinstance(a, torch.Tensor):
-            tokens = (a.data_ptr(), 2 * a_stride, 0, 0)
+            tokens = (a.data_ptr(), 2 * args.a_stride, 0, 0)
         else:
             tile_scales = 0 if a._group_scales is None else a._group_scales.data_ptr()
-            tokens = (a._codes.data_ptr(), a_stride, a._token_scales.data_ptr(), tile_scales)
-        partials = out.new_empty(partials_shape, dtype=torch.float32) if has_partials else None
+            tokens = (a._codes.data_ptr(), args.a_stride, a._token_scales.data_ptr(), tile_scales)
+        partials = None
+        if has_partials:
+            partials = out.new_empty((split_k, args.m, round_up(weight.n, PARTIAL_FEATURES)), dtype=torch.float32)
         function(
             *tokens,
-            b_packed._words.data_ptr(),
+            args.b_packed._words.data_ptr(),
             scales._groups.data_ptr(),
             scales._rows.data_ptr(),
             scales._foldable.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             0 if bias is None else _BIAS_KINDS[bias.dtype],
             out.data_ptr(),
-            out_size * out_stride,
+            out_size * args.out_stride,
             0 if partials is None else partials.data_ptr(),
-            0 if ends is None else ends.data_ptr(),
-            *sizes,
+            0 if args.ends is None else args.ends.data_ptr(),
+            *sizes(args.m),
             current_stream(device),
         )
 

@@ -3,6 +3,7 @@
 An entry is one file, so that one rename publishes it: a shared library, then a line of JSON, then a digest of both.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -13,9 +14,10 @@ import os
 import platform
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from qmm.backends.base import announce_compile
 from qmm.backends.cute import toolchain
 from qmm.backends.cute.kernels.variants import Variant
 from qmm.errors import UnsupportedError
@@ -30,6 +32,7 @@ _SOURCES = (
     "formats.py",
 )
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_found: set[tuple[Variant, str, Path]] = set()
 _compiling = threading.Lock()  # the DSL keeps its state in globals
 
 
@@ -44,9 +47,14 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def path(variant: Variant, arch: str) -> Path:
+def _builds() -> tuple[int, ...]:
+    """The CUDA major releases whose entries serve here: the local compiler's, else any that the driver loads."""
+    return toolchain.loadable_builds() if toolchain.missing() else (toolchain.dsl_build(),)
+
+
+def path(variant: Variant, arch: str, build: int | None = None) -> Path:
     key = hashlib.sha256(f"{_source_digest()} {variant!r} {arch} {platform.machine()}".encode()).hexdigest()
-    return directory() / f"{variant.name}-{variant.encoding.format}-{arch}-{key[:24]}.so"
+    return directory() / f"{variant.name}-{variant.encoding.format}-{arch}-cu{build or _builds()[0]}-{key[:24]}.so"
 
 
 @functools.cache
@@ -54,9 +62,8 @@ def _ffi_version() -> str:
     return importlib.metadata.version("apache-tvm-ffi")
 
 
-def holds(variant: Variant, arch: str) -> bool:
-    """Whether the entry is there, whole, and built for this FFI's ABI."""
-    entry = path(variant, arch)
+def _is_whole(entry: Path) -> bool:
+    """Whether the entry is there, undamaged, and built for this FFI's ABI."""
     try:
         content = entry.read_bytes()
     except OSError:
@@ -71,6 +78,22 @@ def holds(variant: Variant, arch: str) -> bool:
         return False
 
 
+def _find(variant: Variant, arch: str) -> Path | None:
+    return next(filter(_is_whole, (path(variant, arch, build) for build in _builds())), None)
+
+
+def holds(variant: Variant, arch: str) -> bool:
+    return _find(variant, arch) is not None
+
+
+def has_held(variant: Variant, arch: str) -> bool:
+    """`holds`, for planning, which asks hundreds of times: an entry that was once found whole is not read again."""
+    key = (variant, arch, directory())
+    if key not in _found and holds(variant, arch):
+        _found.add(key)
+    return key in _found
+
+
 def missing_runtime() -> str | None:
     if importlib.util.find_spec("tvm_ffi") is None:
         return "apache-tvm-ffi is not installed; install qmm's cute extra"
@@ -81,27 +104,42 @@ def missing_compiler() -> str | None:
     return toolchain.missing()
 
 
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        directory().mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        if error.errno is None:  # one that already says what to do, such as the linker's
+            raise
+        raise OSError(
+            f"cannot write to {directory()} ({error.strerror}); set QMM_CACHE_DIR to a writable folder with room"
+        ) from error
+
+
+@contextlib.contextmanager
+def lock() -> Iterator[None]:
+    """Held by a process that compiles many kernels, so that others wait for them instead of compiling them too."""
+    import filelock
+
+    with _writing(), filelock.FileLock(directory() / ".lock"):
+        yield
+
+
 def ensure(variant: Variant, arch: str) -> Path:
     """The entry's path, after building it if it is missing or damaged."""
-    entry = path(variant, arch)
     with _compiling:
-        if not holds(variant, arch):
-            if reason := missing_compiler():
-                raise UnsupportedError(f"{entry.name} is not in {entry.parent}, and {reason}")
-            try:
-                _build(variant, arch, entry)
-            except OSError as error:
-                if error.errno is None:  # the linker's, which says what to do
-                    raise
-                raise OSError(
-                    f"cannot write to {entry.parent} ({error.strerror}); "
-                    "set QMM_CACHE_DIR to a writable folder with room"
-                ) from error
+        if found := _find(variant, arch):
+            return found
+        entry = path(variant, arch)
+        if reason := missing_compiler():
+            raise UnsupportedError(f"{entry.name} is not in {entry.parent}, and {reason}")
+        with _writing():
+            _build(variant, arch, entry)
     return entry
 
 
 def _build(variant: Variant, arch: str, entry: Path) -> None:
-    entry.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".building-") as folder:
         library = Path(folder, "kernel.so")
         toolchain.build(variant, arch, library)
@@ -123,6 +161,8 @@ def _open_cuda_runtime() -> ctypes.CDLL:
 def load(variant: Variant, arch: str) -> Callable[..., None]:
     import tvm_ffi
 
+    if not holds(variant, arch) and not missing_compiler():
+        announce_compile(f"a CuTe {variant.name} kernel for {variant.encoding.format}")
     entry = ensure(variant, arch)
     _open_cuda_runtime()
     try:

@@ -4,6 +4,7 @@
 `python -m bench tune` collects timings, and `python -m bench fit` prints the prices that explain them.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -80,6 +81,7 @@ def prices_of(column: int) -> dict[str, float]:
     return {name: row[column] for name, row in PRICES.items()}
 
 
+@functools.cache
 def decode_instructions(encoding: Encoding, narrow: bool) -> float:
     """For one strip of one K tile."""
     kind = encoding.kind
@@ -93,6 +95,7 @@ def decode_instructions(encoding: Encoding, narrow: bool) -> float:
     return 4 * encoding.chunks * fragment + 4 * encoding.groups_per_tile
 
 
+@functools.cache
 def _clusters(processors: int, size: int, resident: int) -> int:
     """How many run at once."""
     if size <= 2:

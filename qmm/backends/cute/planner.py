@@ -1,6 +1,6 @@
 """Which CuTe kernel serves a problem, and with what tiles: pure functions of shape, format and SM count."""
 
-import dataclasses
+import bisect
 import functools
 import itertools
 from collections.abc import Iterator
@@ -54,11 +54,14 @@ def _is_never_fastest(problem: Problem, tiling: Tiling) -> bool:
     return tiling.tile_m > most_tokens
 
 
-def _with_splits(problem: Problem, tiling: Tiling) -> Iterator[Tiling]:
-    tiles = problem.token_tiles(tiling.tile_m) * ceil_div(problem.weight.n, tiling.tile_n)
-    for split_k in _SPLITS:
-        if split_k == 1 or tiles * split_k <= 3 * problem.target.processors:
-            yield dataclasses.replace(tiling, split_k=split_k)
+@functools.cache
+def _splits(kernel: str, tile_m: int, tile_n: int, tile_k: int, warps: int, stages: int) -> list[Tiling]:
+    return [Tiling(kernel, tile_m, tile_n, tile_k, warps, stages, split_k) for split_k in _SPLITS]
+
+
+def _with_splits(problem: Problem, kernel: str, tile_m: int, tile_n: int, *rest: int) -> list[Tiling]:
+    most = max(1, 3 * problem.target.processors // (problem.token_tiles(tile_m) * ceil_div(problem.weight.n, tile_n)))
+    return _splits(kernel, tile_m, tile_n, *rest)[: bisect.bisect(_SPLITS, most)]
 
 
 def _candidates(problem: Problem, kernel: str, everything: bool) -> Iterator[Tiling]:
@@ -78,13 +81,14 @@ def _candidates(problem: Problem, kernel: str, everything: bool) -> Iterator[Til
     elif kernel == "wgmma":
         for tile_n, warps in _WGMMA_TILES:
             for tile_m, stages in itertools.product(_token_tiles(problem, tile_n, everything), (BESIDE_ANOTHER, 0)):
-                splits = _with_splits(problem, Tiling("wgmma", tile_m, tile_n, TILE_K, warps, stages))
+                splits = _with_splits(problem, "wgmma", tile_m, tile_n, TILE_K, warps, stages)
                 yield from (tiling for tiling in splits if everything or not _is_never_fastest(problem, tiling))
     elif kernel != "mma":
         for tiling in tilings.space(kernel):
             if everything or tiling.tile_m in _token_tiles(problem, tiling.tile_n, False):
                 for stages in (BESIDE_ANOTHER, 0) if kernel == "direct" else (0,):
-                    yield from _with_splits(problem, dataclasses.replace(tiling, stages=stages))
+                    shape = (tiling.tile_m, tiling.tile_n, tiling.tile_k, tiling.warps)
+                    yield from _with_splits(problem, kernel, *shape, stages)
 
 
 def _direct_surcharge(kernel: Direct) -> float:
@@ -101,10 +105,10 @@ def _spills(problem: Problem, kernel: Wgmma) -> bool:
 
 
 def rank(problem: Problem, config: Config) -> list[Tiling]:
-    return _rank(dataclasses.replace(problem, m=planning_tokens(problem.m)), config)
+    return _rank(problem.with_m(planning_tokens(problem.m)), config)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=16384)
 def _rank(problem: Problem, config: Config) -> list[Tiling]:
     kernels = tilings.kernels(problem)
     if config.kernel in kernels:

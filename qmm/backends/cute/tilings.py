@@ -1,8 +1,9 @@
 """What each CuTe kernel accepts. A tiling that passes `settle` compiles, and fits the card."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator
+from typing import NamedTuple
 
 from qmm.backends.base import Problem, Target
 from qmm.backends.candidates import Tiling, TooLarge, require, require_kernel_input, require_shared_memory
@@ -104,11 +105,29 @@ def kernels(problem: Problem) -> tuple[str, ...]:
     return ("blockscaled",)
 
 
-def space(kernel: str) -> Iterator[Tiling]:
-    return (Tiling(kernel, *sizes) for sizes in itertools.product(*_SPACES[kernel]))
+@functools.cache
+def space(kernel: str) -> list[Tiling]:
+    return [Tiling(kernel, *sizes) for sizes in itertools.product(*_SPACES[kernel])]
+
+
+class _Known(NamedTuple):
+    """What has been worked out about a weight's tilings. None of it depends on M, so each is done once."""
+
+    variants: dict[Tiling, Variant]
+    verdicts: dict[Tiling, Tiling | UnsupportedError]
+
+
+@functools.lru_cache(maxsize=256)
+def _known(for_any_m: str) -> _Known:
+    return _Known({}, {})
 
 
 def variant(problem: Problem, tiling: Tiling) -> Variant:
+    variants = _known(problem.for_any_m).variants
+    return variants.get(tiling) or variants.setdefault(tiling, _variant(problem, tiling))
+
+
+def _variant(problem: Problem, tiling: Tiling) -> Variant:
     types = (problem.encoding, problem.act or dtype_name(problem.dtype), dtype_name(problem.out_dtype))
     shape = (tiling.tile_m, tiling.tile_n, tiling.tile_k, tiling.warps, tiling.stages)
     if tiling.kernel == "mma":
@@ -150,13 +169,15 @@ def _check_sizes(problem: Problem, tiling: Tiling) -> None:
         most_parts, {"mma": 1, "wgmma": LARGEST_CLUSTER, "direct": LARGEST_CLUSTER}.get(tiling.kernel, MOST_PARTS)
     )
     require(tiling, "split_k", range(1, most_parts + 1), f" with K={problem.weight.k}")
-    if problem.grouped:
-        if tiling.kernel not in ("wgmma", "direct"):
-            require(tiling, "split_k", (1,), " with a stack of experts")
-        # Ends that go back and forth could give every expert every row.
-        tiles = ceil_div(problem.m, tiling.tile_m) * ceil_div(problem.weight.n, tiling.tile_n)
-        if max(tiles, problem.weight.n) * (experts := problem.weight.experts or 1) >= 2**31:
-            raise UnsupportedError(f"E times N, and times the tiles of M by N, must be under 2^31, got E={experts}")
+    if problem.grouped and tiling.kernel not in ("wgmma", "direct"):
+        require(tiling, "split_k", (1,), " with a stack of experts")
+
+
+def _check_tile_count(problem: Problem, tiling: Tiling) -> None:
+    """Ends that go back and forth could give every expert every row."""
+    tiles = ceil_div(problem.m, tiling.tile_m) * ceil_div(problem.weight.n, tiling.tile_n)
+    if max(tiles, problem.weight.n) * (experts := problem.weight.experts or 1) >= 2**31:
+        raise UnsupportedError(f"E times N, and times the tiles of M by N, must be under 2^31, got E={experts}")
 
 
 def half_an_sm(target: Target) -> int:
@@ -182,6 +203,20 @@ def _stages(problem: Problem, tiling: Tiling) -> int:
 
 def settle(problem: Problem, tiling: Tiling) -> Tiling:
     """Fill in the stages, or raise `UnsupportedError`."""
+    verdicts = _known(problem.for_any_m).verdicts
+    if (verdict := verdicts.get(tiling)) is None:
+        try:
+            verdict = verdicts[tiling] = _settle(problem, tiling)
+        except UnsupportedError as refusal:
+            verdict = verdicts[tiling] = refusal
+    if isinstance(verdict, UnsupportedError):
+        raise type(verdict)(*verdict.args)
+    if problem.grouped:
+        _check_tile_count(problem, tiling)
+    return verdict
+
+
+def _settle(problem: Problem, tiling: Tiling) -> Tiling:
     _check_sizes(problem, tiling)
     if tiling.stages <= 0:
         tiling = dataclasses.replace(tiling, stages=_stages(problem, tiling))

@@ -1,6 +1,7 @@
 """Turning a variant into a shared library, with the CuTe DSL and a C compiler."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib.metadata
@@ -12,10 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from qmm.backends.cute.kernels.variants import Variant
+from qmm.errors import one_of
 
-DSL_RELEASES = ("4.8", "4.9")
+DSL_RELEASES = ("4.6", "4.8", "4.9")
 _COMPILERS = ("cc", "gcc", "clang")
-# Host code reports a failed launch through this function, which DSL 4.8's static runtime lacks.
+# Host code reports a failed launch through this function, which the static runtime lacks before DSL 4.9.
 _RAISE_CUDA_ERROR = """
 const char *cudaGetErrorString(int);
 __attribute__((weak, visibility("hidden")))
@@ -27,24 +29,54 @@ void CuteDSLRT_TVMFFISetRaisedCudaError(void (*set_raised)(const char *, const c
 
 
 @functools.cache
-def dsl_version() -> str | None:
+def _installed(distribution: str) -> str | None:
     try:
-        return importlib.metadata.version("nvidia-cutlass-dsl")
+        return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return None
 
 
+def dsl_version() -> str | None:
+    return _installed("nvidia-cutlass-dsl")
+
+
+@functools.cache
+def loadable_builds() -> tuple[int, ...]:
+    """The CUDA major releases whose kernels this machine's driver loads, newest first; all, if it has no driver."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return (13, 12)
+    return (12,) if 0 < version.value < 13_000 else (13, 12)
+
+
+def dsl_build() -> int:
+    """The CUDA major release that the DSL compiles with. Asking the DSL would take seconds."""
+    return loadable_builds()[0] if _installed("nvidia-cutlass-dsl-libs-cu13") else 12
+
+
 def _c_compiler() -> list[str]:
     """CC may have arguments, as in "ccache gcc"."""
-    return shlex.split(os.environ.get("CC", "")) or [next(filter(shutil.which, _COMPILERS), _COMPILERS[0])]
+    return shlex.split(os.environ.get("CC", "")) or [next(filter(_is_on_path, _COMPILERS), _COMPILERS[0])]
+
+
+def _is_on_path(program: str) -> bool:
+    return _which(program, os.environ.get("PATH")) is not None
+
+
+@functools.cache
+def _which(program: str, path: str | None) -> str | None:
+    """Every plan asks whether there is a compiler."""
+    return shutil.which(program, path=path)
 
 
 def missing() -> str | None:
     if (version := dsl_version()) is None:
         return "the CuTe DSL is not installed; install qmm's cute extra"
     if ".".join(version.split(".")[:2]) not in DSL_RELEASES:
-        return f"the CuTe DSL must be release {' or '.join(DSL_RELEASES)}, got {version}; install qmm's cute extra"
-    if shutil.which(compiler := _c_compiler()[0]) is None:
+        return f"the CuTe DSL must be release {one_of(DSL_RELEASES)}, got {version}; install qmm's cute extra"
+    if not _is_on_path(compiler := _c_compiler()[0]):
         return f"there is no C compiler {compiler!r} to link with; install one or set CC"
     return None
 
@@ -54,7 +86,7 @@ def link(library: Path, *inputs: str | Path) -> None:
     from cutlass.cute.export.aot_config import get_libdir
 
     compiler, runtime = _c_compiler(), Path(get_libdir(), "libcuda_dialect_runtime_static.a")
-    if str(dsl_version()).startswith("4.8."):
+    if not str(dsl_version()).startswith("4.9."):
         (source := library.with_name("raise.c")).write_text(_RAISE_CUDA_ERROR)
         inputs += (source,)
     command = [*compiler, "-shared", "-fPIC", "-s", "-o", library, *inputs, runtime]

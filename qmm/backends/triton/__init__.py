@@ -3,17 +3,17 @@
 import dataclasses
 import functools
 import importlib.util
+from collections.abc import Callable, Iterator
 
 import torch
 
-from qmm.backends.base import Config, Input, Launcher, Plan, Problem, Target
+from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
 from qmm.backends.triton import activations, planner
 from qmm.backends.triton.kernels.variants import Product, Summation, Weight
 from qmm.backends.triton.programs import Pointer, Program, interpreting, machine
 from qmm.formats import ceil_div, round_up
 from qmm.layouts.groups import Encoding, record_tiles
-from qmm.tensors.packed import Packed, Scales
 
 
 def unavailable(target: Target) -> str | None:
@@ -83,45 +83,54 @@ def product_programs(
     ]
 
 
-def precompile(problem: Problem, plan: Plan) -> None:
+def _usual_programs(problem: Problem, plan: Plan) -> Iterator[Program]:
     for bias_dtype in (None, problem.dtype):
-        for program in product_programs(problem, Tiling.of(plan.config), bias_dtype, problem.weight.n % 8 == 0):
-            program.compile()
+        yield from product_programs(problem, Tiling.of(plan.config), bias_dtype, problem.weight.n % 8 == 0)
+
+
+def is_compiled(problem: Problem, plan: Plan) -> bool:
+    return all(program.is_compiled() for program in _usual_programs(problem, plan))
+
+
+def precompile(problem: Problem, plan: Plan) -> None:
+    for program in _usual_programs(problem, plan):
+        program.compile()
 
 
 def vouch(problem: Problem, plan: Plan, device: torch.device) -> bool:
     return True
 
 
-def launcher(problem: Problem, plan: Plan) -> Launcher:
-    tiling, (m, n, k) = Tiling.of(plan.config), (problem.m, problem.weight.n, problem.weight.k)
-    # The rows of no expert start a tile too.
-    token_tiles, experts = problem.most_token_tiles(tiling.tile_m) + problem.grouped, problem.spec.experts or 1
-    grid = (token_tiles * ceil_div(n, tiling.tile_n), tiling.split_k, 1)
-    programs = functools.cache(functools.partial(product_programs, problem, tiling))
-    tiles = record_tiles(problem.weight)
+@functools.lru_cache(maxsize=4096)
+def _programs_for_any_m(problem: Problem, tiling: Tiling) -> Callable[[torch.dtype | None, bool], list[Program]]:
+    """Ranges of M that share a tiling share its loaded programs."""
+    return functools.cache(functools.partial(product_programs, problem, tiling))
 
-    def launch(
-        a: Input,
-        a_stride: int,
-        b_packed: Packed,
-        scales: Scales,
-        bias: torch.Tensor | None,
-        out: torch.Tensor,
-        out_stride: int,
-        ends: torch.Tensor | None,
-    ) -> None:
+
+def launcher(problem: Problem, plan: Plan) -> Launcher:
+    tiling, n, k = Tiling.of(plan.config), problem.weight.n, problem.weight.k
+    programs, tiles = _programs_for_any_m(problem.with_m(1), tiling), record_tiles(problem.weight)
+    experts = problem.spec.experts or 1
+
+    @functools.lru_cache(maxsize=512)
+    def grid(m: int) -> tuple[int, int, int]:
+        token_tiles = problem.with_m(m).most_token_tiles(tiling.tile_m) + problem.grouped  # rows of no expert have one
+        return token_tiles * ceil_div(n, tiling.tile_n), tiling.split_k, 1
+
+    def launch(args: GemmArgs) -> None:
+        a, scales, bias, out, out_stride, m = args.a, args.scales, args.bias, args.out, args.out_stride, args.m
+        assert out is not None
         aligned = n % 8 == 0 and out_stride % 8 == 0 and out.data_ptr() % 16 == 0
         product, *summation = programs(None if bias is None else bias.dtype, aligned)
         tokens = (a, None, None) if isinstance(a, torch.Tensor) else (a._codes, a._token_scales, a._group_scales)
-        inputs = (*tokens, b_packed._words, scales._groups, scales._rows, scales._foldable, ends)
-        stride = a_stride * tokens[0].itemsize // 16
+        inputs = (*tokens, args.b_packed._words, scales._groups, scales._rows, scales._foldable, args.ends)
+        stride = args.a_stride * tokens[0].itemsize // 16
         if not summation:
-            product(grid, *inputs, bias, out, stride, out_stride, m, n, k, tiles, experts)
+            product(grid(m), *inputs, bias, out, stride, out_stride, m, n, k, tiles, experts)
             return
         width = round_up(n, 8)  # the weight is padded that far
         parts = out.new_empty((tiling.split_k, m, width), dtype=torch.float32)
-        product(grid, *inputs, None, parts, stride, width, m, width, k, tiles, experts)
+        product(grid(m), *inputs, None, parts, stride, width, m, width, k, tiles, experts)
         summation[0]((m * ceil_div(n, Summation.width), 1, 1), parts, bias, out, out_stride, m, n, tiling.split_k)
 
     return launch

@@ -33,13 +33,11 @@ def program(
     return Program("quantize.quantize", (*pointers, "i64", "i32", "i32", "i32"), variant, warps, 1, target)
 
 
-def precompile(problem: Problem) -> None:
+def programs(problem: Problem) -> list[Program]:
+    """The quantizers that a product with an `act` can launch: with a calibrated scale, and without."""
     assert problem.act is not None
-    spec = problem.spec
-    for calibrated in (False, True):
-        program(
-            problem.act, problem.act_group, spec.sparse, problem.dtype, spec.k, calibrated, problem.target
-        ).compile()
+    layout = (problem.act, problem.act_group, problem.spec.sparse)
+    return [program(*layout, problem.dtype, problem.spec.k, calibrated, problem.target) for calibrated in (False, True)]
 
 
 def quantize(a: torch.Tensor, stride: int, calibrated: torch.Tensor | None, out: Activations, target: Target) -> None:

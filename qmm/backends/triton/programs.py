@@ -10,12 +10,13 @@ import importlib
 import json
 import os
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
 
-from qmm.backends.base import Target
+from qmm.backends.base import Target, announce_compile
 from qmm.backends.triton.kernels.variants import Machine, Product, Quantizer, Summation
 
 _POINTERS = {
@@ -56,9 +57,19 @@ class Program:
         module, name = self.kernel.split(".")
         return getattr(importlib.import_module(f"qmm.backends.triton.kernels.{module}"), name)
 
-    def compile(self) -> Any:
+    def is_compiled(self) -> bool:
         try:
-            return self.function if self.variant.machine.interpreted else _compile(self)
+            self.compile(_refuse_to_compile)
+        except _NotCached:
+            return False
+        return True
+
+    def compile(self, on_miss: Callable[[], None] = lambda: None) -> Any:
+        """`on_miss` is called first if Triton's cache lacks the kernel."""
+        try:
+            if self not in _compiled:
+                _compiled[self] = self.function if self.variant.machine.interpreted else _compile(self, on_miss)
+            return _compiled[self]
         except json.JSONDecodeError as error:
             raise OSError(f"an entry of Triton's cache is damaged; delete {_cache_folder()}") from error
         except OSError as error:
@@ -71,13 +82,27 @@ class Program:
 
     @functools.cached_property
     def _runnable(self) -> Any:
-        kernel = self.compile()
+        kernel = self.compile(lambda: announce_compile(f"Triton's {self.kernel.partition('.')[2]} kernel"))
         if not self.variant.machine.interpreted:
             _load(kernel)
         return kernel
 
     def __call__(self, grid: tuple[int, int, int], *arguments: torch.Tensor | int | None) -> None:
+        if not self.variant.machine.interpreted:
+            # Given a tensor, Triton asks the driver about it, which fails for what cudaMallocAsync gives a graph.
+            arguments = tuple(x.data_ptr() if isinstance(x, torch.Tensor) else x for x in arguments)
         self._runnable[grid](*arguments, self.variant)
+
+
+_compiled: dict[Program, Any] = {}
+
+
+class _NotCached(Exception):
+    pass
+
+
+def _refuse_to_compile() -> None:
+    raise _NotCached
 
 
 def _cache_folder() -> str:
@@ -114,11 +139,15 @@ class _Constants:
         return tl.constexpr(_Constants(value) if is_dataclass(value) else value)
 
 
-@functools.cache
-def _compile(program: Program) -> Any:
+def _compile(program: Program, on_miss: Callable[[], None]) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
+
+    class Source(ASTSource):  # type: ignore[misc]
+        def make_ir(self, *arguments: Any) -> Any:
+            on_miss()
+            return super().make_ir(*arguments)
 
     *names, last = program.function.arg_names
     signature, constants, hints = {}, {last: _Constants(program.variant)}, {}
@@ -128,7 +157,7 @@ def _compile(program: Program) -> Any:
             constants[name] = None  # type: ignore[assignment]
         elif isinstance(kind, Pointer) and kind.aligned:
             hints[(index,)] = [["tt.divisibility", 16]]
-    source = ASTSource(program.function, signature | {last: "constexpr"}, constants, hints)
+    source = Source(program.function, signature | {last: "constexpr"}, constants, hints)
     options: dict[str, int] = {"num_warps": program.warps, "num_stages": program.stages}
     arch = program.target.arch
     if arch.startswith("sm_"):

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from qmm.checkpoints.bits import unpack_bits
+from qmm.checkpoints.bits import weight_from_bits
 from qmm.checkpoints.layers import Layer, Parts, blaming
 from qmm.checkpoints.patterns import Matcher
 from qmm.checkpoints.settings import Settings
@@ -95,13 +96,18 @@ def take_scalar(parts: Parts, suffix: str) -> Stored:
 
 
 def take_codes(parts: Parts, suffix: str, scheme: Scheme) -> tuple[tuple[int, int], Callable[[], torch.Tensor]]:
-    """The weight's shape and the reader of its codes, which have their own dtype or go two to a byte as FP4."""
+    """The weight's shape and the reader of its codes, as `weight_from_codes` takes them."""
     element = FORMATS[scheme.format].element
     codes = parts.take(suffix, (element.dtype,), (None, None))
     n, width = codes.shape
-    if element.dtype != torch.uint8:
-        return (n, width), codes.read
-    return (n, 2 * width), lambda: unpack_bits(codes.read(), 4, 2 * width)
+    return (n, 2 * width if element.dtype == torch.uint8 else width), codes.read
+
+
+def weight_from_codes(format: str, codes: torch.Tensor, k: int, **fields: Any) -> Quantized:
+    """Codes in bytes or in 32-bit words are a stream of bits. Others have their own dtype, and go one to a byte."""
+    if codes.dtype in (torch.uint8, torch.int32):
+        return weight_from_bits(format, codes, k, **fields)
+    return Quantized(format, codes, **fields)
 
 
 def multiplying_layer(parts: Parts, scheme: Scheme, scale_name: str, act_scale_name: str = "input_scale") -> Layer:
@@ -112,10 +118,11 @@ def multiplying_layer(parts: Parts, scheme: Scheme, scale_name: str, act_scale_n
     act_scale = take_scalar(parts, act_scale_name) if scheme.calibrated else None
 
     def read() -> Quantized:
-        return Quantized(
+        return weight_from_codes(
             scheme.format,
             codes(),
-            scales(),
+            shape[1],
+            scales=scales(),
             group_size=scheme.group_size,
             global_scale=global_scale.read().reshape(()) if global_scale else None,
             act=scheme.act,

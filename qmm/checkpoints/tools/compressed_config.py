@@ -33,7 +33,7 @@ class Group:
 
 class Config:
     def __init__(self, settings: Settings) -> None:
-        _check_transforms(settings)
+        check_transforms(settings)
         patterns, sparsity = Patterns(settings.file), settings.section("sparsity_config")
         self.has_bitmasks = sparsity.choice("format", ("dense", "sparse-24-bitmask"), "dense") != "dense"
         self.ignores = _any_of(settings.strings("ignore"), patterns)
@@ -43,7 +43,7 @@ class Config:
         self._named: dict[str, Group] = {}
         for entry in settings.sections("config_groups").values():
             if entry.section("weights"):
-                group = _group(entry, settings)
+                group = read_group(entry, settings)
                 self._named |= dict.fromkeys(entry.strings("targets") or ["Linear"], group)
         self._matched: list[tuple[Matcher, Group]] = [
             (patterns.regex(target[3:]), self._named[target])
@@ -75,7 +75,7 @@ def _any_of(entries: list[str], patterns: Patterns) -> Matcher:
     return lambda name: name in names or any(matches(name) for matches in matchers)
 
 
-def _check_transforms(settings: Settings) -> None:
+def check_transforms(settings: Settings) -> None:
     """Rotations that are folded into the weights need nothing of us. The others would have to run in the model."""
     for transform in settings.section("transform_config").sections("config_groups").values():
         for use in transform.listed_sections("apply"):
@@ -85,7 +85,7 @@ def _check_transforms(settings: Settings) -> None:
                 )
 
 
-def _group(entry: Settings, settings: Settings) -> Group:
+def read_group(entry: Settings, settings: Settings) -> Group:
     weights, inputs = entry.section("weights"), entry.section("input_activations")
     layout = (entry if entry.get("format", str) else settings).choice("format", _PACKED, "mixed-precision")
     format, group_size = _format(

@@ -52,11 +52,13 @@ def _layer(name: str, parts: Parts, group: Group, masked: bool, pruned: bool) ->
         if group_index is not None:  # the tool fills an index that it never computed with -1
             unused = not group.reordered and (group_index == -1).all()
             group_index = None if unused else common.unless_in_order(group_index, scheme.group_size)
-        values = codes()
-        q = Quantized(
+        if (values := codes()).dtype == torch.int8:
+            _check_signed("weight", values, scheme.bits)
+        q = common.weight_from_codes(
             scheme.format,
-            _unsigned("weight", values, scheme.bits) if values.dtype == torch.int8 else values,
-            scales(),
+            values,
+            k,
+            scales=scales(),
             group_size=scheme.group_size,
             zeros=zeros(),
             global_scale=global_scale() if global_scale else None,
@@ -64,7 +66,7 @@ def _layer(name: str, parts: Parts, group: Group, masked: bool, pruned: bool) ->
             act=scheme.act,
             act_scale=act_scale() if act_scale else None,
         )
-        return _as_sparse(name, q) if sparse else q
+        return _as_sparse(name, q._widened()) if sparse else q
 
     return scheme.layer((n, k), parts, read, sparse)
 
@@ -87,10 +89,16 @@ def _as_sparse(name: str, q: Quantized) -> Quantized:
         return q
 
 
-def _unsigned(name: str, values: torch.Tensor, bits: int) -> torch.Tensor:
-    half = 1 << (bits - 1)
-    check_range(name, values, -half, half - 1)
-    return values.view(torch.uint8) + half
+def _check_signed(name: str, values: torch.Tensor, bits: int) -> None:
+    check_range(name, values, -(1 << (bits - 1)), (1 << (bits - 1)) - 1)
+
+
+def unpack_zeros(stored: torch.Tensor, bits: int, shape: tuple[int, ...]) -> torch.Tensor:
+    """Unsigned zero points, from words that are packed along N or from signed bytes."""
+    if stored.dtype == torch.int32:
+        return unpack_bits(stored.T, bits, shape[0]).T.contiguous()
+    _check_signed("weight_zero_point", stored, bits)
+    return stored.reshape(shape).view(torch.uint8) + (1 << (bits - 1))
 
 
 def _take_divisor(parts: Parts, suffix: str) -> _Reader:
@@ -120,7 +128,7 @@ def _take_codes(parts: Parts, group: Group) -> tuple[tuple[int, int], _Reader]:
         return common.take_codes(parts, "weight_packed" if packed else "weight", scheme)
     n, k = _take_shape(parts, "weight_shape")
     words = parts.take("weight_packed", (torch.int32,), (n, ceil_div(k * scheme.bits, 32)))
-    return (n, k), lambda: unpack_bits(words.read(), scheme.bits, k)
+    return (n, k), words.read
 
 
 def _take_sparse_codes(parts: Parts, scheme: common.Scheme) -> tuple[tuple[int, int], _Reader]:
@@ -154,11 +162,7 @@ def _take_zeros(parts: Parts, group: Group, shape: tuple[int, int]) -> Callable[
             if stored.read().float().any():
                 raise ValueError("weight_zero_point must be zero for a float weight")
             return None
-        if packed:
-            points = unpack_bits(stored.read().T, element.bits, rows).T.contiguous()
-        else:
-            points = _unsigned("weight_zero_point", stored.read().reshape(shape), element.bits)
-        zeros = common.unless_central(points, element.bits)
+        zeros = common.unless_central(unpack_zeros(stored.read(), element.bits, shape), element.bits)
         if zeros is not None and group.symmetric:
             raise ValueError("symmetric is true, but weight_zero_point is not zero")
         return zeros

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from qmm.checkpoints.bits import unpack_bits
+from qmm.checkpoints.bits import unpack_bits, weight_from_bits
 from qmm.checkpoints.layers import Layer, Parts
 from qmm.checkpoints.patterns import Patterns
 from qmm.checkpoints.settings import Settings
@@ -60,6 +60,13 @@ def find_layers(tensors: Mapping[str, Stored], settings: Settings) -> dict[str, 
     return collect(tensors, settings, (".qweight", ".qzeros"), describe)
 
 
+def unpack_zeros(qzeros: torch.Tensor, bits: int, n: int, version: str) -> torch.Tensor:
+    """The zero points as [N, groups]."""
+    # Version 1 takes 1 off each field by subtracting from the whole word, so a zero point of 0 has borrowed.
+    bias = _ONE_IN_EACH_FIELD[bits] if version == "gptq" else 0
+    return unpack_bits((qzeros.long() + bias).int(), bits, n).T.contiguous()
+
+
 def _layer(parts: Parts, options: _Options) -> Layer:
     assert options.bits is not None
     bits, per_word = options.bits, 32 // options.bits
@@ -76,9 +83,7 @@ def _layer(parts: Parts, options: _Options) -> Layer:
     qzeros = parts.take("qzeros", _WORD, (groups, ceil_div(n, per_word)))
 
     def read() -> Quantized:
-        # Version 1 takes 1 off each field by subtracting from the whole word, so a zero point of 0 has borrowed.
-        bias = _ONE_IN_EACH_FIELD[bits] if options.version == "gptq" else 0
-        zeros = unpack_bits((qzeros.read().long() + bias).int(), bits, n).T.contiguous()
+        zeros = unpack_zeros(qzeros.read(), bits, n, options.version)
         if options.sym and (point := int(zeros.min())) == zeros.max() and abs(point - 2 ** (bits - 1)) == 1:
             raise ValueError(
                 f"sym is true, but every zero point is {point}, so checkpoint_format is not {options.version!r}"
@@ -86,10 +91,11 @@ def _layer(parts: Parts, options: _Options) -> Layer:
         group_index = unless_in_order(g_idx.read(), scheme.group_size) if g_idx else None
         if group_index is not None and options.desc_act is False:
             raise ValueError("desc_act is false, but g_idx is not k // group_size")
-        return Quantized(
+        return weight_from_bits(
             scheme.format,
-            unpack_bits(qweight.read().T, bits, k),
-            scales.read().T.contiguous(),
+            qweight.read().T,
+            k,
+            scales=scales.read().T.contiguous(),
             group_size=scheme.group_size,
             zeros=unless_central(zeros, bits),
             group_index=group_index,

@@ -9,7 +9,7 @@ from qmm.checkpoints.shards import Stored
 from qmm.checkpoints.tools.common import Scheme, collect, multiplying_layer
 from qmm.formats import BLOCK
 
-_SCHEMES = {
+SCHEMES = {
     "nvfp4": Scheme("nvfp4", 16, "nvfp4", calibrated=True),
     "w4a16_nvfp4": Scheme("nvfp4", 16),
     "fp8": Scheme("fp8", "tensor", "fp8", calibrated=True),
@@ -20,7 +20,7 @@ _MIXED = "mixed_precision"
 
 
 def find_layers(tensors: Mapping[str, Stored], settings: Settings) -> dict[str, Layer]:
-    mixed = settings.choice("quant_algo", [*_SCHEMES, _MIXED]) == _MIXED
+    mixed = settings.choice("quant_algo", [*SCHEMES, _MIXED]) == _MIXED
     entries = settings.sections("quantized_layers") if mixed else {"": settings}
     schemes = {module: _scheme(entry) for module, entry in entries.items()}
     excluded = Patterns(settings.file).globs(settings.strings(("ignore", "exclude_modules")))
@@ -37,7 +37,7 @@ def find_layers(tensors: Mapping[str, Stored], settings: Settings) -> dict[str, 
 
 
 def _scheme(settings: Settings) -> Scheme:
-    scheme = _SCHEMES[settings.choice("quant_algo", _SCHEMES)]
+    scheme = SCHEMES[settings.choice("quant_algo", SCHEMES)]
     if scheme.format == "nvfp4":
         settings.choice("group_size", (16,), 16)
     return scheme

@@ -59,8 +59,8 @@ def qmm(
 
 def compile_object(variant: Variant, arch: str, target: Path, more_options: str = "") -> None:
     arguments = [kind(0) for kind in Operands.__annotations__.values()]
-    # No operand is negative. DSL 4.8 divides in that way, and has no such option.
-    division = "" if cutlass.__version__.startswith("4.8.") else "--divmod-semantics=legacy"
+    # No operand is negative. Releases before 4.9 divide in that way, and have no such option.
+    division = "--divmod-semantics=legacy" if cutlass.__version__.startswith("4.9.") else ""
     options = f"--enable-tvm-ffi --gpu-arch {arch} {division} {more_options}"
     compiled = cute.compile(qmm, variant, *arguments, cute.runtime.make_fake_stream(), options=options)
     compiled.export_to_c(str(target), function_name="qmm")

@@ -3,12 +3,13 @@
 import itertools
 import re
 
-from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass import CUDA_VERSION, Boolean, Float32, Int32, Int64, Uint32
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 from cutlass.cutlass_dsl import CuTeDSL
 
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
+_FIRST_SOUND_CACHE_HINT = (13, 4)
 PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
 MMA_TYPES = {"bfloat16": "bf16", "float16": "f16", "fp8": "e4m3", "int8": "s8"}
 
@@ -227,7 +228,11 @@ def cache_policy(read_once):
 
 
 def copy_16(target, source, policy, when=None):
-    asm("cp.async.cg.shared.global.L2::cache_hint [$0], [$1], 16, $2;", target, source, policy, when=when)
+    """An older ptxas gives the hinted copy a descriptor that nothing has written, so it gets no hint."""
+    if (CUDA_VERSION.major, CUDA_VERSION.minor) < _FIRST_SOUND_CACHE_HINT:
+        asm("cp.async.cg.shared.global [$0], [$1], 16;", target, source, when=when)
+    else:
+        asm("cp.async.cg.shared.global.L2::cache_hint [$0], [$1], 16, $2;", target, source, policy, when=when)
 
 
 def copy_16_or_zeros(target, source, present, when):

@@ -1,6 +1,7 @@
 """The compile-time choices of a kernel, and the shared memory and registers that follow. Hopper's are in `sm90`."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar
 
 from qmm.formats import FORMATS, ceil_div, round_up
@@ -33,98 +34,102 @@ class Variant:
     stages: int
     stacked: bool = field(default=False, kw_only=True)  # the weight is a stack of experts
 
-    @property
+    @cached_property
     def strips(self) -> int:
         return self.tile_n // STRIP_ROWS
 
-    @property
+    @cached_property
     def blocks(self) -> int:
         return ceil_div(self.tile_n, BLOCK_ROWS)
 
-    @property
+    @cached_property
     def k_tiles(self) -> int:
         """That a stage reaches into."""
         return ceil_div(self.tile_k, TILE_K)
 
-    @property
+    @cached_property
     def narrow(self) -> bool:
         return self.operand in FORMATS
 
-    @property
+    @cached_property
     def operand_bits(self) -> int:
         """As activations are stored."""
         return 16 if not self.narrow else 4 if FORMATS[self.operand].element.bits == 4 else 8
 
-    @property
+    @cached_property
     def code_words(self) -> int:
         """The registers that `decode.load_codes` fills."""
         return 4 if self.encoding.kind.element.bits == 4 and not self.encoding.block_scaled else 8
 
-    @property
+    @cached_property
     def sparse(self) -> bool:
         return self.encoding.sparse
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         """Of one token in one stage."""
         return self.tile_k * self.operand_bits // 8
 
-    @property
+    @cached_property
     def activation_bytes(self) -> int:
         """Of one stage, as are the next two."""
         return self.tile_m * self.row_bytes
 
-    @property
+    @cached_property
     def code_bytes(self) -> int:
         return self.strips * self.tile_k * self.encoding.chunks // TILE_K * self.encoding.chunk_bytes
 
-    @property
+    @cached_property
     def record_bytes(self) -> int:
         return self.strips * self.k_tiles * self.encoding.record_bytes
 
-    @property
-    def stage_bytes(self) -> int:
-        return self.activation_bytes + self.code_bytes + self.record_bytes
+    @cached_property
+    def token_scale_bytes(self) -> int:
+        return 0
 
-    @property
+    @cached_property
+    def stage_bytes(self) -> int:
+        return self.activation_bytes + self.code_bytes + self.record_bytes + self.token_scale_bytes
+
+    @cached_property
     def shared_bytes(self) -> int:
         raise NotImplementedError
 
-    @property
+    @cached_property
     def fitting(self) -> int:
         """Blocks that an SM has shared memory for."""
         return SM_SHARED_BYTES // (self.shared_bytes + RESERVED_SHARED_BYTES)
 
-    @property
+    @cached_property
     def resident(self) -> int:
         """Blocks that an SM is sure to hold. With two, the next launch starts while this one finishes."""
         return min(self.fitting, 2 if self.warps <= 8 else 1)
 
-    @property
+    @cached_property
     def fewest_registers(self) -> int:
         """An estimate of what a multiplying thread needs if it is not to spill."""
         raise NotImplementedError
 
-    @property
+    @cached_property
     def register_budget(self) -> int:
         return register_share(self.resident, self.warps)
 
-    @property
+    @cached_property
     def widths(self) -> range:
         """How many of a tile's tokens the kernel can choose to multiply, from most to fewest."""
         return range(self.tile_m, 0, -self.tile_m)
 
-    @property
+    @cached_property
     def evens_tiles(self) -> bool:
         """Whether a launch says how many tokens each tile takes, so that none is left nearly empty."""
         return False
 
-    @property
+    @cached_property
     def follows_share(self) -> bool:
         """Whether it then copies, multiplies and exchanges no more than those."""
         return self.evens_tiles and len(self.widths) > 1
 
-    @property
+    @cached_property
     def loads_ends_first(self) -> bool:
         """Whether there are registers to hold the epilogue's inputs through the main loop, hiding their latency."""
         return True
@@ -136,20 +141,20 @@ class Mma(Variant):
 
     name = "mma"
 
-    @property
+    @cached_property
     def token_octets(self) -> int:
         return max(1, self.tile_m // 8)
 
-    @property
+    @cached_property
     def ring_bytes(self) -> int:
         """A ring ends up holding its warp's sums."""
         return max(self.stages * round_up(self.stage_bytes, 128), self.strips * self.token_octets * QUAD_BYTES)
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         return self.warps * self.ring_bytes
 
-    @property
+    @cached_property
     def fewest_registers(self) -> int:
         return 4 * (self.strips + 1) * self.token_octets + self.strips * (self.code_words + 4) + 32
 
@@ -160,58 +165,58 @@ class WarpTiled(Variant):
 
     split: bool = False  # blocks share each tile's K, through partial sums
 
-    @property
+    @cached_property
     def token_warps(self) -> int:
         raise NotImplementedError
 
-    @property
+    @cached_property
     def slot_bytes(self) -> int:
         raise NotImplementedError
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         return self.stages * self.slot_bytes
 
-    @property
+    @cached_property
     def threads(self) -> int:
         return 32 * self.warps
 
-    @property
+    @cached_property
     def teams(self) -> int:
         """Of warps, each with tiles of its own."""
         return 1
 
-    @property
+    @cached_property
     def team_warps(self) -> int:
         return self.warps // self.teams
 
-    @property
+    @cached_property
     def warp_strips(self) -> int:
         return self.strips * self.token_warps // self.team_warps
 
-    @property
+    @cached_property
     def warp_octets(self) -> int:
         return self.tile_m // self.octet_stride
 
-    @property
+    @cached_property
     def octet_stride(self) -> int:
         return 8 * self.token_warps
 
-    @property
+    @cached_property
     def sums(self) -> int:
         """Of one thread."""
         return 4 * self.warp_strips * self.warp_octets
 
-    @property
+    @cached_property
     def loads_ends_first(self) -> bool:
         return self.sums <= 32
 
-    @property
+    @cached_property
     def panel_bytes(self) -> int:
         """Tokens lie in shared memory in panels, with rows this long."""
         return min(self.row_bytes, 128)
 
-    @property
+    @cached_property
     def round_k(self) -> int:
         """The columns of one pass of the main loop: whole K tiles, so that it knows where each scale is."""
         return self.k_tiles * TILE_K
@@ -223,20 +228,20 @@ class Multistage(WarpTiled):
 
     name = "multistage"
 
-    @property
+    @cached_property
     def token_warps(self) -> int:
         return ceil_div(self.tile_m, 64)
 
-    @property
+    @cached_property
     def slot_bytes(self) -> int:
         return round_up(self.stage_bytes, 128)
 
-    @property
+    @cached_property
     def fewest_registers(self) -> int:
         weights = 2 * self.code_words + max(2, self.encoding.record_bytes // 32)
         return self.sums + 4 * self.warp_octets + self.warp_strips * weights + 40
 
-    @property
+    @cached_property
     def resident(self) -> int:
         return 2 if self.fewest_registers <= register_share(2, self.warps) else 1
 
@@ -249,114 +254,110 @@ class BlockScaled(WarpTiled):
     grouped_tokens: bool = False  # activations have a float scale for each K tile
     block_scales: bool = False  # neighbouring features have the same float scales
 
-    @property
+    @cached_property
     def token_warps(self) -> int:
         """As many as leave a warp four strips, whose outputs are a whole line of memory."""
         return max(1, min(self.tile_m // 32, 4 * self.team_warps // self.strips))
 
-    @property
+    @cached_property
     def teams(self) -> int:
         return 2 if self.tile_m == self.tile_n == 128 and not self.promotes else 1
 
-    @property
+    @cached_property
     def passes_turn_early(self) -> bool:
         """Whether the other team starts during a tile's last MMAs. Six-bit codes in short stages would spill."""
         return self.encoding.kind.element.bits != 6 or self.tile_k >= TILE_K
 
-    @property
+    @cached_property
     def step_k(self) -> int:
         return 8 * STEP_BYTES // self.operand_bits
 
-    @property
+    @cached_property
     def mma_k(self) -> int:
         """A sparse MMA spans two steps, and each of those takes half of the warp's tokens through it."""
         return self.step_k * (1 + self.sparse)
 
-    @property
+    @cached_property
     def steps_per_stage(self) -> int:
         return self.tile_k // self.step_k
 
-    @property
+    @cached_property
     def scale(self) -> str:
         """The type of the MMA's scales."""
         return "e4m3" if FORMATS[self.operand].scale == "e4m3" else "e8m0"
 
-    @property
+    @cached_property
     def scale_k(self) -> int:
         return (16 if self.scale == "e4m3" else 32) * (1 + self.sparse)
 
-    @property
+    @cached_property
     def word_k(self) -> int:
         """The columns that one word of scales covers."""
         return min(4 * self.scale_k, TILE_K)
 
-    @property
+    @cached_property
     def instruction(self) -> str:
         kind = "mxf8f6f4" if self.operand_bits == 8 else "mxf4nvf4" if self.scale == "e4m3" else "mxf4"
         types = f"f32.{self.encoding.kind.element.name}.{FORMATS[self.operand].element.name}.f32.u{self.scale}"
         return f"m16n8k{self.mma_k}.row.col.kind::{kind}.block_scale.scale_vec::{self.mma_k // self.scale_k}X.{types}"
 
-    @property
+    @cached_property
     def promotes(self) -> bool:
         """Whether each K tile's sum is multiplied by float scales."""
         return FORMATS[self.operand].scale == "float" and (self.grouped_tokens or self.encoding.scale_dtype is not None)
 
-    @property
+    @cached_property
     def scale_tile_bytes(self) -> int:
         """The one-byte scales of 128 tokens in one K tile."""
         return 0 if FORMATS[self.operand].scale == "float" else 512 * TILE_K // self.word_k
 
-    @property
+    @cached_property
     def token_scale_bytes(self) -> int:
         return self.k_tiles * (
             4 * self.tile_m if self.grouped_tokens else ceil_div(self.tile_m, 128) * self.scale_tile_bytes
         )
 
-    @property
-    def stage_bytes(self) -> int:
-        return super().stage_bytes + self.token_scale_bytes
-
-    @property
+    @cached_property
     def slot_bytes(self) -> int:
         """A stage and its barriers, up to where the swizzle repeats."""
         return round_up(self.stage_bytes + 16, 8 * self.panel_bytes)
 
-    @property
+    @cached_property
     def donates_registers(self) -> bool:
         """Whether the producer is a whole warpgroup, which can hand its registers to the others."""
         return self.warps == 8
 
-    @property
+    @cached_property
     def threads(self) -> int:
         return 32 * self.warps + (128 if self.donates_registers else 32)
 
-    @property
+    @cached_property
     def loads_ends_first(self) -> bool:
         return self.sums * (1 + self.promotes) <= 64
 
-    @property
+    @cached_property
     def resident(self) -> int:
         return (
             1 if self.donates_registers or 2 * (self.shared_bytes + RESERVED_SHARED_BYTES) > SM120_SHARED_BYTES else 2
         )
 
-    @property
+    @cached_property
     def fewest_registers(self) -> int:
         return (
             self.sums * (1 + self.promotes) + (12 if self.sparse else 10) * self.warp_strips + 5 * self.warp_octets + 24
         )
 
-    @property
+    @cached_property
     def register_budget(self) -> int:
         if self.donates_registers:
             return 252 - self.producer_registers // 2
         return register_share(self.resident, self.warps + 1)
 
-    @property
+    @cached_property
     def producer_registers(self) -> int:
         return 40 if self.stacked else 24
 
-    @property
+    @cached_property
     def gathers_scales(self) -> bool:
         """An expert's rows start anywhere, so the producer's lanes fetch their scales a word each."""
         return self.stacked and self.token_scale_bytes > 0

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
-from qmm import backends, dispatch, gradients, reference
-from qmm.layouts.packing import unpack
+from qmm import backends, reference
+from qmm.backends.base import GemmArgs
+from qmm.layouts.packing import check_pair, unpack
+from qmm.ops import checks, dispatch, gradients, operands
 from qmm.tensors.activations import Activations, empty_activations
 from qmm.tensors.packed import Packed, Scales, Spec
 
@@ -27,6 +29,24 @@ def weight_arguments(b_packed: Packed, scales: Scales) -> tuple[Any, ...]:
     return (*always, scales._columns, scales._group_index, scales._act_scale, b_packed._key)
 
 
+def call(args: GemmArgs) -> torch.Tensor:
+    """Compute the product through its operator."""
+    check_pair(args.b_packed, args.scales)
+    a, weight = args.a, weight_arguments(args.b_packed, args.scales)
+    options = (args.out_dtype, args.backend, args.config)
+    if isinstance(a, torch.Tensor):
+        y: torch.Tensor = torch.ops.qmm.matmul(a, args.bias, args.ends, *weight, args.act, *options)
+    else:
+        checks.check_given_act(args.act, a.format)
+        parts = (a._codes, a._token_scales, a._group_scales, a.format, a.group_size or 0, a._k, a._natural)
+        y = torch.ops.qmm.matmul_quantized(args.bias, args.ends, *weight, *parts, *options)
+    if args.out is None:
+        return y
+    checks.check_out(args.out, a, y.shape[-1])
+    args.out.copy_(y)
+    return args.out
+
+
 def _weight(arguments: tuple[Any, ...]) -> tuple[Packed, Scales]:
     words, *tensors, key = arguments
     return Packed._build(_key=key, _words=words), Scales._build(
@@ -37,13 +57,13 @@ def _weight(arguments: tuple[Any, ...]) -> tuple[Packed, Scales]:
 def _matmul(a: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     act, out_dtype, backend, config = rest[_WEIGHT_ARGUMENTS:]
     b_packed, scales = _weight(rest[:_WEIGHT_ARGUMENTS])
-    return dispatch.run(a, b_packed, scales, ends, bias, act, None, out_dtype, backend, config)
+    return dispatch.run(GemmArgs(a, b_packed, scales, ends, bias, None, out_dtype, act, backend, config))
 
 
 def _matmul_shape(a: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     spec, (act, out_dtype, backend, _) = Spec.parse(rest[_WEIGHT_ARGUMENTS - 1]), rest[_WEIGHT_ARGUMENTS:]
-    dispatch.check_operands(a, spec, rest[0].device, bias, ends)
-    dispatch.resolve_act(spec, act, None)
+    checks.check_operands(a, spec, rest[0].device, bias, ends)
+    checks.resolve_act(spec, act, None)
     backends.requested(backend)
     return a.new_empty((*a.shape[:-1], spec.n), dtype=out_dtype)
 
@@ -59,13 +79,15 @@ def _activations(
 def _matmul_quantized(bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     b_packed, scales = _weight(rest[:_WEIGHT_ARGUMENTS])
     *parts, out_dtype, backend, config = rest[_WEIGHT_ARGUMENTS:]
-    return dispatch.run(_activations(*parts), b_packed, scales, ends, bias, None, None, out_dtype, backend, config)
+    return dispatch.run(
+        GemmArgs(_activations(*parts), b_packed, scales, ends, bias, None, out_dtype, None, backend, config)
+    )
 
 
 def _matmul_quantized_shape(bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     key, (*parts, out_dtype, _, _) = rest[_WEIGHT_ARGUMENTS - 1], rest[_WEIGHT_ARGUMENTS:]
     a = _activations(*parts)
-    dispatch.check_operands(a, Spec.parse(key), rest[0].device, bias, ends)
+    checks.check_operands(a, Spec.parse(key), rest[0].device, bias, ends)
     return a._codes.new_empty((*a.shape[:-1], Spec.parse(key).n), dtype=out_dtype)
 
 
@@ -86,7 +108,7 @@ def _grouped_input_gradient_shape(grad: torch.Tensor, ends: torch.Tensor, *weigh
 
 
 def _quantize(a: torch.Tensor, format: str, group: int, natural: bool, scale: Any) -> list[torch.Tensor]:
-    quantized = dispatch.quantize_activations(a, format, group or None, natural, scale, backends.requested(None))
+    quantized = operands.quantize_activations(a, format, group or None, natural, scale, backends.requested(None))
     return list(quantized._tensors().values())
 
 

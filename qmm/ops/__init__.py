@@ -1,0 +1,1 @@
+"""The path of a call, from the public verbs down to a backend's launcher, eagerly or as a torch operator."""

@@ -1,0 +1,60 @@
+"""Checking a product's tensors against its weight, and describing the product to the backends."""
+
+import math
+
+import torch
+
+from qmm.backends.base import Input, Problem, Target
+from qmm.errors import FLOAT_DTYPES, UnsupportedError, check_tensor
+from qmm.formats import FORMATS, activation_group, check_act
+from qmm.tensors.activations import Activations
+from qmm.tensors.packed import Spec
+from qmm.tensors.routing import check_rows
+
+
+def check_operands(
+    a: Input, spec: Spec, device: torch.device, bias: torch.Tensor | None, ends: torch.Tensor | None
+) -> None:
+    if not isinstance(a, Activations):
+        check_tensor("a", a, FLOAT_DTYPES)
+    if a.device != device:
+        raise ValueError(f"a must be on {device} like the weight, got {a.device}")
+    if len(a.shape) == 0 or a.shape[-1] != spec.k:
+        raise ValueError(
+            f"a must have shape [..., {spec.k}] to match a weight of {list(spec.shape)}, got {list(a.shape)}"
+        )
+    check_rows(a.shape, spec.shape, ends, device)
+    if bias is not None:
+        check_tensor("bias", bias, FLOAT_DTYPES, shape=spec.shape[:-1], device=device)
+
+
+def check_out(out: torch.Tensor, a: Input, n: int) -> None:
+    check_tensor("out", out, FLOAT_DTYPES, shape=(*a.shape[:-1], n), device=a.device)
+
+
+def check_given_act(act: str | None, format: str) -> None:
+    if act not in (None, format):
+        raise ValueError(f"act must be None or {format!r}, the format that a is in already, got {act!r}")
+
+
+def resolve_act(spec: Spec, act: str | None, given: tuple[str, int | None] | None) -> tuple[str | None, int | None]:
+    """The format and group size that activations reach the kernel in; `given` is theirs if they come quantized."""
+    check_act(act)
+    if given is not None:
+        check_given_act(act, given[0])
+    act = act or spec.act
+    if given is None and (act is None or act == "none"):
+        return None, None
+    name, group = given or (str(act), activation_group(str(act), spec.group_size, spec.format if spec.sparse else None))
+    if FORMATS[name].scale != "float" and not spec.sparse:  # a doubled group is split, which is exact
+        group = FORMATS[name].resolve_activation_group(None)
+    if group is not None and spec.group_index is not None:
+        raise UnsupportedError(
+            f"a weight with group_index takes activations with one scale a token, got {name} in groups of {group}"
+        )
+    return name, group
+
+
+def describe(a: Input, spec: Spec, act: str | None, out_dtype: torch.dtype, target: Target) -> Problem:
+    given = (a.format, a.group_size) if isinstance(a, Activations) else None
+    return Problem(spec, max(math.prod(a.shape[:-1]), 1), a.dtype, out_dtype, target, *resolve_act(spec, act, given))

@@ -1,0 +1,124 @@
+"""Running one product on real tensors. Checks are made once for each kind of call, and plans for each range of M."""
+
+import functools
+import math
+import os
+from typing import NamedTuple
+
+import torch
+
+from qmm import backends
+from qmm.backends.base import GemmArgs, Launcher, Plan, Problem, Target, parse_config
+from qmm.backends.candidates import planning_tokens
+from qmm.layouts.packing import check_pair
+from qmm.ops import checks, operands
+from qmm.tensors import torch_compat
+from qmm.tensors.packed import Packed, Scales
+from qmm.tensors.routing import check_rows
+
+
+class Route(NamedTuple):
+    """How one range of M is multiplied."""
+
+    plan: Plan
+    launch: Launcher
+
+
+class _Checked(NamedTuple):
+    """What holds for every M of a kind of call."""
+
+    problem: Problem
+    backend: str
+    routes: dict[int, Route]  # by the end of the range
+    n: int
+    gpu: int | None
+
+
+_routes: dict[tuple[str, str, str], dict[int, Route]] = {}  # by problem, backend and config
+_checked: dict[tuple[object, ...], _Checked] = {}
+
+
+def route(problem: Problem, backend: str, config: str, device: torch.device) -> Route:
+    """The route of the problem's range of M. It is kept, unless its kernel still has to pass a self-check."""
+    routes, end = _routes.setdefault((problem.for_any_m, backend, config), {}), planning_tokens(problem.m)
+    if (found := routes.get(end)) is None:
+        plan, is_final = backends.choose_and_try(problem, backend, parse_config(config), device)
+        found = Route(plan, backends.get(plan.backend).launcher(problem, plan))
+        if is_final:
+            routes[end] = found
+    return found
+
+
+def _check(args: GemmArgs) -> _Checked:
+    spec, device, backend = args.b_packed._spec, args.b_packed.device, backends.requested(args.backend)
+    check_pair(args.b_packed, args.scales)
+    checks.check_operands(args.a, spec, device, args.bias, args.ends)
+    problem = checks.describe(args.a, spec, args.act, args.out_dtype, Target.of(device))
+    routes = _routes.setdefault((problem.for_any_m, backend, args.config), {})
+    return _Checked(problem, backend, routes, spec.n, device.index if device.type == "cuda" else None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _sizes(shape: tuple[int, ...], n: int) -> tuple[int, int, tuple[int, ...], tuple[int, ...]]:
+    """For activations of `shape`: M, the end of its range, and the result's shape and strides."""
+    *rows, _ = shape
+    strides = [1]
+    for size in reversed((*rows, n)[1:]):
+        strides.insert(0, strides[0] * max(size, 1))
+    return math.prod(rows), planning_tokens(math.prod(rows)), (*rows, n), tuple(strides)
+
+
+def run(args: GemmArgs) -> torch.Tensor:
+    """Compute the product. This lowers `args` in place into the form that a launcher takes."""
+    a, out, bias, ends, shape = args.a, args.out, args.bias, args.ends, args.a.shape
+    device, rank = args.b_packed._words.device, len(shape)
+    kind = (
+        (a.layout if isinstance(a, torch.Tensor) else (a.format, a.group_size), a.dtype, a.device),
+        (rank, rank and shape[-1], args.b_packed._key, args.scales._key, device, args.scales._rows.device),
+        bias is None or (bias.layout, bias.shape, bias.dtype, bias.device),
+        ends is None or (ends.layout, ends.shape, ends.dtype, ends.device),
+        (args.act, args.out_dtype, args.backend or os.environ.get("QMM_BACKEND"), args.config),
+    )
+    problem, backend, routes, n, gpu = _checked.get(kind) or _checked.setdefault(kind, _check(args))
+    if gpu is not None and gpu != torch_compat.current_device():
+        with torch.cuda.device(gpu):
+            return run(args)
+
+    m, end, result_shape, result_strides = _sizes(shape, n)
+    if ends is not None:
+        args.ends = ends.contiguous()
+    elif (experts := problem.spec.experts) is not None:  # a batch, whose first size is no part of `kind`
+        check_rows(shape, problem.spec.shape, None, device)
+        args.ends = torch.arange(m // experts, m + 1, max(m // experts, 1), dtype=torch.int32, device=device)
+    plan, launch = routes.get(end) or route(problem.with_m(end), backend, args.config, device)
+    if out is not None:
+        checks.check_out(out, a, n)
+    rows = None if out is None or m == 0 else operands.writable_rows(out, m, n, a, bias)
+    if rows is not None:
+        y, args.out_stride = rows, rows.stride(0)
+    elif gpu is None:
+        y, args.out_stride = torch.empty(result_shape, dtype=args.out_dtype, device=device), n
+    else:
+        y, args.out_stride = torch_compat.empty_on_current_gpu(result_shape, result_strides, args.out_dtype), n
+    if m > 0:
+        args.m, args.out, args.bias = m, y, bias if bias is None else bias.contiguous()
+        args.a, args.a_stride = operands.kernel_input(args, problem, plan.backend)
+        launch(args)
+    if out is None:
+        return y
+    if rows is None:
+        return out.copy_(y)
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+def launch_once(problem: Problem, route: Route, b_packed: Packed, scales: Scales, bias: torch.Tensor | None) -> None:
+    """Run a route's kernels on one row of zeros, which makes the driver load them."""
+    spec = problem.spec
+    a = torch.zeros(1, spec.k, dtype=problem.dtype, device=b_packed.device)
+    ends = a.new_ones(spec.experts, dtype=torch.int32) if spec.experts else None
+    out = a.new_empty((1, spec.n), dtype=problem.out_dtype)
+    args = GemmArgs(a, b_packed, scales, ends, bias, out, out.dtype, m=1, out_stride=spec.n)
+    with torch.cuda.device(a.get_device()):
+        args.a, args.a_stride = operands.kernel_input(args, problem, route.plan.backend)
+        route.launch(args)

@@ -1,0 +1,109 @@
+"""Bringing `a` and `out` into the form that a launcher takes, with a copy only where it is needed."""
+
+import itertools
+
+import torch
+
+from qmm import backends, reference
+from qmm.backends.base import GemmArgs, Input, Problem, Target
+from qmm.errors import UnsupportedError
+from qmm.formats import FORMATS, ceil_div, round_up
+from qmm.layouts.columns import gather_columns
+from qmm.tensors.activations import Activations, empty_activations
+from qmm.tensors.routing import row_experts
+
+
+def quantize_activations(
+    a: torch.Tensor, format: str, group: int | None, natural: bool, scale: torch.Tensor | None, backend: str
+) -> Activations:
+    """One Triton kernel, unless the reference is asked for or is all that runs here."""
+    target = Target.of(a.device)
+    wanted = backend == "triton" or (backend != "reference" and target.is_gpu)
+    if wanted and (reason := backends.get("triton").unavailable(target)) is None:
+        from qmm.backends.triton.activations import quantize
+
+        result = empty_activations(a, format, group, natural)
+        if a.numel() > 0:
+            with torch.cuda.device(a.get_device()):
+                quantize(*aligned_rows(a, a.numel() // a.shape[-1], a.shape[-1]), scale, result, target)
+        return result
+    if wanted and backend != "auto":
+        raise UnsupportedError(f"the triton backend cannot quantize activations: {reason}")
+    return reference.quantize_activations(a, format, group_size=group, global_scale=scale, sparse=natural)
+
+
+def aligned_rows(a: torch.Tensor, m: int, k: int) -> tuple[torch.Tensor, int]:
+    """`a` as a `Launcher` takes it, copied only if it is not that already, and its row stride."""
+    if k % 8 == 0 and a.data_ptr() % 16 == 0:
+        if a.is_contiguous():
+            return a, k
+        if (rows := _as_rows(a, m, k)) is not None and rows.stride(0) % 8 == 0:
+            return rows, rows.stride(0)
+    padded = a.new_empty((*a.shape[:-1], round_up(k, 8)))
+    padded[..., :k] = a
+    if k % 8:
+        padded[..., k:] = 0
+    return padded[..., :k], padded.shape[-1]
+
+
+def _as_rows(x: torch.Tensor, m: int, width: int) -> torch.Tensor | None:
+    """`x` as a matrix with contiguous rows that do not overlap, if its strides allow."""
+    axes = [(size, stride) for size, stride in zip(x.shape[:-1], x.stride()[:-1], strict=True) if size > 1]
+    stride = axes[-1][1] if axes else width
+    even = all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(axes))
+    return x.as_strided((m, width), (stride, 1)) if even and stride >= width and x.stride(-1) == 1 else None
+
+
+def _rearranged(a: Activations, columns: torch.Tensor | None, problem: Problem) -> Activations:
+    """A copy in the order and the groups that the kernel reads."""
+    kind, group, (codes, scales) = FORMATS[a.format], problem.act_group, a._to_plain()
+    if columns is not None:
+        codes = gather_columns(codes, columns, kind.element.zero_code)
+    if scales is not None and group is not None and group != a.group_size:
+        scales = scales.repeat_interleave(2, 1)[:, : ceil_div(a._k, group)]
+    return Activations._from_plain(kind, codes, scales, a._token_scales, group, a.dtype, problem.spec.sparse)
+
+
+def writable_rows(out: torch.Tensor, m: int, n: int, a: Input, bias: torch.Tensor | None) -> torch.Tensor | None:
+    """`out` as the matrix that a `Launcher` takes, if it is one and no input lives in the same memory."""
+    if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
+        raise ValueError(f"out must not be an expanded tensor, got strides {list(out.stride())}")
+    start, stop = _span(out)
+    for other in (a, bias):
+        if isinstance(other, torch.Tensor) and _span(other)[0] < stop and start < _span(other)[1]:
+            return None
+    return out.view(m, n) if out.is_contiguous() else _as_rows(out, m, n)
+
+
+def _span(x: torch.Tensor) -> tuple[int, int]:
+    last = (
+        x.numel() - 1
+        if x.is_contiguous()
+        else sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    )
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
+
+
+def _by_row(values: torch.Tensor, ends: torch.Tensor, m: int) -> torch.Tensor:
+    """For each row, its expert's entry of `values`. Rows of no expert take the last one's."""
+    return values.index_select(0, row_experts(ends, m).clamp_max_(len(ends) - 1))
+
+
+def kernel_input(args: GemmArgs, problem: Problem, backend: str) -> tuple[Input, int]:
+    """`args.a` gathered, quantized and aligned as `problem` says, and its row stride."""
+    a, scales, ends, m = args.a, args.scales, args.ends, args.m
+    columns = scales._columns
+    if columns is not None and ends is not None:
+        columns = _by_row(columns.long(), ends, m)
+    if problem.act is None and isinstance(a, torch.Tensor):
+        a = a if columns is None else gather_columns(a.reshape(m, -1), columns)
+        return aligned_rows(a, m, problem.weight.k)
+    if isinstance(a, torch.Tensor):
+        calibrated = scales._act_scale if problem.spec.act in (None, problem.act) else None
+        if ends is not None and calibrated is not None and calibrated.ndim:
+            calibrated = _by_row(calibrated, ends, m).view(a.shape[:-1])
+        natural = problem.spec.sparse
+        a = quantize_activations(a, str(problem.act), problem.act_group, natural, calibrated, backend)
+    if columns is not None or a._natural != problem.spec.sparse:
+        a = _rearranged(a, columns, problem)
+    return a, a._codes.shape[1]

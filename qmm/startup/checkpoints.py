@@ -1,0 +1,38 @@
+"""The kinds and shapes of a checkpoint's quantized weights, without loading the model."""
+
+import dataclasses
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from qmm.checkpoints.checkpoint import Checkpoint
+from qmm.layouts.packing import describe
+from qmm.tensors.packed import Spec
+
+_EXPERT = re.compile(r"(.*\bexperts)\.\d+\.(\w+)")
+_GATE_AND_UP = ("gate_proj", "up_proj", "w1", "w3")
+
+
+def layer_specs(checkpoint: Checkpoint) -> dict[str, Spec]:
+    """By the layer's name. Of layers with the same headers one is read, since only values show unused zero points."""
+    known: dict[object, Spec] = {}
+    specs = {}
+    for key, layer in checkpoint.quantized.items():
+        headers = (layer.format, layer.shape, layer.group_size, layer.act, *((x.dtype, x.shape) for x in layer.parts))
+        if headers not in known:
+            known[headers] = describe(checkpoint._read_for_packing(key))
+        specs[key.removesuffix(".weight")] = known[headers]
+    return specs
+
+
+def loaded_specs(layers: Mapping[str, Spec]) -> Iterator[Spec]:
+    """The weights of the model that `load_model` builds, in which experts are stacked and their gate joins `up`."""
+    stacks = defaultdict(list)
+    for name, spec in layers.items():
+        if expert := _EXPERT.fullmatch(name):
+            stacks[expert[1], expert[2]].append(spec)
+        else:
+            yield spec
+    for (_, role), (spec, *others) in stacks.items():
+        parts = 2 if role in _GATE_AND_UP else 1
+        yield dataclasses.replace(spec, n=parts * spec.n, experts=1 + len(others))

@@ -1,0 +1,36 @@
+"""These tests need vLLM, and run it on the CPU. `make test-vllm` builds an environment for them."""
+
+import importlib.metadata
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench import checkpoints, offline
+from tests.support import TINY_LLAMA
+
+_PLATFORM = str(Path(__file__).with_name("cpu"))
+sys.path.append(_PLATFORM)
+os.environ |= offline.ENVIRONMENT | {
+    "PYTHONPATH": os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), _PLATFORM))),
+    "VLLM_CPU_CI_ENV": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "OMP_NUM_THREADS": "1",
+}
+if importlib.metadata.version("vllm").startswith("0.26."):
+    os.environ.pop("TRITON_INTERPRET", None)
+else:  # it then runs its own Triton kernels in the interpreter
+    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes a tiny model in a scheme, and returns its folder and its first block's weights."""
+
+    def write(scheme, seed=0, **changes):
+        folder = tmp_path / f"{scheme}-{seed}"
+        return folder, checkpoints.write(folder, TINY_LLAMA | changes, checkpoints.SCHEMES[scheme], seed)
+
+    return write

@@ -1,0 +1,258 @@
+"""Every scheme through vLLM's own config, model, layer and loader classes."""
+
+import copy
+import json
+import logging
+import pickle
+
+import pytest
+import torch
+import vllm
+from safetensors.torch import load_file, save_file
+from vllm.model_executor.model_loader import get_model_loader, reload
+
+import qmm
+from bench.checkpoints import SCHEMES
+from qmm.backends.base import Target
+from qmm.cli import main
+from qmm.layouts.columns import sorted_spec
+from qmm.layouts.groups import Encoding
+from qmm.startup.checkpoints import layer_specs
+from qmm.vllm import internals
+from qmm.vllm.linear import LinearMethod
+from qmm.vllm.shapes import served_specs
+from tests.support import BF16, TINY_LLAMA
+from tests.vllm.support import IS_OLD, as_rank, engine_config, load
+
+LAYERS = {
+    "self_attn.qkv_proj": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "self_attn.o_proj": ["self_attn.o_proj"],
+    "mlp.gate_up_proj": ["mlp.gate_proj", "mlp.up_proj"],
+    "mlp.down_proj": ["mlp.down_proj"],
+}
+# The newest vLLM refuses other tools' activation order itself.
+SERVED = [name for name in SCHEMES if IS_OLD or name not in ("gptq-act-order", "ct-int4-act-order")]
+
+
+def held(layer):
+    return qmm.unpack(*layer.quant_method._packed(layer))
+
+
+def assert_holds(model, weights, rank=0, ranks=1):
+    for name, parts in LAYERS.items():
+        layer, dim = model.model.layers[0].get_submodule(name), int(len(parts) == 1)
+        wanted = torch.cat([qmm.dequantize(weights[part]).chunk(ranks, dim)[rank] for part in parts])
+        q, first = held(layer), weights[parts[0]]
+        torch.testing.assert_close(qmm.dequantize(q), wanted, rtol=2**-22, atol=0)  # a stored divisor is rounded
+        assert (q.act, q.sparse) == (first.act if first.act in ("fp8", "int8") else None, first.sparse)
+        assert q.act is None or q.act_scale == first.act_scale
+        x, bias = torch.randn(3, q.shape[1], dtype=BF16), layer.bias
+        assert torch.equal(layer.quant_method.apply(layer, x, bias), qmm.reference.matmul(x, q, bias=bias))
+
+
+@pytest.mark.parametrize("scheme", SERVED)
+def test_each_rank_holds_its_part_of_every_weight(scheme, write):
+    folder, weights = write(scheme, num_hidden_layers=1)
+    config = engine_config(folder)
+    config.quant_config = pickle.loads(pickle.dumps(config.quant_config))  # as it reaches a worker
+    for rank, ranks in ((0, 1), (0, 2), (1, 2)):
+        assert_holds(load(copy.deepcopy(config), rank, ranks), weights, rank, ranks)
+
+
+@pytest.mark.parametrize("scheme", [name for name in SERVED if name != "modelopt-mxfp8"])  # which qmm.load lacks
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_precompile_foresees_the_layers(scheme, ranks, write):
+    def kind(spec):
+        weight = sorted_spec(spec)
+        return weight.n, weight.k, Encoding.of(weight), spec.act, spec.group_size == (128, 128)
+
+    folder, _ = write(scheme, num_hidden_layers=1, num_key_value_heads=1 if scheme == "gptq" else 4)
+    methods = [(x, x.quant_method) for x in load(engine_config(folder), ranks - 1, ranks).modules() if is_taken(x)]
+    checkpoint, cpu = qmm.load(folder), Target("cpu")
+    foreseen = served_specs(layer_specs(checkpoint), checkpoint.config, ranks, BF16, cpu, scheme.startswith("qmm"))
+    real = [method._packed(layer)[0]._spec for layer, method in methods]
+    assert len(real) == 4 and set(map(kind, foreseen)) == set(map(kind, real))
+    assert [method._spec(cpu) for _, method in methods] == real
+
+
+def is_taken(layer):
+    return isinstance(getattr(layer, "quant_method", None), LinearMethod)
+
+
+@pytest.mark.parametrize("mode", ["layerwise"] if IS_OLD else ["layerwise", "direct"])
+@pytest.mark.parametrize("scheme", ["gptq", "awq", "ct-int4", "ct-nvfp4", "modelopt-fp8", "fp8-blocks", "qmm-nvfp4"])
+def test_reloading_keeps_every_address(scheme, mode, write, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    config = engine_config(write(scheme)[0])
+    model = load(config)
+    addresses = {name: x.data_ptr() for name, x in model.named_parameters() if ".qmm_" in name}
+    for seed in (1, 2):
+        folder, weights = write(scheme, seed)
+        config.model_config.model = str(folder)
+        with as_rank(config):
+            tensors = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
+            if IS_OLD:
+                reload.initialize_layerwise_reload(model)
+                model.load_weights(tensors)
+                reload.finalize_layerwise_reload(model, config.model_config)
+            else:
+                from vllm.model_executor.model_loader.reload import direct, inplace
+
+                inplace.reload_weights_from_iterator(config, model, tensors, True)
+                assert direct.reloads_directly(model) == (mode == "direct")
+        assert_holds(model, weights)
+        assert addresses and addresses == {
+            name: x.data_ptr() for name, x in model.named_parameters() if ".qmm_" in name
+        }
+
+
+def test_a_layer_keeps_one_copy_of_its_weight(write):
+    layer = load(engine_config(write("ct-nvfp4")[0])).model.layers[0].mlp.gate_up_proj
+    storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in layer.parameters()}
+    assert sum(storages.values()) < 1.2 * 1024 * 256 * (1 / 2 + 1 / 16)
+    assert layer.weight_packed.numel() == layer.weight_scale.numel() == 0
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(internals, "log", logging.getLogger("test").warning)
+    return lambda: list(dict.fromkeys(record.message for record in caplog.records if record.name == "test"))
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config["quantization_config"])
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def edit_tensors(folder, change):
+    file = next(folder.glob("model-00001-*"))
+    tensors = {name.removeprefix("model.layers.0."): x.clone() for name, x in load_file(file).items()}
+    change(tensors)
+    save_file({f"model.layers.0.{name}": x for name, x in tensors.items()}, file)
+
+
+def test_it_says_what_it_took(write, log):
+    load(engine_config(write("ct-nvfp4")[0]))
+    assert log()[0].startswith("qmm multiplies 8 linear layers (8 nvfp4 with 16-bit activations)")
+    assert log()[1].startswith("qmm passes over its cute backend: it needs a GPU")
+
+
+def first_method(config):
+    from vllm.model_executor.layers.linear import ColumnParallelLinear
+
+    with as_rank(config), pytest.MonkeyPatch.context() as patch:  # vLLM's own kernels need a GPU
+        patch.setattr("vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors"
+                      ".CompressedTensorsLinearMethod.create_weights", lambda *_, **__: None)  # fmt: skip
+        options = {"params_dtype": config.model_config.dtype, "quant_config": config.quant_config}
+        return ColumnParallelLinear(256, 256, prefix="model.layers.0.mlp.up_proj", **options).quant_method
+
+
+@pytest.mark.parametrize(
+    ("scheme", "part", "change", "reason"),
+    [
+        ("ct-int4", "weights", {"num_bits": 3}, "num_bits must be 4 or 8 for qmm to read it, got 3"),
+        ("ct-int8-int8", "input_activations", {"symmetric": False}, "input_activations are asymmetric"),
+        ("ct-fp8-blocks", "weights", {"block_structure": [64, 128]}, "block_structure must be [128, 128]"),
+    ],
+)
+def test_a_scheme_that_it_cannot_serve_is_left_with_the_reason(scheme, part, change, reason, write, log):
+    folder, _ = write(scheme, num_hidden_layers=1)
+    edit_config(folder, lambda config: config["config_groups"]["group_0"][part].update(change))
+    assert type(first_method(engine_config(folder))).__name__ == "CompressedTensorsLinearMethod"
+    assert (
+        len(log()) == 1 and log()[0].startswith("qmm leaves ColumnParallelLinear layers to vLLM") and reason in log()[0]
+    )
+
+
+def test_an_engine_that_it_cannot_serve_is_left_with_the_reason(write, log, monkeypatch):
+    folder, _ = write("ct-int4", num_hidden_layers=1)
+    assert isinstance(first_method(engine_config(folder)), LinearMethod)
+    assert not isinstance(first_method(engine_config(folder, dtype="float32")), LinearMethod)
+    config = engine_config(folder)
+    config.offload_config.uva.cpu_offload_gb = 1
+    assert not isinstance(first_method(config), LinearMethod)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert not isinstance(first_method(config), LinearMethod)
+    assert [word in line for word, line in zip(("float32", "offloaded", "INVARIANT"), log(), strict=True)] == [True] * 3
+
+
+def test_another_method_is_left_whole(write, log):
+    folder, _ = write("ct-int4", num_hidden_layers=1)
+    edit_config(folder, lambda config: config.update(quant_method="mxfp4"))
+    assert engine_config(folder).model_config.quantization == "mxfp4"
+    assert log() == [
+        "qmm leaves every layer to vLLM: this checkpoint quantizes only experts, and qmm takes only linear layers."
+    ]
+
+
+def test_it_acts_only_when_asked_and_never_shares_a_compiled_graph(write, log):
+    def key(config):
+        return config.compute_hash() if IS_OLD else config.compile_factors()
+
+    folder, _ = write("ct-int4", num_hidden_layers=1)
+    before, ours, after = (engine_config(folder, quantization=name) for name in (None, "qmm", None))
+    assert not isinstance(first_method(after), LinearMethod) and not log()
+    assert key(before) == key(after) != key(ours)
+
+
+def test_an_unsupported_release_gets_a_sentence_only_when_asked(write, monkeypatch):
+    folder, _ = write("ct-int4", num_hidden_layers=1)
+    monkeypatch.setattr(vllm, "__version__", "0.31.0")
+    assert engine_config(folder, quantization=None).model_config.quantization == "compressed-tensors"
+    with pytest.raises(ValueError, match=r"needs vLLM 0\.26 or 0\.36, got 0\.31\.0"):
+        engine_config(folder)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "spoil", "message"),
+    [
+        ("ct-int4", lambda x: x.pop("self_attn.k_proj.weight_scale"), "qkv_proj: scales must be finite"),
+        ("modelopt-nvfp4", lambda x: x.pop("mlp.up_proj.weight_scale_2"), "gate_up_proj: global_scale must be finite"),
+        ("gptq", lambda x: x["mlp.down_proj.qzeros"][0, :1].add_(1), "sym is true, but the zero points differ"),
+        ("qmm-int4-act-order", lambda x: x["mlp.up_proj.weight_qmm_group_index"].fill_(0), "one activation order"),
+    ],
+)
+def test_a_weight_is_refused_and_not_misread(scheme, spoil, message, write):
+    folder, _ = write(scheme, num_hidden_layers=1)
+    edit_tensors(folder, spoil)
+    with pytest.raises(ValueError, match=message):
+        load(engine_config(folder))
+
+
+@pytest.mark.parametrize("scheme", ["ct-nvfp4", "fp8-static", "gptq", "qmm-int4"])
+def test_dummy_weights_load(scheme, write):
+    layer = load(engine_config(write(scheme)[0], load_format="dummy")).model.layers[0].mlp.down_proj
+    assert layer(torch.ones(1, 512, dtype=BF16))[0].isfinite().all()
+
+
+@pytest.fixture
+def floats(tmp_path):
+    import transformers
+
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY_LLAMA)).bfloat16().save_pretrained(
+        tmp_path / "floats"
+    )
+    return tmp_path / "floats"
+
+
+def test_a_float_checkpoint_is_told_to_quantize(floats):
+    with pytest.raises(ValueError, match=r"needs a checkpoint with a quantization_config .* `qmm quantize` makes one"):
+        engine_config(floats)
+
+
+def test_what_qmm_quantize_writes_loads_with_its_head_and_its_skipped_layers(floats, tmp_path):
+    options = ["--format", "nvfp4", "--quantize-head", "--skip", "down_proj"]
+    assert main(["quantize", str(floats), *options, "-o", str(tmp_path / "out")]) == 0
+    head = qmm.dequantize(qmm.load(tmp_path / "out")["lm_head.weight"])
+    for rank in range(2):
+        model = load(engine_config(tmp_path / "out"), rank, 2)
+        assert is_taken(model.model.layers[1].mlp.gate_up_proj) and not is_taken(model.model.layers[1].mlp.down_proj)
+        wanted = torch.nn.functional.pad(head, (0, 0, 0, 12)).chunk(2)[rank]  # vLLM pads the vocabulary
+        assert torch.equal(qmm.dequantize(held(model.lm_head)), wanted)
+
+
+def test_parts_that_vllm_fuses_must_be_quantized_alike(floats, tmp_path):
+    assert main(["quantize", str(floats), "--format", "int4", "--skip", "k_proj", "-o", str(tmp_path / "out")]) == 0
+    with pytest.raises(qmm.UnsupportedError, match="must be quantized alike, since vLLM fuses them into qkv_proj"):
+        load(engine_config(tmp_path / "out"))
