@@ -7,21 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bench import (
-    chain,
-    compiles,
-    decode,
-    experts,
-    fit,
-    loops,
-    matmul,
-    overheads,
-    perplexity,
-    report,
-    serve,
-    steps,
-    tune,
-)
+from bench import chain, decode, experts, matmul, overheads, perplexity, report, serve, steps
 from qmm.cli.info import versions
 
 _PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite", "vllm")
@@ -33,9 +19,8 @@ _ON_GPU = {
     "decode": decode,
     "serve": serve,
     "overheads": overheads,
-    "tune": tune,
 }
-_ANYWHERE = {"perplexity": perplexity, "loops": loops, "compiles": compiles, "report": report, "fit": fit}
+_ANYWHERE = {"perplexity": perplexity, "report": report}
 
 
 def main() -> int:

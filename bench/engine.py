@@ -48,7 +48,7 @@ class WorkerProbe:
 
     def qmm_preparations(self) -> int:
         """The plans that qmm has made and the kernels that it has loaded. No request should add to them."""
-        from qmm.backends.cute import cache
+        from qmm.backends.cute.runtime import cache
         from qmm.backends.triton import programs
         from qmm.ops import dispatch
 

@@ -7,10 +7,11 @@ from qmm import layouts, nn, parallel, reference
 from qmm.api import explain, grouped_matmul, matmul, quantize_activations, supported_configs
 from qmm.backends.base import Config, Plan
 from qmm.errors import UnsupportedError
-from qmm.fuse import concat
 from qmm.layouts.packing import pack, unpack
-from qmm.reference import dequantize, quantize
+from qmm.quantization.weights import quantize
+from qmm.reference import dequantize
 from qmm.tensors.activations import Activations
+from qmm.tensors.concat import concat
 from qmm.tensors.packed import Packed, Scales
 from qmm.tensors.quantized import Quantized
 

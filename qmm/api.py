@@ -8,7 +8,7 @@ from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
 from qmm.formats import GroupSize, check_act
 from qmm.layouts.packing import check_pair
 from qmm.ops import checks, dispatch, library, operands
-from qmm.reference.activations import check_arguments
+from qmm.quantization.activations import check_arguments
 from qmm.tensors.activations import Activations
 from qmm.tensors.packed import Packed, Scales, Spec
 from qmm.tensors.torch_compat import may_intercept_operators

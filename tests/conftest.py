@@ -88,7 +88,7 @@ def _fill_cache(request, monkeypatch):
     monkeypatch.setattr(Target, "of", lambda device: Target.named("sm_90"))
     monkeypatch.setattr(cute, "launcher", launcher)
     monkeypatch.setattr("qmm.startup.compiling.compile_all", lambda kernels: None)
-    monkeypatch.setattr(cute, "vouch", lambda problem, plan, device: True)
+    monkeypatch.setattr(cute, "verify", lambda problem, plan, device: True)
     forget_routes(monkeypatch)
     quantize = operands.quantize_activations
     monkeypatch.setattr(operands, "quantize_activations", lambda *arguments: quantize(*arguments[:-1], "reference"))

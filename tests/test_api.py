@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qmm
-from qmm.backends.cute import cache
+from qmm.backends.cute.runtime import cache
 from qmm.formats import FORMATS
 from tests.support import DEVICE, FP16, FP32, HAS_GPU, Kind, activations, meta_call, ones
 

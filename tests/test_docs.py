@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qmm
-from qmm.backends.cute import cache
+from qmm.backends.cute.runtime import cache
 from qmm.formats import FORMATS
 from tests.support import BF16, PAIRS, ROOT
 
@@ -43,3 +43,15 @@ def test_the_example_of_configs_runs(capsys, monkeypatch):
     monkeypatch.setattr(cache, "missing_compiler", lambda: None)
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/backends.md").read_text(), re.DOTALL)[1])
     assert "Config(kernel='blockscaled', tile_m=128, tile_n=128" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("format", "column"), [("nvfp4", 2), ("mxfp4", 2), ("mxfp6_e2m3", 3), ("mxfp8", 3), ("fp8", 3)]
+)
+def test_the_sparse_tiles_of_sm120(format, column, monkeypatch):
+    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
+    table = (ROOT / "docs/backends.md").read_text().split("sparse tiles -->")[1]
+    rows = re.findall(r"\| (\d+)\D(\d+) \| (.*) \| (.*) \|", table)
+    written = {(int(row[0]), int(row[1]), int(tile_k)) for row in rows for tile_k in row[column].split(", ")}
+    tiles = qmm.supported_configs(format, act=format, sparse=True, arch="sm_120", backend="cute")
+    assert written == {(tile.tile_m, tile.tile_n, tile.tile_k) for tile in tiles}

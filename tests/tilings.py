@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import qmm
-from qmm.backends.cute import cache
+from qmm.backends.cute.runtime import cache
 from qmm.formats import BLOCK, FORMATS
 from tests.support import BF16, FP16, FP32, Kind
 

@@ -79,11 +79,11 @@ def _suggest(name: str, problem: Problem, wanted: Config) -> str:
     return f"; as tile_m x tile_n x tile_k, these work: {tiles}{more}" if tiles else ""
 
 
-def choose_and_try(problem: Problem, backend: str, config: Config, device: torch.device) -> tuple[Plan, bool]:
+def choose_verified(problem: Problem, backend: str, config: Config, device: torch.device) -> tuple[Plan, bool]:
     """A plan, and whether it is final: its kernel has passed any trial that it needs."""
     plan = choose(problem, backend, config)
     try:
-        return plan, get(plan.backend).vouch(problem, plan, device)
+        return plan, get(plan.backend).verify(problem, plan, device)
     except UnsupportedError as mismatch:
         other = choose(problem, backend, config)  # which now passes that kernel over, or raises
         warnings.warn(f"qmm uses {other.backend} instead of {plan.backend}: {mismatch}", RuntimeWarning, stacklevel=5)

@@ -244,7 +244,7 @@ class Backend(Protocol):
     def precompile(self, problem: Problem, plan: Plan) -> None:
         """Fill the disk cache, with no GPU."""
 
-    def vouch(self, problem: Problem, plan: Plan, device: torch.device) -> bool:
+    def verify(self, problem: Problem, plan: Plan, device: torch.device) -> bool:
         """Try a kernel that is new to this hardware. False if that must wait; `UnsupportedError` if it is wrong."""
 
     def launcher(self, problem: Problem, plan: Plan) -> Launcher:

@@ -16,7 +16,7 @@ class TooLarge(UnsupportedError):
 
 @dataclass(frozen=True)
 class Tiling:
-    """A `Config` with nothing left open, except that a backend may leave the stages to be settled."""
+    """A `Config` with nothing left open, except that a backend may leave the stages to be resolved."""
 
     kernel: str
     tile_m: int
@@ -82,22 +82,22 @@ def require_shared_memory(tiling: Tiling, needed: int, available: int) -> None:
 
 
 def working(
-    candidates: Iterable[Tiling], settle: Callable[[Tiling], Tiling]
+    candidates: Iterable[Tiling], resolve: Callable[[Tiling], Tiling]
 ) -> tuple[list[Tiling], list[UnsupportedError]]:
-    """The settled candidates, and the refusals of the rest."""
-    settled, refusals = [], []
+    """The resolved candidates, and the refusals of the rest."""
+    resolved, refusals = [], []
     for candidate in candidates:
         try:
-            settled.append(settle(candidate))
+            resolved.append(resolve(candidate))
         except UnsupportedError as refusal:
             refusals.append(refusal)
-    return list(dict.fromkeys(settled)), refusals
+    return list(dict.fromkeys(resolved)), refusals
 
 
 def ranked(
-    candidates: Iterable[Tiling], config: Config, settle: Callable[[Tiling], Tiling], cost: Callable[[Tiling], float]
+    candidates: Iterable[Tiling], config: Config, resolve: Callable[[Tiling], Tiling], cost: Callable[[Tiling], float]
 ) -> list[Tiling]:
-    """Cheapest first. `settle` fills in the stages, or refuses a tiling with `UnsupportedError`."""
+    """Cheapest first. `resolve` fills in the stages, or refuses a tiling with `UnsupportedError`."""
     given = config._given()
 
     def changes(tiling: Tiling) -> int:
@@ -105,8 +105,8 @@ def ranked(
 
     if given:
         candidates = (dataclasses.replace(x, **given) for x in sorted(candidates, key=changes))  # type: ignore[arg-type]
-    settled, refusals = working(dict.fromkeys(candidates), settle)
-    if not settled:
+    resolved, refusals = working(dict.fromkeys(candidates), resolve)
+    if not resolved:
         # The reason that helps is that of the candidate which got furthest, and is nearest to the request.
         raise max(refusals, key=lambda refusal: isinstance(refusal, TooLarge))
-    return sorted(settled, key=cost)
+    return sorted(resolved, key=cost)

@@ -34,7 +34,7 @@ def precompile(problem: Problem, plan: Plan) -> None:
     """There is nothing to compile."""
 
 
-def vouch(problem: Problem, plan: Plan, device: torch.device) -> bool:
+def verify(problem: Problem, plan: Plan, device: torch.device) -> bool:
     return True
 
 

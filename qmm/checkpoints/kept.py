@@ -2,9 +2,9 @@
 
 import torch
 
-from qmm.chunks import stack_chunks
 from qmm.formats import FORMATS, Format, GroupSize, ceil_div
 from qmm.layouts.metadata import compress, expand
+from qmm.tensors.chunks import stack_chunks
 from qmm.tensors.quantized import Quantized
 from qmm.tensors.sparsity import fours, zero_points
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import qmm
 from qmm.cli import info, options, timing
 from qmm.errors import FLOAT_DTYPES
+from qmm.tensors.torch_compat import pytree
 
 _MOST_COPIES = 200
 
@@ -50,8 +50,8 @@ def _layers(path: Path | None) -> Iterator[tuple[str, torch.Tensor]]:
 def _microseconds(call: Callable[[Any], torch.Tensor], weight: Any, device: torch.device) -> float:
     if device.type != "cuda":
         return 1e6 * statistics.median(timeit.repeat(lambda: call(weight), number=1, repeat=3))
-    count = min(timing.copies_needed(sum(tensor.nbytes for tensor in tree_leaves(weight))), _MOST_COPIES)
-    copies = [tree_map_only(torch.Tensor, torch.clone, weight) for _ in range(count)]
+    count = min(timing.copies_needed(sum(tensor.nbytes for tensor in pytree.tree_leaves(weight))), _MOST_COPIES)
+    copies = [pytree.tree_map_only(torch.Tensor, torch.clone, weight) for _ in range(count)]
     graph, _ = timing.capture(lambda: [call(copy) for copy in copies], lambda: call(weight))
     return timing.replay_us(graph, burst_ms=20) / count
 

@@ -8,7 +8,7 @@ import torch
 import qmm
 from qmm import backends
 from qmm.backends.base import Target
-from qmm.backends.cute import cache
+from qmm.backends.cute.runtime import cache
 
 _PACKAGES = ("torch", "triton", "nvidia-cutlass-dsl", "apache-tvm-ffi")
 

@@ -8,9 +8,9 @@ import torch
 from tqdm import tqdm
 
 from qmm import backends
-from qmm.backends import trial
+from qmm.backends import self_check
 from qmm.backends.base import Problem, Target
-from qmm.backends.cute import passes
+from qmm.backends.cute.runtime import verified
 from qmm.cli import info, options
 from qmm.formats import BLOCK, FORMATS, SPARSE_FORMATS, GroupSize
 from qmm.startup import compiling, kernels
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     target = Target.of(device)
     print(", ".join(f"{name} {version}" for name, version in info.versions().items()))
     print(f"Python {platform.python_version()} on {platform.platform()}")
-    card = passes.machine(device) if target.capability else torch.cuda.get_device_name(device)
+    card = verified.machine(device) if target.capability else torch.cuda.get_device_name(device)
     print(f"{card}; {target.arch}, {target.processors} SMs; {arguments.dtype}\n", flush=True)
     found = kernels.distinct(_problems(arguments, target))
     work = list({(_name(problem), plan): (problem, plan) for problem, plan in found}.values())
@@ -77,13 +77,13 @@ def run(arguments: argparse.Namespace) -> int:
         errors, used = [], set()
         for problem, plan in group:
             try:
-                error = trial.error(backends.get(plan.backend), problem, plan, device)
+                error = self_check.error(backends.get(plan.backend), problem, plan, device)
             except RuntimeError as fault:  # after a fault the GPU's context is lost, so nothing more can be tried
                 print(f"FAILED {name}, {plan.backend} {plan.config}: {fault}")
                 return 1
             errors.append(error)
             used.add(f"{plan.backend} {plan.kernel}")
-            if not error <= trial.allowed_error(problem):
+            if not error <= self_check.allowed_error(problem):
                 failures += 1
                 tqdm.write(f"FAILED {name}, {plan.backend} {plan.config}: off by {error:.2g}")
         worst = torch.tensor(errors).max()

@@ -9,7 +9,6 @@ import dataclasses
 import torch
 import torch.nn.functional as F
 
-from qmm.chunks import stack_chunks
 from qmm.errors import check_type
 from qmm.formats import BLOCK, ceil_div, check_act, group_extent, round_up
 from qmm.layouts.columns import describe_index, sort_columns, sorted_spec, unsort_columns
@@ -17,6 +16,7 @@ from qmm.layouts.fragments import BLOCK_ROWS, pack_codes, pack_nibbles, unpack_c
 from qmm.layouts.groups import TILE_K, Encoding, pack_groups, record_tiles, spread, unpack_groups
 from qmm.layouts.metadata import compress, expand, pack_metadata, unpack_metadata
 from qmm.layouts.rows import GIVEN_PLANE, extreme_nibbles, measure, pack_rows
+from qmm.tensors.chunks import stack_chunks
 from qmm.tensors.packed import Packed, Scales, Spec, dtype_name
 from qmm.tensors.quantized import Quantized
 from qmm.tensors.sparsity import zero_points

@@ -5,11 +5,11 @@ import torch
 from qmm.api import grouped_matmul
 from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
 from qmm.nn.gating import Gating
-from qmm.nn.holder import Holder, autocast_input
+from qmm.nn.packed_module import PackedModule, autocast_input
 from qmm.tensors.quantized import Quantized
 
 
-class _Projection(Holder):
+class _Projection(PackedModule):
     """One projection of every expert."""
 
     def __init__(self, q: Quantized, bias: torch.Tensor | None, act: str | None) -> None:

@@ -8,8 +8,8 @@ import torch
 from qmm.api import matmul
 from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
 from qmm.formats import GroupSize
-from qmm.nn.holder import Holder, autocast_input
-from qmm.reference import quantize
+from qmm.nn.packed_module import PackedModule, autocast_input
+from qmm.quantization.weights import quantize
 from qmm.tensors.quantized import Quantized
 
 
@@ -25,7 +25,7 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
     return type(module).forward is torch.nn.Linear.forward
 
 
-class Linear(Holder, torch.nn.Linear):  # type: ignore[misc]
+class Linear(PackedModule, torch.nn.Linear):  # type: ignore[misc]
     """`x @ w.T + bias` for a frozen quantized weight. Its `state_dict` holds the portable form, as `qmm.save` does.
 
     It is a `torch.nn.Linear` so that adapter libraries accept it, but `weight` has only a shape, dtype and device.

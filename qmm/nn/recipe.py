@@ -7,7 +7,8 @@ import torch
 
 from qmm.errors import check_choice
 from qmm.formats import GroupSize
-from qmm.reference import quantize
+from qmm.nn.linear import Linear
+from qmm.quantization.weights import quantize
 from qmm.tensors.quantized import Quantized
 
 
@@ -30,6 +31,9 @@ class Recipe:
         check_choice("quantize_head", self.quantize_head, (False, True))
         with torch.device("cpu"):
             self.quantize(torch.ones(1, 1))
+
+    def quantize_layer(self, dense: torch.nn.Linear) -> Linear:
+        return Linear._replacing(dense, self.quantize(dense.weight))
 
     def quantize(self, w: torch.Tensor) -> Quantized:
         return quantize(

@@ -8,8 +8,8 @@ import torch
 
 from qmm.nn.bytecode import weights_read_by
 from qmm.nn.experts import Experts
-from qmm.nn.holder import Holder
 from qmm.nn.linear import Linear
+from qmm.nn.packed_module import PackedModule
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")  # the parameters of transformers' fused experts
 _ROUTERS = ("gate", "router")  # beside a module called "experts"
@@ -84,7 +84,7 @@ def select(
         if isinstance(module, torch.nn.Linear | Experts) or module in fused:
             verdicts[name] = objection(module)
             continue
-        if isinstance(module, Holder):  # a part of an `Experts`
+        if isinstance(module, PackedModule):  # a part of an `Experts`
             continue
         for field, parameter in module.named_parameters(recurse=False):
             if parameter.ndim >= 2:

@@ -42,7 +42,7 @@ def route(problem: Problem, backend: str, config: str, device: torch.device) -> 
     """The route of the problem's range of M. It is kept, unless its kernel still has to pass a self-check."""
     routes, end = _routes.setdefault((problem.for_any_m, backend, config), {}), planning_tokens(problem.m)
     if (found := routes.get(end)) is None:
-        plan, is_final = backends.choose_and_try(problem, backend, parse_config(config), device)
+        plan, is_final = backends.choose_verified(problem, backend, parse_config(config), device)
         found = Route(plan, backends.get(plan.backend).launcher(problem, plan))
         if is_final:
             routes[end] = found

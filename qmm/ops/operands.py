@@ -4,11 +4,12 @@ import itertools
 
 import torch
 
-from qmm import backends, reference
+from qmm import backends
 from qmm.backends.base import GemmArgs, Input, Problem, Target
 from qmm.errors import UnsupportedError
 from qmm.formats import FORMATS, ceil_div, round_up
 from qmm.layouts.columns import gather_columns
+from qmm.quantization import activations
 from qmm.tensors.activations import Activations, empty_activations
 from qmm.tensors.routing import row_experts
 
@@ -29,7 +30,7 @@ def quantize_activations(
         return result
     if wanted and backend != "auto":
         raise UnsupportedError(f"the triton backend cannot quantize activations: {reason}")
-    return reference.quantize_activations(a, format, group_size=group, global_scale=scale, sparse=natural)
+    return activations.quantize_activations(a, format, group_size=group, global_scale=scale, sparse=natural)
 
 
 def aligned_rows(a: torch.Tensor, m: int, k: int) -> tuple[torch.Tensor, int]:

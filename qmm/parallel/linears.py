@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from qmm.api import matmul
 from qmm.errors import FLOAT_DTYPES, check_choice, check_tensor
-from qmm.nn.holder import autocast_input
 from qmm.nn.linear import Linear, check_weight
+from qmm.nn.packed_module import autocast_input
 from qmm.parallel import collectives
 from qmm.parallel.shards import shard
 from qmm.tensors.quantized import Quantized
@@ -83,7 +83,7 @@ class RowParallelLinear(_Parallel):
         check_weight(q, bias)
         check_choice("split_input", split_input, (False, True))
         super().__init__(Linear(shard(q, 1, *_place(process_group)), bias), process_group)
-        self.split_input, self._width, self.local._is_partial = split_input, q.shape[1], True
+        self.split_input, self._width = split_input, q.shape[1]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = autocast_input(check_tensor("x", x, FLOAT_DTYPES))

@@ -6,8 +6,8 @@ import torch
 
 from qmm.errors import check_choice, check_type, one_of
 from qmm.formats import BLOCK, FORMATS, GroupSize, ceil_div, group_extent
-from qmm.regroup import regroup
 from qmm.tensors.quantized import Quantized
+from qmm.tensors.regroup import regroup
 
 _SMALLEST_GROUP = 16
 

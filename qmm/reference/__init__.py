@@ -1,7 +1,7 @@
-"""The oracle: plain torch on any device, written to be read."""
+"""The oracle: plain torch on any device, written to be read. The plain-torch quantizers are offered here too."""
 
-from qmm.reference.activations import quantize_activations
+from qmm.quantization.activations import quantize_activations
+from qmm.quantization.weights import quantize
 from qmm.reference.product import dequantize, grouped_matmul, matmul
-from qmm.reference.weights import quantize
 
 __all__ = ["dequantize", "grouped_matmul", "matmul", "quantize", "quantize_activations"]

@@ -4,13 +4,13 @@ import math
 
 import torch
 
-from qmm.chunks import row_chunks, stack_chunks
 from qmm.errors import FLOAT_DTYPES, check_choice, check_tensor, check_type
 from qmm.formats import FORMATS, activation_group, group_extent
 from qmm.layouts.columns import select_columns
 from qmm.layouts.packing import with_act
-from qmm.reference.activations import quantize_activations
+from qmm.quantization.activations import quantize_activations
 from qmm.tensors.activations import Activations
+from qmm.tensors.chunks import row_chunks, stack_chunks
 from qmm.tensors.quantized import Quantized
 from qmm.tensors.routing import check_rows, row_ranges
 

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from qmm import backends
 from qmm.backends.base import Plan, Problem
-from qmm.backends.cute import cache
+from qmm.backends.cute.runtime import cache
 from qmm.backends.triton import activations
 from qmm.backends.triton.programs import Program
 from qmm.startup.kernels import Kernel

@@ -3,7 +3,8 @@
 from typing import Any, ClassVar, Self
 
 import torch
-from torch.utils import _pytree as pytree
+
+from qmm.tensors.torch_compat import pytree
 
 Device = torch.device | str | int
 

@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from qmm.chunks import stack_chunks
 from qmm.formats import Format, GroupSize, group_extent
+from qmm.tensors.chunks import stack_chunks
 
 
 def fours(x: torch.Tensor, kind: Format) -> torch.Tensor:

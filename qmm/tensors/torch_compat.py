@@ -1,11 +1,13 @@
-"""Every private name of torch's that qmm uses. Each saves host time, and has a public fallback in case it goes."""
+"""Every private name of torch's that qmm uses, each with a public fallback in case it goes."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
+from torch.utils import _pytree
 
+pytree = _pytree  # This alone has no public counterpart.
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
@@ -42,6 +44,11 @@ _jit_tracing = _private("_is_tracing", _maybe)
 def may_intercept_operators() -> bool:
     """Whether a dispatch mode, a functorch transform or torch.jit may be watching operators."""
     return _dispatch_modes() or _functorch_transforms() or _jit_tracing()
+
+
+def is_unread(tensor: torch.Tensor) -> bool:
+    """Whether `torch.load` has yet to fill the tensor. Its legacy format reads values only after unpickling."""
+    return getattr(tensor.untyped_storage(), "_torch_load_uninitialized", False)
 
 
 def mark_static(tensor: torch.Tensor) -> None:

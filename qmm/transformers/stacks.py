@@ -10,7 +10,7 @@ from transformers.core_model_loading import Concatenate, MergeModulelist
 from qmm.checkpoints.checkpoint import Checkpoint
 from qmm.checkpoints.layers import blaming
 from qmm.formats import FORMATS
-from qmm.fuse import concat, stack
+from qmm.tensors.concat import concat, stack
 from qmm.tensors.quantized import Quantized
 from qmm.transformers import experts, names
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import triton
 
 from qmm.backends.base import Target
-from qmm.backends.cute import cache, passes, toolchain
+from qmm.backends.cute.runtime import cache, toolchain, verified
 from tests.model.retarget import retarget
 from tests.support import plan_for
 
@@ -58,6 +58,6 @@ def install(patch, arch, *, processors=2, swapped=None):
     patch.setattr(cache, "missing_compiler", lambda: None)
     patch.setattr(cache, "ensure", functools.partial(ensure, swapped=swapped))
     patch.setattr(cache, "load", cache.load.__wrapped__)  # which would otherwise remember another model's
-    patch.setattr(passes, "failures", {})
-    patch.setattr(passes, "has_passed", lambda *kernel: False)
-    patch.setattr(passes, "record", lambda *kernel: None)
+    patch.setattr(verified, "failures", {})
+    patch.setattr(verified, "has_passed", lambda *kernel: False)
+    patch.setattr(verified, "record", lambda *kernel: None)

@@ -8,7 +8,7 @@ import torch
 
 import qmm
 from qmm.backends.base import Target
-from qmm.backends.cute import passes
+from qmm.backends.cute.runtime import verified
 from qmm.formats import round_up
 from tests import model
 from tests.stress.kernels import HOPPER
@@ -58,7 +58,7 @@ def _packed(kind, weight):
 def _choose_card(patch, case):
     if case.kernel.arch != HOPPER:
         model.install(patch, case.kernel.arch, processors=case.processors or Target.named(case.kernel.arch).processors)
-        patch.setattr(passes, "has_passed", lambda *kernel: True)  # this case is the trial
+        patch.setattr(verified, "has_passed", lambda *kernel: True)  # this case is the trial
         return
     target = Target.of(DEVICE)
     plan_for(patch, replace(target, processors=case.processors or target.processors))

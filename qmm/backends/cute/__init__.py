@@ -5,11 +5,12 @@ import sys
 
 import torch
 
-from qmm.backends import trial
+from qmm.backends import self_check
 from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
-from qmm.backends.cute import cache, passes, planner, tilings
+from qmm.backends.cute import planner, tilings
 from qmm.backends.cute.kernels.variants import BIAS_KINDS, PARTIAL_FEATURES, Variant, WarpTiled
+from qmm.backends.cute.runtime import cache, verified
 from qmm.errors import UnsupportedError, one_of
 from qmm.formats import round_up
 from qmm.layouts.groups import record_tiles
@@ -44,7 +45,7 @@ def kernel_of(problem: Problem, plan: Plan) -> tuple[Variant, str]:
 def plan(problem: Problem, config: Config) -> Plan:
     tiling = planner.rank(problem, config)[0]
     chosen = Plan("cute", tiling.kernel, tiling.config)
-    if reason := passes.failures.get(kernel_of(problem, chosen)):
+    if reason := verified.failures.get(kernel_of(problem, chosen)):
         raise UnsupportedError(reason)
     if (reason := cache.missing_compiler()) and not cache.has_held(*kernel_of(problem, chosen)):
         raise UnsupportedError(f"this kernel is not in {cache.directory()} (see qmm precompile), and {reason}")
@@ -63,20 +64,20 @@ def precompile(problem: Problem, plan: Plan) -> None:
     cache.ensure(*kernel_of(problem, plan))
 
 
-def vouch(problem: Problem, plan: Plan, device: torch.device) -> bool:
+def verify(problem: Problem, plan: Plan, device: torch.device) -> bool:
     kernel, arch = kernel_of(problem, plan)
-    if arch == _TESTED_ARCH or passes.has_passed(kernel, arch, device):
+    if arch == _TESTED_ARCH or verified.has_passed(kernel, arch, device):
         return True
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return False
-    error, allowed = trial.error(sys.modules[__name__], problem, plan, device), trial.allowed_error(problem)
+    error, allowed = self_check.error(sys.modules[__name__], problem, plan, device), self_check.allowed_error(problem)
     if not error <= allowed:
-        reason = passes.failures[kernel, arch] = (
+        reason = verified.failures[kernel, arch] = (
             f"its {plan.kernel} kernel was off by {error:.2g} on a trial input where {allowed:.2g} is allowed; "
             "please report the output of qmm selftest"
         )
         raise UnsupportedError(reason)
-    passes.record(kernel, arch, device)
+    verified.record(kernel, arch, device)
     return True
 
 

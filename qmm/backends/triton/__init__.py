@@ -97,7 +97,7 @@ def precompile(problem: Problem, plan: Plan) -> None:
         program.compile()
 
 
-def vouch(problem: Problem, plan: Plan, device: torch.device) -> bool:
+def verify(problem: Problem, plan: Plan, device: torch.device) -> bool:
     return True
 
 

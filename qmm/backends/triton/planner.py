@@ -73,7 +73,7 @@ def _shared_bytes(problem: Problem, tiling: Tiling) -> int:
     )
 
 
-def _settle(problem: Problem, tiling: Tiling) -> Tiling:
+def _resolve(problem: Problem, tiling: Tiling) -> Tiling:
     if tiling.kernel != "dot":
         raise UnsupportedError(f"kernel must be 'dot' on the triton backend, got {tiling.kernel!r}")
     require(tiling, "tile_m", _TILE_MS)
@@ -132,9 +132,9 @@ def _candidates(problem: Problem) -> Iterator[Tiling]:
 
 def rank(problem: Problem, config: Config) -> list[Tiling]:
     require_kernel_input(problem)
-    return ranked(_candidates(problem), config, functools.partial(_settle, problem), lambda tiling: 0)
+    return ranked(_candidates(problem), config, functools.partial(_resolve, problem), lambda tiling: 0)
 
 
 def supported(problem: Problem) -> list[Tiling]:
     sizes = itertools.product(_TILE_MS, _TILE_NS, _tile_ks(problem), (4, 8))
-    return working((Tiling("dot", *size, stages=2) for size in sizes), functools.partial(_settle, problem))[0]
+    return working((Tiling("dot", *size, stages=2) for size in sizes), functools.partial(_resolve, problem))[0]

@@ -1,11 +1,11 @@
-"""Quantizing activations, a row to a program, with the bits of `reference.activations`."""
+"""Quantizing activations, a row to a program, with the bits of `quantization.activations`."""
 
 import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
 from qmm.backends.triton.kernels import numbers
-from qmm.reference.scaling import NVFP4_RANGE, SMALLEST_SCALE
+from qmm.quantization.scaling import NVFP4_RANGE, SMALLEST_SCALE
 
 _NVFP4_RANGE = tl.constexpr(float(NVFP4_RANGE))
 _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)

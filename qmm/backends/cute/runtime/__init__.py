@@ -1,0 +1,1 @@
+"""Compiling, caching, checking and launching CuTe kernels, on the host."""

@@ -1,0 +1,175 @@
+"""Compiled kernels on disk. Compiling needs the CuTe DSL and no GPU; loading needs a GPU and no DSL.
+
+An entry is one file, so that one rename publishes it: a shared library, then a line of JSON, then a digest of both.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import platform
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from qmm.backends.base import announce_compile
+from qmm.backends.cute.kernels.variants import Variant
+from qmm.backends.cute.runtime import toolchain
+from qmm.errors import UnsupportedError
+
+_PACKAGE = Path(__file__).parents[3]
+_SOURCES = (
+    "backends/cute/kernels/**/*.py",
+    "layouts/fragments.py",
+    "layouts/groups.py",
+    "layouts/rows.py",
+    "elements.py",
+    "formats.py",
+)
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_found: set[tuple[Variant, str, Path]] = set()
+_compiling = threading.Lock()  # the DSL keeps its state in globals
+
+
+def directory() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qmm"
+    return Path(os.environ.get("QMM_CACHE_DIR") or default).expanduser().absolute()
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = [path for pattern in _SOURCES for path in sorted(_PACKAGE.glob(pattern))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _builds() -> tuple[int, ...]:
+    """The CUDA major releases whose entries serve here: the local compiler's, else any that the driver loads."""
+    return toolchain.loadable_builds() if toolchain.missing() else (toolchain.dsl_build(),)
+
+
+def path(variant: Variant, arch: str, build: int | None = None) -> Path:
+    key = hashlib.sha256(f"{_source_digest()} {variant!r} {arch} {platform.machine()}".encode()).hexdigest()
+    return directory() / f"{variant.name}-{variant.encoding.format}-{arch}-cu{build or _builds()[0]}-{key[:24]}.so"
+
+
+@functools.cache
+def _ffi_version() -> str:
+    return importlib.metadata.version("apache-tvm-ffi")
+
+
+def _is_whole(entry: Path) -> bool:
+    """Whether the entry is there, undamaged, and built for this FFI's ABI."""
+    try:
+        content = entry.read_bytes()
+    except OSError:
+        return False
+    body, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
+    if hashlib.sha256(body).digest() != digest:
+        return False
+    try:
+        record = json.loads(body.rpartition(b"\n")[2])
+        return bool(record["name"] == entry.name and record["ffi"].split(".")[:2] == _ffi_version().split(".")[:2])
+    except (ValueError, KeyError):  # another program's record
+        return False
+
+
+def _find(variant: Variant, arch: str) -> Path | None:
+    return next(filter(_is_whole, (path(variant, arch, build) for build in _builds())), None)
+
+
+def holds(variant: Variant, arch: str) -> bool:
+    return _find(variant, arch) is not None
+
+
+def has_held(variant: Variant, arch: str) -> bool:
+    """`holds`, for planning, which asks hundreds of times: an entry that was once found whole is not read again."""
+    key = (variant, arch, directory())
+    if key not in _found and holds(variant, arch):
+        _found.add(key)
+    return key in _found
+
+
+def missing_runtime() -> str | None:
+    if importlib.util.find_spec("tvm_ffi") is None:
+        return "apache-tvm-ffi is not installed; install qmm's cute extra"
+    return None
+
+
+def missing_compiler() -> str | None:
+    return toolchain.missing()
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        directory().mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        if error.errno is None:  # one that already says what to do, such as the linker's
+            raise
+        raise OSError(
+            f"cannot write to {directory()} ({error.strerror}); set QMM_CACHE_DIR to a writable folder with room"
+        ) from error
+
+
+@contextlib.contextmanager
+def lock() -> Iterator[None]:
+    """Held by a process that compiles many kernels, so that others wait for them instead of compiling them too."""
+    import filelock
+
+    with _writing(), filelock.FileLock(directory() / ".lock"):
+        yield
+
+
+def ensure(variant: Variant, arch: str) -> Path:
+    """The entry's path, after building it if it is missing or damaged."""
+    with _compiling:
+        if found := _find(variant, arch):
+            return found
+        entry = path(variant, arch)
+        if reason := missing_compiler():
+            raise UnsupportedError(f"{entry.name} is not in {entry.parent}, and {reason}")
+        with _writing():
+            _build(variant, arch, entry)
+    return entry
+
+
+def _build(variant: Variant, arch: str, entry: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".building-") as folder:
+        library = Path(folder, "kernel.so")
+        toolchain.build(variant, arch, library)
+        record = {"name": entry.name, "variant": repr(variant), "dsl": toolchain.dsl_version(), "ffi": _ffi_version()}
+        body = library.read_bytes() + b"\n" + json.dumps(record).encode()
+        library.write_bytes(body + hashlib.sha256(body).digest())
+        library.replace(entry)
+
+
+@functools.cache
+def _open_cuda_runtime() -> ctypes.CDLL:
+    """Entries leave the CUDA runtime's symbols open, so that they use the copy that torch does."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return ctypes.CDLL(load_nvidia_dynamic_lib("cudart").abs_path, ctypes.RTLD_GLOBAL)
+
+
+@functools.cache
+def load(variant: Variant, arch: str) -> Callable[..., None]:
+    import tvm_ffi
+
+    if not holds(variant, arch) and not missing_compiler():
+        announce_compile(f"a CuTe {variant.name} kernel for {variant.encoding.format}")
+    entry = ensure(variant, arch)
+    _open_cuda_runtime()
+    try:
+        function: Callable[..., None] = tvm_ffi.load_module(str(entry)).qmm
+    except RuntimeError as error:
+        raise OSError(
+            f"cannot load {entry} ({' '.join(str(error).split())}); delete it if another system built it, "
+            "or set QMM_CACHE_DIR to a folder that is not mounted noexec"
+        ) from error
+    return function

@@ -1,0 +1,1 @@
+"""What `qmm.nn` does to whole models: quantizing, loading and warming up."""

@@ -1,0 +1,1 @@
+"""The quantizers, in plain torch on any device."""

@@ -1,0 +1,194 @@
+"""What the compilers make of a covering sample of kernels; this needs no GPU."""
+
+import dataclasses
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import qmm
+from qmm import backends
+from qmm.backends import cute
+from qmm.backends.base import Config, Problem, Target
+from qmm.backends.cute.kernels.sm90.variants import Wgmma
+from qmm.backends.cute.runtime import cache
+from qmm.formats import FORMATS
+from qmm.layouts.packing import describe
+from qmm.ops.checks import resolve_act
+from tests.backends.triton import sample as triton_sample
+from tests.support import BF16, FP16, KINDS, Kind, run_python
+from tests.tilings import (
+    CUTE_PAIRS,
+    DIRECT,
+    GROUPED,
+    HOPPER_SPARSE,
+    MMA,
+    SM120_PAIRS,
+    TILINGS,
+    TWO_DECODERS,
+    UNFILLED,
+    multistage,
+    name,
+    sm120_tiles,
+    wgmma,
+)
+from tools import hazards, sass
+
+_DECODERS = [
+    (kind, (BF16, FP16)[i % 2], None, (MMA, wgmma(32, 128, 8, 3))[i // 2 % 2], 1) for i, kind in enumerate(KINDS)
+]
+# Each format, and the kernels that the planner picks.
+_HOPPER_USUAL = [
+    *_DECODERS[: len(FORMATS)],
+    *((Kind(format), BF16, None, None, m) for format in ("int4", "nvfp4", "mxfp4", "fp8") for m in (1, 64, 4096)),
+    *((kind, BF16, act, None, 4096) for kind, act in CUTE_PAIRS),
+]
+_HOPPER_OTHERS = [
+    *_DECODERS[len(FORMATS) :],
+    *((Kind("int4"), BF16, None, case.values[1], 1) for case in TILINGS if hasattr(case, "marks")),
+    *((kind, BF16, act, wgmma(16, 64, 4, 4, 3), 1) for kind, act in CUTE_PAIRS),
+    *((kind, BF16, kind.act, config, 1) for kind, config in DIRECT + UNFILLED + TWO_DECODERS[3:]),
+    *((kind, dtype, kind.act, config, 1) for kind, dtype, config in HOPPER_SPARSE),
+]
+
+
+def problem_on(arch, kind, dtype=BF16, act=None, m=4096, experts=None):
+    spec = dataclasses.replace(describe(kind.random(8, 512, device="cpu")), n=4096, k=4096, experts=experts)
+    return Problem(spec, m, dtype, dtype, Target.named(arch), *resolve_act(spec, act, None))
+
+
+def compiled(problem, config):
+    variant, arch = cute.kernel_of(problem, backends.choose(problem, "cute", config))
+    code = sass.disassemble(cache.ensure(variant, arch).read_bytes())
+    assert not hazards.unwritten_uniform_registers(code)
+    return variant, code
+
+
+def pytest_generate_tests(metafunc):
+    everything = metafunc.config.getoption("--every-tile")
+    if metafunc.function is test_hopper_kernels:
+        cases = dict.fromkeys(_HOPPER_USUAL + _HOPPER_OTHERS[:: 1 if everything else 3])
+        metafunc.parametrize(("kind", "dtype", "act", "config", "m"), list(cases), ids=name)
+    if metafunc.function is test_sm120_kernels:
+        arches = ("sm_120", "sm_121")
+        cases = [
+            (arch, *case)
+            for i, case in enumerate(sm120_tiles(everything))
+            for arch in (arches if everything else [arches[i // 2 % 2]])
+        ]
+        metafunc.parametrize(("arch", "kind", "tile"), cases, ids=name)
+
+
+@pytest.mark.cute_binary
+def test_sm120_kernels(arch, kind, tile):
+    variant, code = compiled(problem_on(arch, kind), dataclasses.replace(tile, split_k=1))
+    native = {None: "HMMA.16816", "nvfp4": "OMMA.SF.16864", "mxfp4": "OMMA.SF.16864"}.get(kind.act, "QMMA.SF.16832")
+    if kind.sparse:
+        native = {"OMMA.SF.16864": "OMMA.SF.SP.168128", "QMMA.SF.16832": "QMMA.SF.SP.16864"}[native]
+    assert {instruction.name[: len(native)] for instruction in code if instruction.is_mma} == {native}
+    if kind.act is not None:
+        mnemonics = {instruction.mnemonic for instruction in code}
+        assert "UTMALDG" in mnemonics and ("USETMAXREG" in mnemonics) == variant.donates_registers
+    assert not sass.spills(code)
+    assert variant.shared_bytes <= 101_376
+
+
+@pytest.mark.cute_binary
+@pytest.mark.parametrize("config", [MMA, multistage(128, 128, 4, 3)], ids=name)
+@pytest.mark.parametrize(("arch", "format"), [("sm_80", "int4_fp8"), ("sm_86", "mxfp4"), ("sm_89", "int4")])
+def test_weight_only_kernels_for_older_cards(arch, format, config):
+    _, code = compiled(problem_on(arch, Kind(format)), config)
+    assert {instruction.mnemonic for instruction in code if instruction.is_mma} == {"HMMA"}
+    assert not sass.spills(code)
+
+
+@pytest.mark.cute_binary
+@settings(max_examples=60)
+@given(
+    kind=st.sampled_from([*SM120_PAIRS, Kind("int4"), Kind("int8", 32, zeros=True)]),
+    tile_m=st.sampled_from([None, 1, 16, 24, 32, 64, 128, 256, 512]),
+    tile_n=st.sampled_from([None, 8, 32, 64, 96, 128, 256]),
+    tile_k=st.sampled_from([None, 32, 64, 128, 256, 1024]),
+    warps=st.sampled_from([None, None, 2, 4, 8]),
+    stages=st.sampled_from([None, None, 1, 2, 5]),
+)
+def test_a_tile_compiles_or_is_refused_in_a_sentence(kind, **fields):
+    try:
+        _, code = compiled(problem_on("sm_120", kind), Config(**fields))
+    except qmm.UnsupportedError as refusal:
+        assert "\n" not in str(refusal) and " these work: " in str(refusal)
+    else:
+        assert any(instruction.is_mma for instruction in code)
+
+
+@pytest.mark.cute_binary
+def test_hopper_kernels(kind, dtype, act, config, m):
+    variant, code = compiled(problem_on("sm_90", kind, dtype, act, m), config or Config())
+    mnemonics = {instruction.mnemonic for instruction in code}
+    expected = {None: "HGMMA", "fp8": "QGMMA", "int8": "IGMMA"}[act] if isinstance(variant, Wgmma) else "HMMA"
+    assert {mnemonic for mnemonic in mnemonics if mnemonic.endswith("MMA")} == {expected}
+    assert all((".SP." in instruction.name) == kind.sparse for instruction in code if instruction.is_mma)
+    assert not sass.spills(code)
+    assert not mnemonics & {"ATOM", "ATOMG", "ATOMS", "RED", "REDG"}
+    if isinstance(variant, Wgmma):
+        assert "UTMALDG" in mnemonics
+        assert not hazards.clobbered_operands(code)
+        assert hazards.waits_per_wgmma(code) < 1
+
+
+@pytest.mark.cute_binary
+@pytest.mark.parametrize(("arch", "kind", "config"), GROUPED[::3], ids=name)
+def test_grouped_kernels(arch, kind, config):
+    _, code = compiled(problem_on(arch, kind, experts=8), config)
+    assert any(instruction.mnemonic in ("REDUX", "CREDUX") for instruction in code)
+    assert not sass.spills(code)
+    assert not hazards.clobbered_operands(code)
+
+
+@pytest.mark.cute_binary
+def test_a_large_tile_of_experts_overlaps_its_mmas():
+    _, code = compiled(problem_on("sm_90", Kind("mxfp4"), experts=8), wgmma(144, 256, 8, 4))
+    assert hazards.waits_per_wgmma(code) < 1
+
+
+@pytest.mark.parametrize("arch", triton_sample.SHARES)
+def test_triton_kernels(arch, pytestconfig):
+    everything = pytestconfig.getoption("--every-tile")
+    process = run_python("-m", "tests.backends.triton.sample", arch, *["--every-tile"] * everything)
+    assert process.returncode == 0, process.stderr
+    kernels = json.loads(process.stdout)
+    assert [kernel["format"] for kernel in kernels] == [case[0].format for case in triton_sample.of(arch, everything)]
+    for kernel in kernels:
+        assert kernel["shared"] <= Target.named(arch).shared_bytes, kernel
+        assert kernel["mma"] and not kernel["clobbered"], kernel
+        assert (kernel["plan"] == "dot_scaled") == any("block_scale" in mma for mma in kernel["mma"]), kernel
+        if kernel["act"] in ("fp8", "int8"):
+            narrow = any(word in mma for mma in kernel["mma"] for word in ("e4m3", "f8f6f4", "s8", "i8"))
+            assert narrow != kernel["emulated"], kernel
+
+
+@pytest.mark.parametrize(
+    ("mma", "operands"),
+    [("HGMMA.64x8x16.F32", "R24, R8, gdesc[UR4], R24"), ("HGMMA.SP.64x8x32.F32", "R24, R12, gdesc[UR4], R24, R9, 0x1")],
+)
+def test_the_operand_check_sees_a_write_in_the_next_iteration(mma, operands):
+    def loop(pending):
+        return [
+            sass.Instruction("", "LDS", "R9, [R0]"),
+            sass.Instruction("", mma, f"{operands}, gsb0"),
+            sass.Instruction("", "WARPGROUP.DEPBAR.LE", f"gsb0, {pending:#x}"),
+            sass.Instruction("@P0", "BRA", "", targets=(0,)),
+        ]
+
+    assert hazards.clobbered_operands(loop(1)) and not hazards.clobbered_operands(loop(0))
+
+
+@pytest.mark.cute_binary
+def test_every_width_is_reached_through_a_jump_table():
+    variant, code = compiled(problem_on("sm_90", Kind("int4")), wgmma(256, 128, 8, 3))
+    jumps = [instruction for instruction in code if instruction.mnemonic.startswith("BRX")]
+    assert jumps and len(variant.widths) > 1
+    for jump in jumps:
+        reached = [next(x.name for x in code[target:] if x.is_mma) for target in jump.targets]
+        assert reached == [f"HGMMA.64x{width - variant.head}x16.F32.BF16" for width in variant.widths]

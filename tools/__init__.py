@@ -1,0 +1,1 @@
+"""Tools for those who change kernels. `python -m tools --help` lists them."""
