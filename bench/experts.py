@@ -19,7 +19,7 @@ from bench.cases import CASES
 from bench.contenders import CONTENDERS
 from qmm.backends import cute
 from qmm.backends.base import Config, Plan, Problem
-from qmm.backends.cute import planner
+from qmm.backends.cute.planning import planner
 from qmm.cli import options
 from qmm.cli.timing import copies_needed
 
@@ -74,7 +74,12 @@ def _offsets(layer: Layer, tokens: int, seed: int) -> torch.Tensor:
     return (chosen.flatten() + 1).bincount(minlength=layer.experts + 1).cumsum(0).int()
 
 
-def _weight(case: str, layer: Layer) -> qmm.Quantized:
+def routings(layer: Layer, tokens: int) -> list[torch.Tensor]:
+    """Each call has a routing of its own, so that one token's few experts are cold too."""
+    return [_offsets(layer, tokens, seed) for seed in range(64 if tokens < 8 else 8 if tokens <= 256 else 4)]
+
+
+def weight(case: str, layer: Layer) -> qmm.Quantized:
     w = cases.gaussian(layer.experts * layer.n, layer.k, CASES[case].dtype) * 0.02
     return cases.quantized(CASES[case], w.view(layer.experts, layer.n, layer.k))
 
@@ -104,23 +109,21 @@ def _compile(name: str, case: str, layer: Layer, tokens: list[int]) -> None:
     torch.cuda.synchronize()
 
 
-def _expected(a: torch.Tensor, dense: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+def expected_output(a: torch.Tensor, dense: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     return torch.cat([rows.float() @ w.T for rows, w in zip(a.split(offsets.diff().tolist()), dense, strict=True)])
 
 
 def _time_layer(arguments: argparse.Namespace, names: list[str], case: str, layer: Layer) -> Iterator[dict[str, Any]]:
-    q = _weight(case, layer)
+    q = weight(case, layer)
     dense, loaded = qmm.dequantize(q), {name: _load(name, case, q) for name in names}
     copies = {
-        name: [contenders.clone(weight) for _ in range(copies_needed(contenders.nbytes(weight)))]
-        for name, weight in loaded.items()
+        name: [contenders.clone(own) for _ in range(copies_needed(contenders.nbytes(own)))]
+        for name, own in loaded.items()
     }
     for tokens in arguments.tokens:
         a = cases.gaussian(tokens * layer.top, layer.k, CASES[case].dtype)
-        # Each call has a routing of its own, so that one token's few experts are cold too.
-        routings = [_offsets(layer, tokens, seed) for seed in range(64 if tokens < 8 else 8 if tokens <= 256 else 4)]
-        expected = [_expected(a, dense, offsets) for offsets in routings]
-        on_device = [offsets.cuda() for offsets in routings]
+        expected = [expected_output(a, dense, offsets) for offsets in routings(layer, tokens)]
+        on_device = [offsets.cuda() for offsets in routings(layer, tokens)]
         for name in names:
             others = [plan.config for _, plan in _plans(case, layer, tokens, arguments.top)[1:] if name == "cute"]
             calls = [(copies[name][i % len(copies[name])], offsets) for i, offsets in enumerate(on_device)]

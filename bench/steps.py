@@ -14,7 +14,7 @@ from bench import cases, contenders, matmul, report, timing
 from bench.cases import CASES, Cell
 from qmm.backends import cute
 from qmm.backends.base import Config, Plan
-from qmm.backends.cute import costs, planner, tilings
+from qmm.backends.cute.planning import grid, planner
 from qmm.cli import options
 from qmm.cli.timing import copies_needed
 from qmm.formats import ceil_div
@@ -35,11 +35,9 @@ def _work(cell: Cell) -> object:
     """What sets a launch's time."""
     problem = cases.problem(cell)
     tiling = planner.rank(problem, Config())[0]
-    kernel = tilings.variant(problem, tiling)
-    blocks = (
-        planner.work(problem, kernel, tiling.split_k).token_tiles * ceil_div(cell.n, tiling.tile_n) * tiling.split_k
-    )
-    return tiling, costs.tile_width(problem, kernel, tiling.split_k), ceil_div(blocks, problem.target.processors)
+    kernel = planner.variant(problem, tiling)
+    blocks = grid.of(problem, kernel, tiling.split_k).token_tiles * ceil_div(cell.n, tiling.tile_n) * tiling.split_k
+    return tiling, grid.tile_width(problem, kernel, tiling.split_k), ceil_div(blocks, problem.target.processors)
 
 
 def edges(case: str, n: int, k: int, most: int) -> list[Cell]:
@@ -55,7 +53,7 @@ def compile_only(arguments: argparse.Namespace) -> int:
     work = {}
     for problem in map(cases.problem, itertools.chain(*_groups(arguments))):
         tiling = planner.rank(problem, Config())[0]
-        work[tilings.variant(problem, tiling)] = problem, Plan("cute", tiling.kernel, tiling.config)
+        work[planner.variant(problem, tiling)] = problem, Plan("cute", tiling.kernel, tiling.config)
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(cute.precompile, *zip(*work.values(), strict=True)))
     return 0

@@ -50,9 +50,11 @@ def measure(
     return Timing(us, relative_error(outputs, expected))
 
 
-def measure_each(calls: Sequence[Callable[[], torch.Tensor]], expected: Sequence[torch.Tensor]) -> Timing:
+def measure_each(
+    calls: Sequence[Callable[[], torch.Tensor]], expected: Sequence[torch.Tensor], burst_ms: float = 20
+) -> Timing:
     """For calls that differ in their results."""
-    us, outputs = _replayed(calls, heavy=True, burst_ms=20)
+    us, outputs = _replayed(calls, heavy=True, burst_ms=burst_ms)
     errors = [relative_error([y], exact) for y, exact in zip(outputs, expected, strict=True)]
     return Timing(us, float(torch.tensor(errors).max()))
 

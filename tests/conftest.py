@@ -14,7 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from qmm.backends import cute, reference
 from qmm.backends.base import Target
 from qmm.ops import operands
-from tests import interpreter
+from tests import interpreter, model, simulator
 from tests.support import HAS_GPU, HOPPER, forget_routes
 
 if not HAS_GPU:
@@ -38,13 +38,20 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile the CuTe kernels that the suite needs into QMM_CACHE_DIR, for a GPU machine without the DSL",
     )
+    parser.addoption("--simulate", action="store_true", help="with no GPU, simulate even the large CuTe tests, slowly")
     parser.addoption("--every-tile", action="store_true", help="test every listed kernel and SM120 tile, not a sample")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "cute: runs a CuTe kernel, and so needs a Hopper GPU")
+    config.addinivalue_line("markers", "small: with no GPU, runs its CuTe kernel on `tests.simulator`")
     config.addinivalue_line("markers", "cute_binary: reads a compiled CuTe kernel")
+
+
+def _is_simulated(item):
+    wanted = item.get_closest_marker("small") or item.config.getoption("--simulate")
+    return wanted and item.get_closest_marker("cute") and not HAS_GPU and not item.config.getoption("--fill-cache")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -53,7 +60,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]  # these use the others' kernels
         return
     for item in items:
-        if item.get_closest_marker("cute") and not HOPPER:
+        if item.get_closest_marker("cute") and not HOPPER and not _is_simulated(item):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
         elif item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -73,6 +80,13 @@ def pytest_runtest_makereport(item, call):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _simulate(request, monkeypatch):
+    if _is_simulated(request.node):
+        simulator.install(monkeypatch)
+        monkeypatch.setattr(model, "install", simulator.retarget)
 
 
 @pytest.fixture(autouse=True)

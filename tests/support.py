@@ -196,10 +196,12 @@ def forget_routes(patch):
     patch.setattr(dispatch, "_routes", {})
 
 
+_describe = checks.describe
+
+
 def plan_for(patch, target):
     """Make products plan for another card, wherever their tensors are."""
-    describe = checks.describe
-    patch.setattr(checks, "describe", lambda *arguments: describe(*arguments[:-1], target))
+    patch.setattr(checks, "describe", lambda *arguments: _describe(*arguments[:-1], target))
     forget_routes(patch)
 
 
@@ -211,17 +213,23 @@ def quantize_on_the_reference(patch):
 
 
 def assert_within_contract(y, a, q, *, bias=None, act=None):
-    """Each row's relative norm. Rows under 64 long are measured against what a row of 64 would weigh."""
+    """Each row's relative norm, and each element's error, since one wrong feature of thousands barely moves a norm.
+
+    Rounding errors add up as the products do, so an element is measured against the root of their squares, as are
+    rows under 64 long.
+    """
     exact = qmm.reference.matmul(a, q, bias=bias, act=act, out_dtype=torch.float64)
     assert y.shape == exact.shape
     quantized = isinstance(a, qmm.Activations) or (act or q.act or "none") != "none"
     bound = 2.0**-7 if quantized or BF16 in (a.dtype, y.dtype) else 2.0**-10
-    size = exact.norm(dim=-1)
+    x = qmm.dequantize(a, torch.float64) if isinstance(a, qmm.Activations) else a.double()
+    spread = (x.square() @ qmm.dequantize(q, torch.float64).square().mT).sqrt()
+    size, errors = exact.norm(dim=-1), (y - exact).norm(dim=-1)
     if q.shape[-2] < 64:
-        x = qmm.dequantize(a, torch.float64) if isinstance(a, qmm.Activations) else a.double()
-        size = torch.maximum(size, 2 * (x.square() @ qmm.dequantize(q, torch.float64).square().mT).sum(-1).sqrt())
-    errors = (y - exact).norm(dim=-1)
+        size = torch.maximum(size, 2 * spread.norm(dim=-1))
     assert (errors <= bound * size).all(), f"worst relative error {(errors / size).max():.3g}, allowed {bound:.3g}"
+    excess = (y - exact).abs() - 2 * bound * (spread + exact.abs()).clamp_min(torch.finfo(y.dtype).smallest_normal)
+    assert (excess <= 0).all(), f"the elements at {(excess > 0).nonzero()[:5].tolist()} are off"
 
 
 def assert_is_the_weight(y, q):

@@ -32,7 +32,7 @@ def cute(*values):
     return pytest.param("cute", *values, marks=pytest.mark.cute)
 
 
-# One of each main loop. Forced, so that which kernels are needed does not depend on the shapes that are drawn.
+# One of each mainloop. Forced, so that which kernels are needed does not depend on the shapes that are drawn.
 MAIN_LOOPS = [
     ("triton", qmm.Config(tile_m=32, tile_n=64, split_k=1)),
     cute(MMA),

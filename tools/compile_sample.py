@@ -14,11 +14,13 @@ import torch
 
 from qmm import backends
 from qmm.backends.base import Config, Problem, Target
+from qmm.backends.triton import programs
 from qmm.tensors.packed import Spec
 
 
 def _compile(kernel: dict[str, Any]) -> None:
     os.environ["QMM_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = kernel["folder"]
+    programs._compiled.clear()  # Or a Triton kernel that two plans share would reach only one folder.
     dtype, out_dtype = (getattr(torch, name) for name in kernel["dtypes"])
     problem = Problem(Spec.parse(kernel["spec"]), 64, dtype, out_dtype, Target.named(kernel["arch"]), *kernel["act"])
     backend = backends.get(kernel["backend"])

@@ -1,67 +1,71 @@
-"""Fit the CuTe planner's prices to the timings of `tune`, and print them."""
+"""Fit the CuTe planner's prices to the timings of `tune`, and show what its picks give away before and after."""
 
 import argparse
 import json
+import statistics
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
-from bench import cases
-from bench.cases import Cell
-from qmm.backends.candidates import Tiling
-from qmm.backends.cute import costs, tilings
+from qmm.backends.cute.planning import planner
+from tools import timings
+from tools.timings import Timings
 
 _STEPS = 1500
-_HESITATION = 0.02  # estimates this close count as a coin toss
-Timings = dict[Cell, list[tuple[float, ...]]]  # each tiling's workload, then its time
+_HESITATION = 0.02  # Estimates this close count as a coin toss.
+_INERTIA = 2e-3  # A price stays where it is unless the timings speak against it, since they cover few of the formats.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("timings", type=Path, nargs="+", help="JSON files that `tune` wrote")
+    parser.add_argument("timings", type=Path, nargs="?", default=timings.FILE, help="a file that `tune` wrote")
+    parser.add_argument("--write", action="store_true", help=f"replace {planner.PRICES_FILE.name}")
 
 
-def _load(paths: list[Path]) -> dict[int, Timings]:
-    """By the column of prices that they are planned with."""
-    timings: dict[int, Timings] = defaultdict(lambda: defaultdict(list))
-    for row in (row for path in paths for row in json.loads(path.read_text())["rows"] if "failed" not in row):
-        cell, tiling = Cell(row["case"], row["n"], row["k"], row["m"]), Tiling(**row["tiling"])
-        problem = cases.problem(cell)
-        work = costs.workload(problem, tilings.variant(problem, tiling), tiling.split_k)
-        timings[costs.price_column(problem)][cell].append((*work, row["us"]))
-    return timings
-
-
-def _tables(cells: Timings) -> tuple[costs.Workload, torch.Tensor]:
-    """Workloads and log times as [cells, tilings], padded with infinite times."""
+def _fit(table: str, cells: Timings) -> dict[str, float]:
+    """Minimise the error of the estimates plus the regret of the picks. Tensors are [cells, tilings]."""
     width = max(map(len, cells.values()))
-    table = torch.tensor([rows + [(*rows[0][:-1], torch.inf)] * (width - len(rows)) for rows in cells.values()])
-    *columns, us = table.double().unbind(-1)
-    return costs.Workload(*columns), us.log()  # type: ignore[arg-type]
+    rows = [[planner.describe(cell.problem, x) for x in (list(times) * width)[:width]] for cell, times in cells.items()]
+    model, _, first, _ = rows[0][0]
+    table_of_counts = torch.tensor([[list(vars(work).values()) for _, _, work, _ in row] for row in rows]).double()
+    work = SimpleNamespace(**dict(zip(vars(first), table_of_counts.unbind(-1), strict=True)))
+    traits = sorted({trait for row in rows for *_, own in row for trait in own})
+    has = {name: torch.tensor([[name in own for *_, own in row] for row in rows]) for name in traits}
+    measured = torch.tensor([(list(times.values()) * width)[:width] for times in cells.values()]).double().log()
+    timed = torch.arange(width) < torch.tensor([len(times) for times in cells.values()])[:, None]
+    behind = measured - measured.amin(1, keepdim=True)
+    weights = torch.exp(-behind / 0.25) * timed  # Slow tilings only have to look slow.
 
-
-def _fit(column: int, cells: Timings) -> list[float]:
-    work, measured = _tables(cells)
-    timed, behind = measured.isfinite(), (measured - measured.amin(1, keepdim=True)).nan_to_num(posinf=9)
-    weights = torch.exp(-behind / 0.25) * timed  # slow tilings only have to look slow
-    logs = torch.tensor(list(costs.prices_of(column).values()), dtype=torch.float64).log().requires_grad_()
-    optimizer = torch.optim.Adam([logs], lr=0.02)
+    prices = planner.PRICES[table] | {name: 1.0 for name in traits if name not in planner.PRICES[table]}
+    start = torch.tensor(list(prices.values()), dtype=torch.float64).log()
+    logs = start.clone().requires_grad_()
+    optimizer = torch.optim.Adam([logs], lr=0.01)
     for _ in range(_STEPS):
-        estimated = costs.microseconds(work, dict(zip(costs.PRICES, logs.exp(), strict=True))).log()
-        error = ((estimated - measured.nan_to_num(posinf=0)).square() * weights).sum() / weights.sum()
+        trial = dict(zip(prices, logs.exp(), strict=True))
+        estimated = model.microseconds(work, trial).log() + sum(has[name] * trial[name].log() for name in traits)
+        error = ((estimated - measured).square() * weights).sum() / weights.sum()
         chances = (-estimated / _HESITATION).masked_fill(~timed, -torch.inf).softmax(1)
         optimizer.zero_grad()
-        (error + (chances * behind).sum(1).mean()).backward()
+        (error + (chances * behind).sum(1).mean() + _INERTIA * (logs - start).square().sum()).backward()
         optimizer.step()
-    regret = behind.gather(1, chances.argmax(1, keepdim=True))
-    print(f"# column {column}: off by {error.sqrt():.1%}; picks lose {regret.mean():.1%}, at worst {regret.max():.1%}")
-    return logs.exp().tolist()
+    return {name: float(f"{price:.3g}") for name, price in zip(prices, logs.exp().tolist(), strict=True)}
+
+
+def _regrets(cells: Timings) -> str:
+    regrets = [timings.regret(cell, times) - 1 for cell, times in cells.items()] or [0]
+    return f"{statistics.mean(regrets):.1%} (at worst {max(regrets):.1%})"
 
 
 def run(arguments: argparse.Namespace) -> int:
-    columns = list(zip(*costs.PRICES.values(), strict=True))
-    for column, cells in _load(arguments.timings).items():
-        columns[column] = tuple(_fit(column, cells))
-    for name, *row in zip(costs.PRICES, *columns, strict=True):
-        print(f'    "{name}": ({", ".join(f"{price:.3g}" for price in row)}),')
+    tables: dict[str, tuple[Timings, Timings]] = defaultdict(lambda: ({}, {}))
+    for cell, times in timings.read(arguments.timings).items():
+        tables[planner.describe(cell.problem, next(iter(times)))[1]][cell.is_held_out][cell] = times
+    for table, (fitted, held_out) in tables.items():
+        before = _regrets(fitted), _regrets(held_out)
+        planner.PRICES[table] = _fit(table, fitted)
+        print(f"{table}: regret {before[0]} to {_regrets(fitted)}; held out, {before[1]} to {_regrets(held_out)}")
+    if arguments.write:
+        lines = [f'  "{table}": {json.dumps(prices)}' for table, prices in planner.PRICES.items()]
+        planner.PRICES_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
     return 0

@@ -1,4 +1,4 @@
-"""Count instructions and shared-memory bytes per MMA in SM120 main loops, beside Triton's and b12x's. Needs no GPU."""
+"""Count instructions and shared-memory bytes per MMA in SM120 mainloops, beside Triton's and b12x's. Needs no GPU."""
 
 import argparse
 import dataclasses

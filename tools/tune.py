@@ -1,90 +1,114 @@
-"""Time every tiling that a backend's planner considers, and show what its choice gives away."""
+"""Time the tilings that the CuTe planner rates best, for `fit`. With no options this retakes all of timings.csv."""
 
 import argparse
-import dataclasses
 import functools
+import itertools
 import multiprocessing
-import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 import qmm
-from bench import cases, contenders, matmul, timing
-from bench.cases import Cell
-from qmm import backends
+from bench import cases, contenders, experts, matmul, timing
+from qmm.backends import cute
 from qmm.backends.base import Config, Plan
 from qmm.backends.candidates import Tiling
-from qmm.backends.cute import planner as cute_planner
-from qmm.backends.triton import planner as triton_planner
+from qmm.backends.cute.planning import planner
 from qmm.cli import options
 from qmm.cli.timing import copies_needed
+from tools import timings
+from tools.timings import Cell
 
-_PLANNERS = {"cute": cute_planner, "triton": triton_planner}
+_SHAPES = (*cases.SHAPES, *timings.HELD_OUT_SHAPES)
+_TOKENS = (1, 16, 32, 64, 128, 256, 512, 1024, 4096)
+_CASES = ("int4", "nvfp4", "fp8*fp8", "fp8-blocks*fp8", "int4_fp8*fp8", "int4-sparse")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    matmul.add_cell_arguments(parser)
-    parser.add_argument("--backend", choices=_PLANNERS, default="cute")
-    parser.add_argument("--kernel", help="consider this one alone")
-    parser.add_argument("--top", type=options.positive, default=12, help="how many of the best-rated tilings to time")
+    parser.add_argument(
+        "--case", nargs="+", choices=cases.CASES, default=_CASES, help="weights, or weights*activations"
+    )
+    parser.add_argument("--shape", nargs="+", type=options.shape, default=_SHAPES, metavar="NxK")
+    parser.add_argument("--m", nargs="+", type=options.positive, default=_TOKENS)
+    parser.add_argument("--top", type=options.positive, default=6, help="how many of the best-rated tilings to time")
+    parser.add_argument("--out", type=Path, default=timings.FILE, help="cells that it already has are replaced")
     parser.add_argument("--compile-only", action="store_true", help="fill the kernel cache for an H100, with no GPU")
+    matmul.add_jobs_argument(parser)
 
 
-def _tilings(cell: Cell, arguments: argparse.Namespace) -> list[Tiling]:
-    ranked: list[Tiling] = _PLANNERS[arguments.backend].rank(cases.problem(cell), Config(kernel=arguments.kernel))
-    return ranked[: arguments.top]
+def _cells(arguments: argparse.Namespace) -> Iterator[Cell]:
+    """`int4` also stands for the experts, and for the kernel that Hopper runs only when asked."""
+    for case in arguments.case:
+        for n, k in arguments.shape:
+            yield from (Cell(case, "", "", n, k, m) for m in arguments.m)
+            if case == "int4":
+                yield from (Cell(case, "", "multistage", n, k, m) for m in arguments.m if m in (32, 128, 1024))
+    for name, layer in experts.LAYERS.items() if "int4" in arguments.case else ():
+        yield from (Cell("int4", name, "", layer.n, layer.k, tokens * layer.top) for tokens in arguments.m)
 
 
-def _compile(backend: str, cell: Cell, tiling: Tiling) -> None:
-    backends.get(backend).precompile(cases.problem(cell), Plan(backend, tiling.kernel, tiling.config))
+def _tilings(cell: Cell, top: int) -> list[Tiling]:
+    """The best, and the best that have a trait, which a high price would otherwise keep from ever being timed."""
+    ranked = planner.rank(cell.problem, Config(kernel=cell.only or None))
+
+    def without_traits(tiling: Tiling) -> float:
+        model, table, work, _ = planner.describe(cell.problem, tiling)
+        return float(model.microseconds(work, planner.PRICES[table]))
+
+    return list(dict.fromkeys(ranked[:top] + sorted(ranked, key=without_traits)[: top // 2]))
 
 
-def compile_only(arguments: argparse.Namespace) -> int:
-    work = {
-        (cell.case, dataclasses.replace(tiling, split_k=min(tiling.split_k, 2))): (arguments.backend, cell, tiling)
-        for cell in matmul.cells(arguments)
-        for tiling in _tilings(cell, arguments)
-    }
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        list(tqdm(pool.map(_compile, *zip(*work.values(), strict=True)), "compiling", len(work), disable=None))
-    return 0
+def _compile(work: dict[Cell, list[Tiling]], jobs: int) -> None:
+    planned = [(cell.problem, Plan("cute", x.kernel, x.config)) for cell, tilings in work.items() for x in tilings]
+    kernels = {cute.kernel_of(*both): both for both in planned}
+    if missing := [both for both in kernels.values() if not cute.is_compiled(*both)]:
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+            list(tqdm(pool.map(cute.precompile, *zip(*missing, strict=True)), "compiling", len(missing), disable=None))
 
 
 @functools.lru_cache(maxsize=1)
-def _weights(case: str, n: int, k: int) -> list[Any]:
-    packed = qmm.pack(cases.weight(case, n, k))
-    return [contenders.clone(packed) for _ in range(copies_needed(contenders.nbytes(packed)))]
+def _weights(case: str, layer: str, n: int, k: int) -> tuple[list[Any], torch.Tensor]:
+    """Enough packed copies to be cold, and the weight's values."""
+    q = experts.weight(case, experts.LAYERS[layer]) if layer else cases.weight(case, n, k)
+    packed = qmm.pack(q)
+    return [contenders.clone(packed) for _ in range(copies_needed(contenders.nbytes(packed)))], qmm.dequantize(q)
 
 
-def _product(a: contenders.Input, backend: str, config: Config, packed: Any) -> Any:
-    return qmm.matmul(a, *packed, backend=backend, config=config)
+def _timer(cell: Cell) -> Callable[[Config], timing.Timing]:
+    plain = cases.Cell(cell.case, cell.n, cell.k, cell.m)
+    (weights, dense), a = _weights(cell.case, cell.layer, cell.n, cell.k), cases.activations(plain)
+    if not cell.layer:
+        expected = (qmm.dequantize(a) if isinstance(a, qmm.Activations) else a.float()) @ dense.T
+        least = timing.floor_us(cases.ideal_bytes(plain), cases.flops(plain), False)
+        return lambda config: timing.measure(lambda b: qmm.matmul(a, *b, config=config), weights, expected, least, 2)
+    assert isinstance(a, torch.Tensor)
+    routings = experts.routings(experts.LAYERS[cell.layer], cell.m // experts.LAYERS[cell.layer].top)
+    results = [experts.expected_output(a, dense, offsets) for offsets in routings]
+    calls = [
+        functools.partial(qmm.grouped_matmul, a, b_packed, scales, offsets[1:].cuda())
+        for (b_packed, scales), offsets in zip(itertools.cycle(weights), routings)
+    ]
+    return lambda config: timing.measure_each([functools.partial(x, config=config) for x in calls], results, burst_ms=2)
 
 
-def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    if arguments.jobs > 1:
-        compile_only(arguments)
-    regrets = []
-    for cell in matmul.cells(arguments):
-        weights, a, times = _weights(cell.case, cell.n, cell.k), cases.activations(cell), []
-        expected, least = (
-            cases.expected(cell),
-            timing.floor_us(cases.ideal_bytes(cell), cases.flops(cell), False),
-        )
-        for tiling in _tilings(cell, arguments):
-            call = functools.partial(_product, a, arguments.backend, tiling.config)
-            us, error = timing.measure(call, weights, expected, least, burst_ms=2)
-            row = dataclasses.asdict(cell) | {
-                "contender": arguments.backend,
-                "tiling": dataclasses.asdict(tiling),
-                "us": us,
-            }
-            yield row if error <= timing.CONTRACT_ERROR else row | {"failed": "wrong result"}
-            times.append((us, tiling.config))
-        best = min(times, key=lambda timed: timed[0])
-        regrets.append(times[0][0] / best[0])
-        if regrets[-1] > 1.03:
-            print(f"{cell}: planned {times[0][0]:.1f} us, best {best[0]:.1f} us with {best[1]}")
-    print(f"planned over best: {statistics.geometric_mean(regrets):.3f} on average, {max(regrets):.3f} at worst")
+def run(arguments: argparse.Namespace) -> int:
+    work = {cell: _tilings(cell, arguments.top) for cell in _cells(arguments)}
+    _compile(work, arguments.jobs)
+    if arguments.compile_only:
+        return 0
+    found = timings.read(arguments.out) if arguments.out.exists() else {}
+    try:
+        for cell, tilings in tqdm(work.items(), "timing", disable=None):
+            timer, times = _timer(cell), {}
+            for tiling in tilings:
+                times[tiling], error = timer(tiling.config)
+                if not error <= timing.CONTRACT_ERROR:
+                    raise SystemExit(f"{tiling.config} is off by {error:.2g} for {cell}")
+            found[cell] = times
+    finally:  # An interrupted run keeps what it has timed.
+        timings.write(found, arguments.out)
+    return 0

@@ -25,9 +25,8 @@ def get(name: str) -> Backend:
 
 def requested(backend: str | None) -> str:
     """`backend`, else QMM_BACKEND, else "auto"."""
-    source, value = (
-        ("backend", backend) if backend is not None else ("QMM_BACKEND", os.environ.get("QMM_BACKEND") or "auto")
-    )
+    source = "QMM_BACKEND" if backend is None else "backend"
+    value = (os.environ.get(source) or "auto") if backend is None else backend
     name = value.strip().lower() if isinstance(value, str) else value
     if name != "auto" and name not in NAMES:
         raise ValueError(f"{source} must be {one_of(('auto', *NAMES))}, got {value!r}")
@@ -52,12 +51,10 @@ def choose(problem: Problem, backend: str, config: Config) -> Plan:
         if isinstance(plan, Plan):
             return dataclasses.replace(plan, passed_over=passed_over)
         # A config is forced on the backend that would serve the call; it never selects another.
-        if config != Config() and isinstance(_plan_on(name, problem, Config()), Plan):
-            raise UnsupportedError(
-                f"the {name} backend cannot serve this call: {plan}{_suggest(name, problem, config)}"
-            )
-        if backend != "auto":
-            raise UnsupportedError(f"the {name} backend cannot serve this call: {plan}")
+        misfits = config != Config() and isinstance(_plan_on(name, problem, Config()), Plan)
+        if misfits or backend != "auto":
+            hint = _suggest(name, problem, config) if misfits else ""
+            raise UnsupportedError(f"the {name} backend cannot serve this call: {plan}{hint}")
         passed_over[name] = plan
     raise AssertionError("the reference serves every valid call")
 
@@ -69,9 +66,8 @@ def _suggest(name: str, problem: Problem, wanted: Config) -> str:
         depths.setdefault((config.tile_m or 0, config.tile_n or 0), set()).add(config.tile_k or 0)
 
     def distance(tile: tuple[int, int]) -> float:
-        return sum(
-            abs(math.log(has / (wants or has))) for has, wants in zip(tile, (wanted.tile_m, wanted.tile_n), strict=True)
-        )
+        sizes = zip(tile, (wanted.tile_m, wanted.tile_n), strict=True)
+        return sum(abs(math.log(has / (wants or has))) for has, wants in sizes)
 
     nearest = sorted(sorted(depths, key=distance)[:_MOST_SUGGESTIONS])
     tiles = ", ".join(f"{m}x{n}x{'/'.join(map(str, sorted(depths[m, n])))}" for m, n in nearest)

@@ -42,6 +42,9 @@ class Tiling:
         return dataclasses.replace(self.config, split_k=None)
 
 
+Resolver = Callable[[Tiling], Tiling]  # It fills in the stages, or refuses a tiling with `UnsupportedError`.
+
+
 def planning_tokens(m: int) -> int:
     """M, rounded up to the end of its range. All M of one range share a plan."""
     if m > 2048:
@@ -65,12 +68,9 @@ def require_kernel_input(problem: Problem) -> None:
         raise UnsupportedError(f"a must have dtype torch.bfloat16 or torch.float16, got {problem.dtype}")
 
 
-def require(tiling: Tiling, name: str, choices: Iterable[int | str], condition: str = "") -> None:
-    value = getattr(tiling, name)
-    if value not in choices:
-        raise UnsupportedError(
-            f"{name} must be {one_of(choices)} for the {tiling.kernel} kernel{condition}, got {value!r}"
-        )
+def require(tiling: Tiling, name: str, choices: Iterable[int | str], when: str = "") -> None:
+    if (got := getattr(tiling, name)) not in choices:
+        raise UnsupportedError(f"{name} must be {one_of(choices)} for the {tiling.kernel} kernel{when}, got {got!r}")
 
 
 def require_shared_memory(tiling: Tiling, needed: int, available: int) -> None:
@@ -81,9 +81,7 @@ def require_shared_memory(tiling: Tiling, needed: int, available: int) -> None:
         )
 
 
-def working(
-    candidates: Iterable[Tiling], resolve: Callable[[Tiling], Tiling]
-) -> tuple[list[Tiling], list[UnsupportedError]]:
+def working(candidates: Iterable[Tiling], resolve: Resolver) -> tuple[list[Tiling], list[UnsupportedError]]:
     """The resolved candidates, and the refusals of the rest."""
     resolved, refusals = [], []
     for candidate in candidates:
@@ -94,10 +92,8 @@ def working(
     return list(dict.fromkeys(resolved)), refusals
 
 
-def ranked(
-    candidates: Iterable[Tiling], config: Config, resolve: Callable[[Tiling], Tiling], cost: Callable[[Tiling], float]
-) -> list[Tiling]:
-    """Cheapest first. `resolve` fills in the stages, or refuses a tiling with `UnsupportedError`."""
+def ranked(candidates: Iterable[Tiling], config: Config, resolve: Resolver, cost: Callable[..., float]) -> list[Tiling]:
+    """The candidates that work, from the cheapest."""
     given = config._given()
 
     def changes(tiling: Tiling) -> int:

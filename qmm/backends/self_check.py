@@ -56,7 +56,7 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
     """
     tiling, generator = Tiling.of(plan.config), torch.Generator().manual_seed(0)
     tiling = dataclasses.replace(tiling, split_k=min(tiling.split_k, 2))  # how many ways is a run-time value
-    steps = (tiling.stages + 1) * tiling.split_k * (tiling.warps if tiling.kernel == "mma" else 1)
+    steps = (tiling.stages + 1) * tiling.split_k * (tiling.warps if tiling.tile_m <= 32 else 1)  # They may share K.
     m, n, k = tiling.tile_m + 3, max(tiling.tile_n, 64) + 24, max(steps * tiling.tile_k, 256) + 32
     q, ends = _weight(generator, problem.weight, n, k), None
     bias = _values(generator, 1, 16 * n)[0, : math.prod(q.shape[:-1])].reshape(q.shape[:-1]).clone()
@@ -74,9 +74,8 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
         exact = reference.grouped_matmul(a, q, ends, bias=bias, act="none", out_dtype=torch.float64)
         ends = ends.to(device)
 
-    small = dataclasses.replace(
-        problem, spec=describe(q), m=m, target=dataclasses.replace(problem.target, processors=1)
-    )
+    one_sm = dataclasses.replace(problem.target, processors=1)
+    small = dataclasses.replace(problem, spec=describe(q), m=m, target=one_sm)
     out = torch.full((m, n), torch.nan, dtype=problem.out_dtype, device=device)
     b_packed, scales = pack(q)
     with torch.cuda.device(out.get_device()):

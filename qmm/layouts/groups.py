@@ -1,4 +1,4 @@
-"""The scales, offsets and zero points that a main loop reads, as one record for each strip and K tile.
+"""The scales, offsets and zero points that a mainloop reads, as one record for each strip and K tile.
 
 Records are uint8 [N/64 blocks, K/128 tiles, 4 strips, record bytes]. A record has a section each for scales, offsets
 and zeros, ordered [8 row pairs, groups in the tile, 2 rows], so a lane gets all of a section with one load. A
@@ -14,6 +14,8 @@ from dataclasses import dataclass
 import torch
 
 from qmm.formats import FORMATS, Format, ceil_div, group_extent
+from qmm.layouts import codecs
+from qmm.layouts.codecs.codec import Codec
 from qmm.layouts.fragments import BLOCK_ROWS, CHUNK_K
 from qmm.tensors.packed import Spec
 
@@ -32,7 +34,7 @@ class Encoding:
 
     format: str
     group: int  # 16, 32, 64 or 128
-    scale_dtype: str | None  # None if the main loop has no scales to apply
+    scale_dtype: str | None  # None if the mainloop has no scales to apply
     offset_dtype: str | None
     zeros: bool
     block_scaled: bool = False  # packed for an MMA that applies the scales itself
@@ -41,7 +43,7 @@ class Encoding:
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def of(spec: Spec) -> "Encoding":
-        """For a weight without `group_index`."""
+        """The encoding of a weight that has no `group_index`."""
         whole_rows = isinstance(spec.group_size, str)
         scale_dtype = None if whole_rows else spec.scale_dtype
         if spec.offset_dtype is not None:  # an offset comes after the scale, which then cannot wait for the epilogue
@@ -56,6 +58,10 @@ class Encoding:
     @property
     def kind(self) -> Format:
         return FORMATS[self.format]
+
+    @property
+    def codec(self) -> Codec:
+        return codecs.of(self.kind, self.block_scaled, self.sparse)
 
     @property
     def groups_per_tile(self) -> int:
@@ -79,7 +85,7 @@ class Encoding:
 
     @property
     def chunks(self) -> int:
-        """In a K tile."""
+        """The chunks in a K tile."""
         return 1 if self.sparse else 2
 
     @property
@@ -88,12 +94,12 @@ class Encoding:
 
     @property
     def chunk_bytes(self) -> int:
-        """One strip of one chunk: its codes, then any metadata."""
+        """The size of one strip of one chunk: its codes, then any metadata."""
         return self.metadata_start + (256 // self.kind.sparse_unit if self.sparse else 0)
 
     @property
     def tile_bytes(self) -> int:
-        """The chunks of one block in one K tile."""
+        """The size of one block's chunks in one K tile."""
         return 4 * self.chunks * self.chunk_bytes
 
 
@@ -110,7 +116,7 @@ def spread(values: torch.Tensor, spec: Spec, rows: slice) -> torch.Tensor:
 
 
 def pack_groups(sections: dict[str, torch.Tensor], encoding: Encoding) -> torch.Tensor:
-    """From the results of `spread`, padded to whole blocks."""
+    """The records of the results of `spread`, which are padded to whole blocks."""
     parts = []
     for name in encoding.sections:
         blocks, tiles = sections[name].shape[0] // BLOCK_ROWS, sections[name].shape[1] // encoding.groups_per_tile

@@ -129,7 +129,7 @@ def _pack_sorted(q: Quantized, spec: Spec) -> tuple[torch.Tensor, ...]:
             if spec.sparse:  # and follow the pattern
                 codes.unflatten(0, (experts.stop - experts.start, -1))[:, rows.stop - rows.start :] = 0
         if per_byte == 2:
-            words.flatten(0, -4)[span] = pack_nibbles(codes, encoding.kind, encoding.block_scaled)
+            words.flatten(0, -4)[span] = pack_nibbles(codes, encoding.codec)
         else:
             words.flatten(0, -4)[span] = _pack_words(codes, sections.get("zeros"), encoding)
         if sections:
@@ -153,10 +153,10 @@ def _matrix(stack: torch.Tensor, spare_rows: int, spare_columns: int = 0, value:
 def _pack_words(codes: torch.Tensor, zeros: torch.Tensor | None, encoding: Encoding) -> torch.Tensor:
     kind = encoding.kind
     if not encoding.sparse:
-        return pack_codes(codes, kind, encoding.block_scaled)
+        return pack_codes(codes, kind.element, encoding.codec)
     zero = kind.element.zero_code if zeros is None else zeros.repeat_interleave(codes.shape[1] // zeros.shape[1], 1)
     kept, nibbles = compress(codes, codes != zero, kind)
-    return torch.cat((pack_codes(kept, kind, encoding.block_scaled, sparse=True), pack_metadata(nibbles, kind)), -1)
+    return torch.cat((pack_codes(kept, kind.element, encoding.codec), pack_metadata(nibbles, kind)), -1)
 
 
 def _unpack_words(words: torch.Tensor, zeros: torch.Tensor | None, spec: Spec) -> torch.Tensor:
@@ -166,10 +166,10 @@ def _unpack_words(words: torch.Tensor, zeros: torch.Tensor | None, spec: Spec) -
         start, blank = encoding.metadata_start // 4, words.new_full(padded, kind.element.zero_code, dtype=torch.uint8)
         if zeros is not None:
             blank[..., : spec.n, : spec.k] = zero_points(zeros, spec.group_size, spec.n, spec.k, slice(0, spec.n))
-        kept = unpack_codes(words[..., :start].contiguous(), kind, encoding.block_scaled, sparse=True)
+        kept = unpack_codes(words[..., :start].contiguous(), kind.element, encoding.codec)
         codes = expand(kept, unpack_metadata(words[..., start:], kind), blank, kind)
     else:
-        codes = unpack_codes(words, kind, encoding.block_scaled)
+        codes = unpack_codes(words, kind.element, encoding.codec)
     return codes.reshape(padded)[..., : spec.n, : spec.k].contiguous()
 
 

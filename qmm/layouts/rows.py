@@ -1,6 +1,6 @@
 """Per-row factors that keep decoded weights inside the range of a 16-bit float.
 
-A main loop multiplies a row's group scales by `pre`, a power of two, and the fp32 epilogue multiplies the sum by
+A mainloop multiplies a row's group scales by `pre`, a power of two, and the fp32 epilogue multiplies the sum by
 `post`, which undoes that and applies the channel and global scales. Rows are fp32 [3, padded N, 2]: (pre, post) for
 bf16, the same for fp16, and the (channel, global) scales as they were given. A stack has a leading E.
 
@@ -67,7 +67,7 @@ def measure(codes: torch.Tensor, sections: dict[str, torch.Tensor], encoding: En
 def pack_rows(
     encoding: Encoding, channel: torch.Tensor, global_scale: torch.Tensor, measured: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The row factors and the foldable flag. `measured` is None if the main loop applies no scales."""
+    """The row factors and the foldable flag. `measured` is None if the mainloop applies no scales."""
     foldable = torch.ones(1, dtype=torch.int32, device=channel.device)
     pre = dict.fromkeys(PLANES, torch.ones_like(channel))
     if measured is not None and encoding.kind.rounded_to is None:

@@ -49,9 +49,8 @@ def call(args: GemmArgs) -> torch.Tensor:
 
 def _weight(arguments: tuple[Any, ...]) -> tuple[Packed, Scales]:
     words, *tensors, key = arguments
-    return Packed._build(_key=key, _words=words), Scales._build(
-        _key=key, **dict(zip(Scales._tensor_fields, tensors, strict=True))
-    )
+    fields = dict(zip(Scales._tensor_fields, tensors, strict=True))
+    return Packed._build(_key=key, _words=words), Scales._build(_key=key, **fields)
 
 
 def _matmul(a: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
@@ -79,9 +78,8 @@ def _activations(
 def _matmul_quantized(bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     b_packed, scales = _weight(rest[:_WEIGHT_ARGUMENTS])
     *parts, out_dtype, backend, config = rest[_WEIGHT_ARGUMENTS:]
-    return dispatch.run(
-        GemmArgs(_activations(*parts), b_packed, scales, ends, bias, None, out_dtype, None, backend, config)
-    )
+    a = _activations(*parts)
+    return dispatch.run(GemmArgs(a, b_packed, scales, ends, bias, None, out_dtype, None, backend, config))
 
 
 def _matmul_quantized_shape(bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
@@ -166,35 +164,20 @@ def _gradient_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | Non
     return _only(ctx, torch.ops.qmm.matmul(grad, None, *ctx.saved_tensors, ctx.key, "none", grad.dtype, "auto", ""))
 
 
-for _schema, _real, _shape in (
-    (
-        f"matmul(Tensor a, Tensor? bias, Tensor? ends, {_WEIGHT}, str? act, {_OPTIONS}) -> Tensor",
-        _matmul,
-        _matmul_shape,
-    ),
-    (
-        f"matmul_quantized(Tensor? bias, Tensor? ends, {_WEIGHT}, {_QUANTIZED}, {_OPTIONS}) -> Tensor",
-        _matmul_quantized,
-        _matmul_quantized_shape,
-    ),
-    (f"dequantize(ScalarType dtype, {_WEIGHT}) -> Tensor", _dequantize, _dequantize_shape),
-    (
-        f"grouped_input_gradient(Tensor grad, Tensor ends, {_WEIGHT}) -> Tensor",
-        _grouped_input_gradient,
-        _grouped_input_gradient_shape,
-    ),
-    (
-        "quantize_activations(Tensor a, str format, int group_size, bool natural, Tensor? scale) -> Tensor[]",
-        _quantize,
-        _quantize_shape,
-    ),
-):
-    _name = _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"qmm::{_name}", _shape, lib=_library)
-for _name, _backward, _setup in (
-    ("matmul", _matmul_backward, _save_matmul),
-    ("matmul_quantized", _matmul_quantized_backward, _save_matmul_quantized),
-    ("grouped_input_gradient", _gradient_backward, _save_gradient),
-):
-    torch.library.register_autograd(f"qmm::{_name}", _backward, setup_context=_setup, lib=_library)
+def _define(schema: str, real: Any, shape: Any, backward: Any = None, save: Any = None) -> None:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"qmm::{name}", shape, lib=_library)
+    if backward is not None:
+        torch.library.register_autograd(f"qmm::{name}", backward, setup_context=save, lib=_library)
+
+
+_schema = f"matmul(Tensor a, Tensor? bias, Tensor? ends, {_WEIGHT}, str? act, {_OPTIONS}) -> Tensor"
+_define(_schema, _matmul, _matmul_shape, _matmul_backward, _save_matmul)
+_schema = f"matmul_quantized(Tensor? bias, Tensor? ends, {_WEIGHT}, {_QUANTIZED}, {_OPTIONS}) -> Tensor"
+_define(_schema, _matmul_quantized, _matmul_quantized_shape, _matmul_quantized_backward, _save_matmul_quantized)
+_schema = f"grouped_input_gradient(Tensor grad, Tensor ends, {_WEIGHT}) -> Tensor"
+_define(_schema, _grouped_input_gradient, _grouped_input_gradient_shape, _gradient_backward, _save_gradient)
+_schema = "quantize_activations(Tensor a, str format, int group_size, bool natural, Tensor? scale) -> Tensor[]"
+_define(_schema, _quantize, _quantize_shape)
+_define(f"dequantize(ScalarType dtype, {_WEIGHT}) -> Tensor", _dequantize, _dequantize_shape)

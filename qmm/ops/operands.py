@@ -77,11 +77,8 @@ def writable_rows(out: torch.Tensor, m: int, n: int, a: Input, bias: torch.Tenso
 
 
 def _span(x: torch.Tensor) -> tuple[int, int]:
-    last = (
-        x.numel() - 1
-        if x.is_contiguous()
-        else sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    )
+    steps = zip(x.shape, x.stride(), strict=True)
+    last = x.numel() - 1 if x.is_contiguous() else sum((size - 1) * step for size, step in steps)
     return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
 
 

@@ -22,7 +22,7 @@ from qmm.backends.triton import activations
 from qmm.backends.triton.programs import Program
 from qmm.startup.kernels import Kernel
 
-_COMPILERS = {"cute": "qmm.backends.cute.kernels.entry", "triton": "triton"}
+_COMPILERS = {"cute": "qmm.backends.cute.common.entry", "triton": "triton"}
 
 
 def compile_all(kernels: Sequence[Kernel], jobs: int | None = None) -> None:

@@ -169,13 +169,6 @@ def empty_activations(a: torch.Tensor, format: str, group_size: int | None, natu
     elif group_size is not None:
         tiles, _, slots = _scale_slots(k, group_size)
         group_scales = a.new_empty(round_up(m, SCALE_TILE) * tiles * slots, dtype=torch.uint8)
-    return Activations._build(
-        format=format,
-        group_size=group_size,
-        dtype=a.dtype,
-        _k=k,
-        _natural=natural,
-        _codes=a.new_empty((m, width), dtype=torch.uint8),
-        _token_scales=a.new_empty(a.shape[:-1], dtype=torch.float32),
-        _group_scales=group_scales,
-    )
+    codes, scales = a.new_empty((m, width), dtype=torch.uint8), a.new_empty(a.shape[:-1], dtype=torch.float32)
+    static = {"format": format, "group_size": group_size, "dtype": a.dtype, "_k": k, "_natural": natural}
+    return Activations._build(_codes=codes, _token_scales=scales, _group_scales=group_scales, **static)

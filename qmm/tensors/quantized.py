@@ -8,16 +8,8 @@ import torch
 from qmm.elements import Element
 from qmm.errors import FLOAT_DTYPES, check_finite, check_range, check_tensor
 from qmm.formats import GroupSize, check_act, scale_shape, weight_format
+from qmm.tensors import checks
 from qmm.tensors.bundle import Bundle
-from qmm.tensors.checks import (
-    INTEGER_DTYPES,
-    as_codes,
-    as_global_scale,
-    as_multiplier,
-    as_scales,
-    check_positive,
-    check_weight_shape,
-)
 from qmm.tensors.sparsity import as_sparse_codes
 
 GROUP_FIELDS = ("scales", "zeros", "offsets")  # those with a value for each group
@@ -60,25 +52,25 @@ class Quantized(Bundle):
             name = "group_index" if offsets is None else "offsets"
             raise ValueError(f"{name} must be None with sparse=True, got a tensor")
         if isinstance(codes, torch.Tensor):
-            check_weight_shape("codes", codes.shape)
+            checks.check_weight_shape("codes", codes.shape)
         self.codes = self._checked_codes(codes, kind.element)
         *experts, n, k = self._shape = (*codes.shape[:-1], codes.shape[-1] * self._codes_per_byte)
         shape, device = (*experts, *scale_shape(self.group_size, n, k)), codes.device
-        self.scales = None if scales is None else as_scales(scales, kind, shape, device)
+        self.scales = None if scales is None else checks.as_scales(scales, kind, shape, device)
 
         if (zeros is not None or offsets is not None) and not kind.has_zeros:
             raise ValueError(f"zeros and offsets exist for int4 and int8 only, got them with {format}")
         if zeros is not None:
             if codes.dtype == torch.int8:
                 raise ValueError("zeros need unsigned codes of dtype torch.uint8, got torch.int8")
-            check_tensor("zeros", zeros, INTEGER_DTYPES, shape=shape, device=device)
+            check_tensor("zeros", zeros, checks.INTEGER_DTYPES, shape=shape, device=device)
             check_range("zeros", zeros, 0, 2**kind.element.bits - 1)
             zeros = zeros.to(torch.uint8)
         if offsets is not None:
             offsets = check_tensor("offsets", offsets, FLOAT_DTYPES, shape=shape, device=device).detach()
             check_finite("offsets", offsets)
         if global_scale is not None:
-            global_scale = as_global_scale(global_scale, device, (*experts, n))
+            global_scale = checks.as_global_scale(global_scale, device, (*experts, n))
             check_finite("global_scale", global_scale)
         if group_index is not None:
             if kind.scale != "float" or not isinstance(self.group_size, int):
@@ -86,12 +78,12 @@ class Quantized(Bundle):
                     "group_index needs float scales in groups along K, "
                     f"got {format} with group_size={self.group_size!r}"
                 )
-            check_tensor("group_index", group_index, INTEGER_DTYPES, shape=(*experts, k), device=device)
+            check_tensor("group_index", group_index, checks.INTEGER_DTYPES, shape=(*experts, k), device=device)
             check_range("group_index", group_index, 0, shape[-1] - 1)
             group_index = group_index.int()
         if act_scale is not None:
-            act_scale = as_multiplier("act_scale", act_scale, device, tuple(experts))
-            check_positive("act_scale", act_scale)
+            act_scale = checks.as_multiplier("act_scale", act_scale, device, tuple(experts))
+            checks.check_positive("act_scale", act_scale)
         if sparse:
             self.codes = as_sparse_codes(self.codes, kind, zeros, self.group_size)
         self.zeros, self.offsets, self.group_index = zeros, offsets, group_index
@@ -99,7 +91,7 @@ class Quantized(Bundle):
 
     @staticmethod
     def _checked_codes(codes: torch.Tensor, element: Element) -> torch.Tensor:
-        return as_codes(codes, element)
+        return checks.as_codes(codes, element)
 
     def _widened(self) -> "Quantized":
         """The same weight with one code to a byte."""

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import qmm
 from bench.cases import CASES, problem_of
-from qmm.backends.cute import planner, tilings
+from qmm.backends.cute.planning import grid, planner
 from qmm.backends.cute.runtime import cache
 from qmm.formats import ceil_div
 from tests.support import meta_call
@@ -73,9 +73,9 @@ def test_listing_checks_its_arguments():
 def test_tiles_cover_the_tokens_in_the_fewest_waves(case, n, m):
     problem = problem_of(CASES[case], n, 4096, m)
     for tiling in planner.rank(problem, qmm.Config()):
-        kernel, across = tilings.variant(problem, tiling), ceil_div(n, tiling.tile_n)
-        work = planner.work(problem, kernel, tiling.split_k)
-        assert work.tile_tokens in (kernel.widths if kernel.follows_share else range(kernel.tile_m, 0, -8))
+        kernel, across = planner.variant(problem, tiling), ceil_div(n, tiling.tile_n)
+        work = grid.of(problem, kernel, tiling.split_k)
+        assert work.tile_tokens in (kernel.token_widths if kernel.follows_share else range(kernel.tile_m, 0, -8))
         assert 0 <= work.tile_tokens * work.token_tiles - m < work.tile_tokens
         assert ceil_div(work.token_tiles * across, 132) == ceil_div(ceil_div(m, tiling.tile_m) * across, 132)
 
@@ -83,7 +83,7 @@ def test_tiles_cover_the_tokens_in_the_fewest_waves(case, n, m):
 def test_one_more_token_widens_the_tiles_a_little():
     problem = problem_of(CASES["int4"], 4096, 14336, 1025)
     tiling = planner.rank(problem, qmm.Config())[0]
-    work = planner.work(problem, tilings.variant(problem, tiling), tiling.split_k)
+    work = grid.of(problem, planner.variant(problem, tiling), tiling.split_k)
     assert work.token_tiles * ceil_div(4096, tiling.tile_n) <= 132
     assert work.tile_tokens * tiling.tile_n <= 1.1 * 1024 * 4096 / 128
 

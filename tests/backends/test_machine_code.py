@@ -11,7 +11,7 @@ import qmm
 from qmm import backends
 from qmm.backends import cute
 from qmm.backends.base import Config, Problem, Target
-from qmm.backends.cute.kernels.sm90.variants import Wgmma
+from qmm.backends.cute.hopper.variant import Hopper
 from qmm.backends.cute.runtime import cache
 from qmm.formats import FORMATS
 from qmm.layouts.packing import describe
@@ -62,6 +62,9 @@ def compiled(problem, config):
     variant, arch = cute.kernel_of(problem, backends.choose(problem, "cute", config))
     code = sass.disassemble(cache.ensure(variant, arch).read_bytes())
     assert not hazards.unwritten_uniform_registers(code)
+    # This is `griddepcontrol.wait`, once in the kernel and once in any reduction.
+    waits = sum(instruction.mnemonic == "ACQBULK" for instruction in code)
+    assert waits == (1 + variant.workspace_split) * (problem.target.capability >= 90)
     return variant, code
 
 
@@ -90,6 +93,7 @@ def test_sm120_kernels(arch, kind, tile):
     if kind.act is not None:
         mnemonics = {instruction.mnemonic for instruction in code}
         assert "UTMALDG" in mnemonics and ("USETMAXREG" in mnemonics) == variant.donates_registers
+        assert not hazards.unfenced_releases(code)
     assert not sass.spills(code)
     assert variant.shared_bytes <= 101_376
 
@@ -126,12 +130,12 @@ def test_a_tile_compiles_or_is_refused_in_a_sentence(kind, **fields):
 def test_hopper_kernels(kind, dtype, act, config, m):
     variant, code = compiled(problem_on("sm_90", kind, dtype, act, m), config or Config())
     mnemonics = {instruction.mnemonic for instruction in code}
-    expected = {None: "HGMMA", "fp8": "QGMMA", "int8": "IGMMA"}[act] if isinstance(variant, Wgmma) else "HMMA"
+    expected = {None: "HGMMA", "fp8": "QGMMA", "int8": "IGMMA"}[act] if isinstance(variant, Hopper) else "HMMA"
     assert {mnemonic for mnemonic in mnemonics if mnemonic.endswith("MMA")} == {expected}
     assert all((".SP." in instruction.name) == kind.sparse for instruction in code if instruction.is_mma)
     assert not sass.spills(code)
     assert not mnemonics & {"ATOM", "ATOMG", "ATOMS", "RED", "REDG"}
-    if isinstance(variant, Wgmma):
+    if isinstance(variant, Hopper):
         assert "UTMALDG" in mnemonics
         assert not hazards.clobbered_operands(code)
         assert hazards.waits_per_wgmma(code) < 1
@@ -188,7 +192,7 @@ def test_the_operand_check_sees_a_write_in_the_next_iteration(mma, operands):
 def test_every_width_is_reached_through_a_jump_table():
     variant, code = compiled(problem_on("sm_90", Kind("int4")), wgmma(256, 128, 8, 3))
     jumps = [instruction for instruction in code if instruction.mnemonic.startswith("BRX")]
-    assert jumps and len(variant.widths) > 1
+    assert jumps and len(variant.token_widths) > 1
     for jump in jumps:
         reached = [next(x.name for x in code[target:] if x.is_mma) for target in jump.targets]
-        assert reached == [f"HGMMA.64x{width - variant.head}x16.F32.BF16" for width in variant.widths]
+        assert reached == [f"HGMMA.64x{width - variant.fixed_n}x16.F32.BF16" for width in variant.token_widths]

@@ -103,6 +103,7 @@ def test_planned_kernels_on_gaussian_weights(backend, format, m):
     assert_within_contract(qmm.matmul(a, *qmm.pack(q), backend=backend), a, q)
 
 
+@pytest.mark.small
 @pytest.mark.parametrize(
     ("backend", "config"), [*MAIN_LOOPS, cute(wgmma(16, 128, 4, 4, 3)), ("triton", qmm.Config(split_k=2))], ids=name
 )

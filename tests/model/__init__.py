@@ -36,7 +36,7 @@ def ensure(variant, arch, swapped=None):
     entry = cache.directory() / "model" / name
     if entry.exists():
         return entry
-    from qmm.backends.cute.kernels.entry import compile_object
+    from qmm.backends.cute.common.entry import compile_object
 
     entry.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=entry.parent) as temporary:

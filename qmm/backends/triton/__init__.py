@@ -41,46 +41,30 @@ def _weight(encoding: Encoding) -> Weight:
     scale = kind.scale if encoding.scale_dtype == "uint8" else encoding.scale_dtype
     places = (encoding.offset_dtype, starts.get("offsets", 0), starts.get("zeros"), encoding.record_bytes)
     words = (kind.sparse_unit if encoding.sparse else None, encoding.chunk_bytes // 4, encoding.tile_bytes // 4)
-    return Weight(kind.element, scale, encoding.group, kind.rounded_to, *places, encoding.block_scaled, *words)
+    codes = (kind.element, scale, encoding.group, encoding.codec.name, kind.rounded_to)
+    return Weight(*(*codes, *places, encoding.block_scaled, *words))
 
 
-def product_programs(
-    problem: Problem, tiling: Tiling, bias_dtype: torch.dtype | None, aligned_out: bool
-) -> list[Program]:
-    """The product and, if it is split along K, the kernel that adds the parts."""
+def product_programs(problem: Problem, tiling: Tiling, bias_dtype: torch.dtype | None, aligned: bool) -> list[Program]:
+    """The product and, if it is split along K, the kernel that adds the parts. `aligned` is said of the output."""
     tokens = None if problem.act is None else activations.operand(problem.act, problem.act_group)
     shape, split, target = (tiling.tile_m, tiling.tile_n, tiling.tile_k), tiling.split_k > 1, problem.target
-    mma = planner.mma(problem)
-    whole = Product(
-        machine(problem.target),
-        _weight(problem.encoding),
-        tokens,
-        mma,
-        *shape,
-        split,
-        bias_dtype is not None,
-        aligned_out,
-        problem.grouped,
-    )
+    types = (machine(target), _weight(problem.encoding), tokens, planner.mma(problem))
+    whole = Product(*types, *shape, split, bias_dtype is not None, aligned, problem.grouped)
     inputs: tuple[Pointer | None, ...] = (Pointer(problem.dtype), None, None)
     if tokens is not None:
         inputs = (Pointer(torch.uint8), Pointer(torch.float32), activations.scale_pointer(tokens))
     inputs += (Pointer(torch.int32), Pointer(torch.uint8), Pointer(torch.float32), Pointer(torch.int32))
     inputs += (Pointer(torch.int32, aligned=False) if problem.grouped else None,)
-    outputs = (
-        None if bias_dtype is None else Pointer(bias_dtype, aligned=False),
-        Pointer(problem.out_dtype, aligned_out),
-    )
-    sizes = ("i64", "i64", "i32", "i32", "i32", "i32", "i32")  # two strides, M, N, K, record tiles, E
+    outputs = (None if bias_dtype is None else Pointer(bias_dtype, aligned=False), Pointer(problem.out_dtype, aligned))
+    sizes = ("i64", "i64", "i32", "i32", "i32", "i32", "i32")  # Two strides, M, N, K, record tiles and E.
+    options = (tiling.warps, tiling.stages, target)
     if not split:
-        return [Program("product.product", inputs + outputs + sizes, whole, tiling.warps, tiling.stages, target)]
+        return [Program("product.product", inputs + outputs + sizes, whole, *options)]
     part, parts = dataclasses.replace(whole, bias=False, aligned_out=True), Pointer(torch.float32)
-    return [
-        Program("product.product", (*inputs, None, parts, *sizes), part, tiling.warps, tiling.stages, target),
-        Program(
-            "product.add_parts", (parts, *outputs, *sizes[1:5]), Summation(whole.machine, whole.bias), 4, 1, target
-        ),
-    ]
+    summation = Summation(whole.machine, whole.bias)
+    add = Program("product.add_parts", (parts, *outputs, *sizes[1:5]), summation, 4, 1, target)
+    return [Program("product.product", (*inputs, None, parts, *sizes), part, *options), add]
 
 
 def _usual_programs(problem: Problem, plan: Plan) -> Iterator[Program]:

@@ -13,9 +13,8 @@ from qmm.tensors.activations import SCALE_TILE, Activations
 
 def operand(format: str, group: int | None) -> Operand:
     kind = FORMATS[format]
-    return Operand(
-        kind.element, None if group is None else "float32" if kind.scale == "float" else kind.scale, group or 0
-    )
+    scale = None if group is None else "float32" if kind.scale == "float" else kind.scale
+    return Operand(kind.element, scale, group or 0)
 
 
 def scale_pointer(tokens: Operand) -> Pointer | None:

@@ -4,16 +4,9 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from qmm.backends import candidates
 from qmm.backends.base import Config, Problem
-from qmm.backends.candidates import (
-    Tiling,
-    planning_tokens,
-    ranked,
-    require,
-    require_kernel_input,
-    require_shared_memory,
-    working,
-)
+from qmm.backends.candidates import Tiling, require
 from qmm.backends.triton.kernels.variants import Mma
 from qmm.elements import E2M1, E4M3, E5M2, INT4
 from qmm.errors import UnsupportedError
@@ -27,12 +20,9 @@ _DECODE_TOKENS = 64  # decoding a tile of weights is taken to cost as much as mu
 
 def _has_block_scaled_mma(problem: Problem) -> bool:
     weight, act = problem.encoding.kind, FORMATS[str(problem.act)]
-    if (
-        not is_block_scaled_pair(weight, act)
-        or problem.encoding.sparse
-        or problem.encoding.scale_dtype is None
-        or {weight.element, act.element} - {E2M1, E4M3, E5M2}
-    ):
+    if not is_block_scaled_pair(weight, act) or problem.encoding.sparse or problem.encoding.scale_dtype is None:
+        return False
+    if {weight.element, act.element} - {E2M1, E4M3, E5M2}:
         return False
     capability = problem.target.capability
     return capability == 100 or (capability == 120 and weight.element.bits == act.element.bits)
@@ -50,10 +40,8 @@ def mma(problem: Problem) -> Mma:
     if encoding.group < shortest_step or encoding.offset_dtype is not None:  # a step applies one scale, after its MMA
         return "bfloat16"
     if act.element.is_integer:
-        fits = (
-            weight.element.is_integer and weight.rounded_to is None and (weight.element == INT4 or not encoding.zeros)
-        )
-        return "int8" if fits else "bfloat16"
+        fits = weight.rounded_to is None and (weight.element == INT4 or not encoding.zeros)
+        return "int8" if weight.element.is_integer and fits else "bfloat16"
     has_fp8 = target.capability >= 89 or not target.is_gpu
     return "fp8" if has_fp8 and weight.element in (INT4, E4M3, E5M2) else "bfloat16"
 
@@ -66,11 +54,8 @@ def _shared_bytes(problem: Problem, tiling: Tiling) -> int:
     if problem.act is None:
         in_registers = encoding.kind.element.bits == 4 and not encoding.sparse
         return tiling.stages * stage + (0 if in_registers else 2 * tiling.tile_n * tiling.tile_k) + 4096
-    return (
-        tiling.stages * stage
-        + (tiling.tile_m + tiling.tile_n) * tiling.tile_k * (2 if kind == "bfloat16" else 1)
-        + 4096
-    )
+    passing = (tiling.tile_m + tiling.tile_n) * tiling.tile_k * (2 if kind == "bfloat16" else 1)
+    return tiling.stages * stage + passing + 4096
 
 
 def _resolve(problem: Problem, tiling: Tiling) -> Tiling:
@@ -87,7 +72,7 @@ def _resolve(problem: Problem, tiling: Tiling) -> Tiling:
     if (sums := tiling.tile_m * tiling.tile_n) > (most := 128 * 32 * tiling.warps):
         raise UnsupportedError(f"tile_m * tile_n must be at most {most:,} on {tiling.warps} warps, got {sums:,}")
     require(tiling, "stages", range(1, 9))
-    require_shared_memory(tiling, _shared_bytes(problem, tiling), problem.target.shared_bytes or 2**31)
+    candidates.require_shared_memory(tiling, _shared_bytes(problem, tiling), problem.target.shared_bytes or 2**31)
     return tiling
 
 
@@ -101,7 +86,7 @@ def _tile_ks(problem: Problem) -> tuple[int, ...]:
 def _tokens(problem: Problem) -> int:
     """Those to plan a tile for. With experts, tall tiles are mostly empty and short ones decode a weight again."""
     if not problem.grouped:
-        return planning_tokens(problem.m)
+        return candidates.planning_tokens(problem.m)
     return min(_TILE_MS[:-1], key=lambda tile_m: problem.token_tiles(tile_m) * (tile_m + _DECODE_TOKENS))
 
 
@@ -131,10 +116,11 @@ def _candidates(problem: Problem) -> Iterator[Tiling]:
 
 
 def rank(problem: Problem, config: Config) -> list[Tiling]:
-    require_kernel_input(problem)
-    return ranked(_candidates(problem), config, functools.partial(_resolve, problem), lambda tiling: 0)
+    candidates.require_kernel_input(problem)
+    return candidates.ranked(_candidates(problem), config, functools.partial(_resolve, problem), lambda tiling: 0)
 
 
 def supported(problem: Problem) -> list[Tiling]:
     sizes = itertools.product(_TILE_MS, _TILE_NS, _tile_ks(problem), (4, 8))
-    return working((Tiling("dot", *size, stages=2) for size in sizes), functools.partial(_resolve, problem))[0]
+    tilings = (Tiling("dot", *size, stages=2) for size in sizes)
+    return candidates.working(tilings, functools.partial(_resolve, problem))[0]

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import qmm
-from qmm.backends.cute.kernels.variants import Mma
+from qmm.backends.cute.kernels.mma.variant import Mma
 from qmm.backends.cute.runtime import cache, toolchain
 from qmm.layouts.groups import Encoding
 from tests.support import BF16, Kind, meta_call, run_python
@@ -38,8 +38,27 @@ def test_keys_cover_config_architecture_host_and_sources(monkeypatch):
     ]
     monkeypatch.setattr(cache.platform, "machine", lambda: "other")
     paths.append(cache.path(VARIANT, ARCH))
-    monkeypatch.setattr(cache, "_source_digest", lambda: "edited")
+    monkeypatch.setattr(cache, "_source_digest", lambda module: "edited")
     assert len({*paths, cache.path(VARIANT, ARCH)}) == 5
+
+
+@needs_dsl
+@pytest.mark.parametrize("name", ["wgmma", "blockscaled"])
+def test_the_sources_of_a_kernel_are_all_that_python_imports_for_it(name):
+    """Packages' `__init__` files are emptied first, since they import the rest of qmm and no kernel reads them."""
+    module = f"qmm.backends.cute.kernels.{name}.kernel"
+    script = f"""
+import importlib, sys, types
+for package in "qmm", "qmm.layouts", "qmm.backends", "qmm.backends.cute", "qmm.backends.cute.kernels":
+    sys.modules[package] = types.ModuleType(package)
+    sys.modules[package].__path__ = [package.replace(".", "/")]
+importlib.import_module({module!r}), importlib.import_module("qmm.backends.cute.common.entry")
+print(*(name for name, x in sys.modules.items() if name.startswith("qmm.") and not hasattr(x, "__path__")))
+"""
+    process = run_python("-c", script)
+    imported, sources = set(process.stdout.split()), set(cache.sources(module))
+    assert {module, "qmm.instructions.ptx"} < imported <= sources, process.stderr
+    assert not any("planning" in source or source.endswith(".spec") for source in sources)
 
 
 @needs_dsl

@@ -1,4 +1,4 @@
-"""The expert scheduler on each of the CuTe main loops; those for other cards run through `tests.model`."""
+"""The expert scheduler on each of the CuTe mainloops; those for other cards run through `tests.model`."""
 
 import dataclasses
 

@@ -14,7 +14,8 @@ from tools import hazards, sass
 _COMPILE = """
 import dataclasses, sys
 from qmm.backends.cute.runtime import cache
-from qmm.backends.cute.kernels.variants import Mma, Multistage
+from qmm.backends.cute.kernels.mma.variant import Mma
+from qmm.backends.cute.kernels.multistage.variant import Multistage
 from qmm.layouts.groups import Encoding
 
 types = Encoding("int4", 128, None, None, False), "bfloat16", "bfloat16"

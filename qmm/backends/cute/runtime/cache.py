@@ -3,6 +3,7 @@
 An entry is one file, so that one rename publishes it: a shared library, then a line of JSON, then a digest of both.
 """
 
+import ast
 import contextlib
 import ctypes
 import functools
@@ -18,19 +19,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from qmm.backends.base import announce_compile
-from qmm.backends.cute.kernels.variants import Variant
+from qmm.backends.cute.common.variant import Variant
 from qmm.backends.cute.runtime import toolchain
 from qmm.errors import UnsupportedError
 
-_PACKAGE = Path(__file__).parents[3]
-_SOURCES = (
-    "backends/cute/kernels/**/*.py",
-    "layouts/fragments.py",
-    "layouts/groups.py",
-    "layouts/rows.py",
-    "elements.py",
-    "formats.py",
-)
+_ROOT = Path(__file__).parents[4]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _found: set[tuple[Variant, str, Path]] = set()
 _compiling = threading.Lock()  # the DSL keeps its state in globals
@@ -42,9 +35,26 @@ def directory() -> Path:
 
 
 @functools.cache
-def _source_digest() -> str:
-    files = [path for pattern in _SOURCES for path in sorted(_PACKAGE.glob(pattern))]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+def _imports(module: str) -> tuple[bytes, list[str]]:
+    """A module's source and what it imports from qmm; nothing if the name is not a module's."""
+    stem = _ROOT / module.replace(".", "/")
+    source = next((x.read_bytes() for x in (stem.with_suffix(".py"), stem / "__init__.py") if x.is_file()), b"")
+    found = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)]
+    names = [name for node in found for alias in node.names for name in (node.module, f"{node.module}.{alias.name}")]
+    return source, [name for name in names if name and name.startswith("qmm.")]
+
+
+def sources(module: str) -> list[str]:
+    """The modules that a kernel is compiled from: its own, the entry point's, and all that those import."""
+    modules = [module, "qmm.backends.cute.common.entry"]
+    for name in modules:
+        modules += [other for other in dict.fromkeys(_imports(name)[1]) if other not in modules and _imports(other)[0]]
+    return modules
+
+
+@functools.cache
+def _source_digest(module: str) -> str:
+    return hashlib.sha256(b"".join(_imports(name)[0] for name in sources(module))).hexdigest()
 
 
 def _builds() -> tuple[int, ...]:
@@ -53,7 +63,8 @@ def _builds() -> tuple[int, ...]:
 
 
 def path(variant: Variant, arch: str, build: int | None = None) -> Path:
-    key = hashlib.sha256(f"{_source_digest()} {variant!r} {arch} {platform.machine()}".encode()).hexdigest()
+    identity = f"{_source_digest(variant.module)} {variant!r} {arch} {platform.machine()}"
+    key = hashlib.sha256(identity.encode()).hexdigest()
     return directory() / f"{variant.name}-{variant.encoding.format}-{arch}-cu{build or _builds()[0]}-{key[:24]}.so"
 
 

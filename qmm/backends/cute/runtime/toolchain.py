@@ -12,7 +12,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from qmm.backends.cute.kernels.variants import Variant
+from qmm.backends.cute.common.variant import Variant
 from qmm.errors import one_of
 
 DSL_RELEASES = ("4.6", "4.8", "4.9")
@@ -113,7 +113,7 @@ def _collector_paused() -> Iterator[None]:
 
 def build(variant: Variant, arch: str, library: Path) -> None:
     with _collector_paused():
-        from qmm.backends.cute.kernels.entry import compile_object
+        from qmm.backends.cute.common.entry import compile_object
 
         compile_object(variant, arch, library.with_suffix(".o"))
     link(library, library.with_suffix(".o"))

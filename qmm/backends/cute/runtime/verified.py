@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from qmm.backends.cute.kernels.variants import Variant
+from qmm.backends.cute.common.variant import Variant
 from qmm.backends.cute.runtime import cache
 
 _DRIVER_BUILD = Path("/sys/module/nvidia/version")

@@ -1,11 +1,12 @@
-"""The fused decode and MMA. It computes the transposed product, which keeps decoded weights in registers."""
+"""Triton's GEMM. It computes the transposed product, which keeps dequantized weights in registers."""
 
 import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from qmm.backends.triton.kernels import decode, numbers, schedule, sparse
+from qmm.backends.triton.kernels import dequant, epilogue, scheduler, sparse
 from qmm.backends.triton.kernels.quantize import pack_nibbles, slot_of, tiled_place
+from qmm.instructions import numbers
 
 
 @triton.jit
@@ -54,9 +55,8 @@ def _wide_tokens(rows, group_scales, token, present, step, m, k, v: tl.constexpr
         if not v.weight.sparse:
             x = x.reshape(v.tile_m, v.tile_k // 16, 8, 2).permute(0, 1, 3, 2).reshape(v.tile_m, v.tile_k)
         if v.tokens.scale is not None:
-            x *= decode.spread(
-                numbers.decode_scales(_load_scales(group_scales, token, step, m, k, v), v.tokens.scale), v.tile_k
-            )
+            stored = _load_scales(group_scales, token, step, m, k, v)
+            x *= dequant.spread(numbers.decode_scales(stored, v.tokens.scale), v.tile_k)
         return numbers.narrow(x, tl.bfloat16, v.machine)
 
 
@@ -65,17 +65,17 @@ def _narrow_dot(blocks, records, stored, step, v: tl.constexpr):
     """One step on an 8-bit MMA. Its sum goes to fp32 at once: FP8's accumulator is narrow, and int32 can overflow."""
     w: tl.constexpr = v.weight
     if v.machine.interpreted:
-        weights = decode.elements(blocks, records, step, v, False)
+        weights = dequant.elements(blocks, records, step, v, False)
         if w.sparse:
             weights = sparse.expand(weights, blocks, step, v)
         return tl.dot(weights, _token_elements(stored, v).T, input_precision="ieee")
     else:
         if not w.element.is_integer:
-            weights = decode.codes(blocks, step, v, False).to(tl.int8).to(numbers.byte_type(w.element), bitcast=True)
+            weights = dequant.codes(blocks, step, v, False).to(tl.int8).to(numbers.byte_type(w.element), bitcast=True)
         elif v.mma == "int8":
-            weights = decode.integers(blocks, records, step, v, False).to(tl.int8)
+            weights = dequant.integers(blocks, records, step, v, False).to(tl.int8)
         else:
-            weights = decode.elements(blocks, records, step, v, False).to(tl.float8e4nv)
+            weights = dequant.elements(blocks, records, step, v, False).to(tl.float8e4nv)
         if w.sparse:
             bits = sparse.expand(weights.to(tl.int8, bitcast=True), blocks, step, v)
             weights = bits.to(weights.dtype, bitcast=True)
@@ -85,13 +85,13 @@ def _narrow_dot(blocks, records, stored, step, v: tl.constexpr):
 @triton.jit
 def _scaled_dot(blocks, records, stored, token_scales, step, sums, v: tl.constexpr):
     """One step on a block-scaled MMA."""
-    weights = decode.codes(blocks, step, v, False).to(tl.uint8)
+    weights = dequant.codes(blocks, step, v, False).to(tl.uint8)
     if v.tokens.element.bits == 4:  # in the tokens' order, which is not that of K but is the same on both sides
         weights = pack_nibbles(weights, False)
     elif v.weight.element.bits == 4:
         low, high = tl.split(weights.reshape(v.tile_n, v.tile_k // 2, 2))
         weights = low | (high << 4)
-    scales = decode.section(records, step, v, 0, "uint8")
+    scales = dequant.section(records, step, v, 0, "uint8")
     if v.weight.scale == "e4m3":
         scales, token_scales = scales.to(tl.float8e4nv, bitcast=True), token_scales.to(tl.float8e4nv, bitcast=True)
     return tl.dot_scaled(weights, scales, v.weight.element.name, stored.T, token_scales, v.tokens.element.name, sums)
@@ -111,15 +111,14 @@ def _store(out, out_stride, y, first_token, first_feature, stop_token, n, v: tl.
     token, feature = first_token + tl.arange(0, v.tile_m), first_feature + tl.arange(0, v.tile_n)
     if v.aligned_out:  # written so that the compiler sees it
         out_stride, n = out_stride // 8 * 8, n // 8 * 8
-    tl.store(
-        out + token[:, None].to(tl.int64) * out_stride + feature[None, :],
-        y,
-        (token[:, None] < stop_token) & (feature[None, :] < n),
-    )
+    pointers = out + token[:, None].to(tl.int64) * out_stride + feature[None, :]
+    tl.store(pointers, y, (token[:, None] < stop_token) & (feature[None, :] < n))
 
 
 @triton.jit
-def _main_loop(sums, tokens, group_scales, weights, start, stop, m, k, folded: tl.constexpr, v: tl.constexpr):
+def _mainloop(
+    sums, tokens: tuple, group_scales, weights: tuple, start, stop, m, k, folded: tl.constexpr, v: tl.constexpr
+):
     w: tl.constexpr = v.weight
     rows, token, present = tokens
     blocks, first_records, record_tiles, pre = weights
@@ -132,13 +131,13 @@ def _main_loop(sums, tokens, group_scales, weights, start, stop, m, k, folded: t
         elif v.mma == "int8" or v.mma == "fp8":
             partial = _narrow_dot(blocks, records, _load_codes(rows, step, k, v), step, v)
             if w.scale is not None and not w.rounded:
-                partial *= decode.scales(records, step, v) * pre[:, None]
+                partial *= dequant.scales(records, step, v) * pre[:, None]
             if v.tokens.scale is not None:
                 partial *= _load_scales(group_scales, token, step, m, k, v).T
             sums += partial
         else:
             x = _wide_tokens(rows, group_scales, token, present, step, m, k, v)
-            sums = numbers.dot(decode.halves(blocks, records, step, pre, folded, v), x.T, sums, v.machine)
+            sums = numbers.dot(dequant.halves(blocks, records, step, pre, folded, v), x.T, sums, v.machine)
     return sums
 
 
@@ -163,14 +162,14 @@ def product(
     experts,
     v: tl.constexpr,
 ):
-    """`a_stride` counts 16 bytes. With a split along K, `out` is [parts, M, N] and each part writes its own sums."""
+    """One tile. `a_stride` counts 16 bytes. Under split-K, `out` is [parts, M, N] and each part writes its own sums."""
     w: tl.constexpr = v.weight
     row_blocks, k_tiles, feature_tiles = tl.cdiv(n, 64), tl.cdiv(k, 128), tl.cdiv(n, v.tile_n)
     start, stop = 0, tl.cdiv(k, v.tile_k)
     if v.grouped:
-        tile, first_feature = schedule.locate(tl.num_programs(0) // feature_tiles, feature_tiles, v)
+        tile, first_feature = scheduler.locate(tl.num_programs(0) // feature_tiles, feature_tiles, v)
         _wait_for_inputs(v)  # among which is `ends`
-        expert, first_token, stop_token = schedule.route(ends, experts, tile, m, v)
+        expert, first_token, stop_token = scheduler.route(ends, experts, tile, m, v)
         if first_token >= stop_token:
             return
         routed = expert < experts
@@ -181,7 +180,7 @@ def product(
         if v.bias:
             bias += expert * n
     else:
-        tile, first_feature = schedule.locate(tl.cdiv(m, v.tile_m), feature_tiles, v)
+        tile, first_feature = scheduler.locate(tl.cdiv(m, v.tile_m), feature_tiles, v)
         first_token, stop_token = tile * v.tile_m, m
     # Tiles that overhang read the last token or block again.
     token = tl.minimum(first_token + tl.arange(0, v.tile_m), stop_token - 1).to(tl.int64)
@@ -190,7 +189,7 @@ def product(
     blocks = words + block * k_tiles * w.tile_words
     strip = tl.minimum(first_feature // 16 + tl.arange(0, v.tile_n // 16), 4 * row_blocks - 1).to(tl.int64)
     first_records = groups + (strip // 4 * record_tiles * 4 + strip % 4) * w.record_bytes
-    feature = tl.minimum(decode.features(first_feature, v), n - 1)
+    feature = tl.minimum(dequant.features(first_feature, v), n - 1)
     factors += 2 * (feature.to(tl.int64) + (64 * row_blocks if v.mma == "float16" else 0))
     if v.split:
         part, parts = tl.program_id(1), tl.num_programs(1)
@@ -205,14 +204,14 @@ def product(
     sums = tl.zeros((v.tile_n, v.tile_m), tl.float32)
     if v.can_fold:  # one of the loops is empty; as the arms of a branch, each would take shared memory of its own
         middle = tl.where(tl.load(foldable) != 0, stop, start)
-        sums, start = _main_loop(sums, tokens, group_scales, weights, start, middle, m, k, True, v), middle
-    sums = _main_loop(sums, tokens, group_scales, weights, start, stop, m, k, False, v)
+        sums, start = _mainloop(sums, tokens, group_scales, weights, start, middle, m, k, True, v), middle
+    sums = _mainloop(sums, tokens, group_scales, weights, start, stop, m, k, False, v)
 
     if v.tokens is not None:
         sums *= tl.load(token_scales + token)[None, :]
     sums *= (tl.load(factors + 1) * pre if v.mma == "scaled" else tl.load(factors + 1))[:, None]
-    if v.bias:
-        sums += numbers.widen(tl.load(bias + feature))[:, None]
+    if not v.split:
+        sums = epilogue.apply(sums, bias, feature, v)
     if v.grouped:
         sums = tl.where(routed, sums, 0.0)
     _store(out, out_stride, sums, first_token, first_feature, stop_token, n, v)
@@ -220,13 +219,11 @@ def product(
 
 @triton.jit
 def add_parts(parts, bias, out, out_stride, m, n, count, v: tl.constexpr):
-    """Add a split's partial sums in their order; `parts` is [count, M, N rounded up to 8]."""
+    """Reduce split-K's partial sums in their order; `parts` is [count, M, N rounded up to 8]."""
     width = tl.cdiv(n, 8) * 8
     pieces = tl.cdiv(n, v.width)
-    token, feature = (
-        (tl.program_id(0) // pieces).to(tl.int64),
-        tl.program_id(0) % pieces * v.width + tl.arange(0, v.width),
-    )
+    token = (tl.program_id(0) // pieces).to(tl.int64)
+    feature = tl.program_id(0) % pieces * v.width + tl.arange(0, v.width)
     if v.machine.dependent_launch:
         cuda.gdc_launch_dependents()
         cuda.gdc_wait()
@@ -236,6 +233,5 @@ def add_parts(parts, bias, out, out_stride, m, n, count, v: tl.constexpr):
             # One comparison, because Triton 3.9's interpreter cannot join a scalar condition to a mask.
             present = feature < tl.where(first + i < count, width, 0)
             total += tl.load(parts + ((first + i) * m + token) * width + feature, present, other=0.0)
-    if v.bias:
-        total += numbers.widen(tl.load(bias + feature, feature < n))
+    total = epilogue.apply(total, bias, tl.minimum(feature, n - 1), v)
     tl.store(out + token * out_stride + feature, numbers.narrow(total, out.dtype.element_ty, v.machine), feature < n)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from qmm.backends.triton.kernels import numbers
+from qmm.instructions import numbers
 from qmm.quantization.scaling import NVFP4_RANGE, SMALLEST_SCALE
 
 _NVFP4_RANGE = tl.constexpr(float(NVFP4_RANGE))
@@ -48,10 +48,8 @@ def _load(row, start, k, v: tl.constexpr):
     """[runs, 16] values in their stored order. Two loads leave each run in one thread."""
     column = start + 16 * tl.arange(0, v.width // 16)[:, None] + tl.arange(0, 8)[None, :]
     stop = tl.cdiv(k, 8) * 8
-    lower, upper = (
-        tl.load(row + column, column < stop, other=0.0),
-        tl.load(row + column + 8, column + 8 < stop, other=0.0),
-    )
+    lower = tl.load(row + column, column < stop, other=0.0)
+    upper = tl.load(row + column + 8, column + 8 < stop, other=0.0)
     runs = tl.join(lower, upper)
     if v.natural:
         runs = runs.permute(0, 2, 1)
@@ -129,11 +127,8 @@ def _emit(x, start, token_scale, codes, group_scales, m, k, v: tl.constexpr):
         stored_codes = pack_nibbles(stored_codes, v.natural)
     size: tl.constexpr = stored_codes.shape[1]
     row_runs = 2 * tl.cdiv(k, 32)
-    tl.store(
-        codes + (token * row_runs + run[:, None]) * size + tl.arange(0, size)[None, :],
-        stored_codes,
-        run[:, None] < row_runs,
-    )
+    pointers = codes + (token * row_runs + run[:, None]) * size + tl.arange(0, size)[None, :]
+    tl.store(pointers, stored_codes, run[:, None] < row_runs)
 
 
 @triton.jit

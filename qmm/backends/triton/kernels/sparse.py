@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def _nibbles(blocks, step, v: tl.constexpr):
-    """[tile_n, fours] with each four's nibble in the low bits, and the rows as `decode` orders them."""
+    """[tile_n, fours] with each four's nibble in the low bits, and the rows as `dequant` orders them."""
     w: tl.constexpr = v.weight
     strips: tl.constexpr = v.tile_n // 16
     per_lane: tl.constexpr = 2 // w.sparse_unit

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from qmm.elements import E2M1, E4M3, Element
+from qmm.elements import E4M3, Element
 
 Mma = Literal["bfloat16", "float16", "int8", "fp8", "scaled"]
 
@@ -29,6 +29,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Weight(Operand):
+    codec: str
     rounded_to: Element | None  # after scaling
     offset_dtype: str | None
     offsets_at: int
@@ -38,11 +39,6 @@ class Weight(Operand):
     sparse_unit: int | None  # None if dense
     chunk_words: int  # of one strip
     tile_words: int  # of one block
-
-    @property
-    def scattered(self) -> bool:
-        """Whether the codes' bits lie as in `E2M1_BITS`."""
-        return self.element == E2M1 and not self.block_scaled
 
     @property
     def sparse(self) -> bool:
@@ -70,7 +66,7 @@ class Product:
 
     @property
     def can_fold(self) -> bool:
-        """Whether there is a second main loop, for a weight that `layouts.rows` finds foldable."""
+        """Whether there is a second mainloop, for a weight that `layouts.rows` finds foldable."""
         return self.weight.scale == "e8m0" and self.mma == "bfloat16" and self.tokens is None and not self.weight.sparse
 
     @property

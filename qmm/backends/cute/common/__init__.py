@@ -1,0 +1,1 @@
+"""The skeleton that every CuTe kernel shares: scheduler, pipeline, dequantization, reduction and epilogue."""

@@ -1,0 +1,33 @@
+"""The run-time arguments of every CuTe kernel. The entry point and the launcher are both made from this table."""
+
+from typing import Annotated, NamedTuple
+
+Wide = Annotated[int, 64]  # An address, or a stride in bytes. Any other argument has 32 bits.
+BIAS_KINDS = {"bfloat16": 1, "float16": 2, "float32": 3}  # 0 is no bias.
+
+
+class KernelArgs(NamedTuple):
+    a: Wide
+    a_stride: Wide
+    token_scales: Wide
+    act_group_scales: Wide
+    words: Wide  # See `layouts.fragments`.
+    groups: Wide  # See `layouts.groups`.
+    rows: Wide  # See `layouts.rows`, for this and the next.
+    foldable: Wide
+    bias: Wide
+    bias_kind: int
+    out: Wide
+    out_stride: Wide
+    workspace: Wide
+    ends: Wide
+    experts: int
+    m: int
+    n: int
+    k: int
+    record_tiles: int
+    split_k: int  # See `planning.grid`, for this and the rest.
+    grid: int
+    prefetch_tiles: int
+    tile_tokens: int
+    token_tiles: int

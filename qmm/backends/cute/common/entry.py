@@ -1,0 +1,47 @@
+"""Compiling a variant into an object file, whose one function takes `KernelArgs` as plain integers and a stream."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Int32, Int64, const_expr, cute
+
+from qmm.backends.cute.common import tma, workspace
+from qmm.backends.cute.common.args import KernelArgs, Wide
+from qmm.backends.cute.common.variant import Variant
+from qmm.instructions import ptx
+
+ARGUMENT_TYPES = {name: Int64 if kind == Wide else Int32 for name, kind in KernelArgs.__annotations__.items()}
+
+
+@cute.jit
+def launch(p: KernelArgs, v: Constexpr[Variant], stream: CUstream):
+    importlib.import_module(v.module).kernel(p, v, [tma.tensor_map(p, v, box) for box in v.tma_boxes]).launch(
+        grid=(p.grid, 1, 1),
+        block=(v.threads, 1, 1),
+        cluster=(p.split_k, 1, 1) if const_expr(v.cluster_split) else None,
+        smem=v.shared_bytes,
+        stream=stream,
+        use_pdl=ptx.has_pdl(),
+        min_blocks_per_mp=v.ctas_per_sm,
+        preferred_smem_carveout=100,
+    )
+    if const_expr(v.workspace_split):
+        workspace.launch_reduction(p, v, stream)
+
+
+def compile_object(variant: Variant, arch: str, target: Path, more_options: str = "") -> None:
+    def qmm(*values: object) -> None:
+        launch(KernelArgs(*values[:-1]), variant, values[-1])
+
+    # The DSL exports a function by its signature.
+    types, kind = ARGUMENT_TYPES | {"stream": CUstream}, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    qmm.__signature__ = inspect.Signature([inspect.Parameter(name, kind, annotation=x) for name, x in types.items()])
+    arguments = [*(kind(0) for kind in ARGUMENT_TYPES.values()), cute.runtime.make_fake_stream()]
+    # No operand is negative. Releases before 4.9 divide in that way, and have no such option.
+    division = "--divmod-semantics=legacy" if cutlass.__version__.startswith("4.9.") else ""
+    options = f"--enable-tvm-ffi --gpu-arch {arch} {division} {more_options}"
+    compiled = cute.compile(cute.jit(preprocess=False)(qmm), *arguments, options=options)
+    compiled.export_to_c(str(target), function_name="qmm")

@@ -1,0 +1,79 @@
+"""The scheduler's search for a tile's expert in a grouped GEMM (MoE), worked out by each warp from `ends`.
+
+Each expert's rows start a tile, and tiles are counted through the experts in turn. Ends are clamped to the rows that
+exist, and an expert whose end comes before its start has no rows, so no `ends` leads outside the tensors.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Int32, Int64, Uint32, cute
+
+from qmm.backends.cute.common import epilogue
+from qmm.backends.cute.common.args import KernelArgs
+from qmm.backends.cute.common.variant import Variant
+from qmm.instructions import ptx
+
+_PER_LANE = 4  # Then 128 experts cost one trip to memory.
+
+
+class Found(NamedTuple):
+    total: Int32  # The token tiles of all experts.
+    expert: Int32
+    start: Int32  # The expert's first row.
+    stop: Int32
+    before: Int32  # The token tiles of the experts before it.
+
+
+def _end(p: KernelArgs, expert: Int32):
+    address = p.ends + 4 * Int64(cutlass.max(cutlass.min(expert, p.experts - 1), 0))
+    return ptx.load("global", address, 4)[0]
+
+
+def _clamped(p: KernelArgs, end: Int32):
+    return cutlass.max(cutlass.min(end, p.m), 0)
+
+
+def _running_sum(x: Int32, lane: Int32):
+    for distance in (1, 2, 4, 8, 16):
+        x += cutlass.select_(lane >= distance, ptx.shuffle_up(x, distance), Int32(0))
+    return x
+
+
+def _search(p: KernelArgs, v: Variant, token_tile: Int32, base: Int32, found: Found):
+    """Search 128 experts. The answer stays in the lane that found it."""
+    lane = cute.arch.lane_idx()
+    first = base + _PER_LANE * lane
+    ends = [_clamped(p, end) for end in [_end(p, first + i) for i in range(-1, _PER_LANE)]]
+    ends[0] = cutlass.select_(first == 0, Int32(0), ends[0])
+    counts = [ptx.ceil_div(cutlass.max(ends[i + 1] - ends[i], 0), v.tile_m) for i in range(_PER_LANE)]
+    own = sum(counts[1:], counts[0])
+    before, answer = found.total + _running_sum(own, lane) - own, found[1:]
+    for i, count in enumerate(counts):
+        hit, candidate = Uint32(token_tile - before) < Uint32(count), (first + i, ends[i], ends[i + 1], before)
+        answer = [cutlass.select_(hit, *both) for both in zip(candidate, answer, strict=True)]
+        before += count
+    return Found(ptx.warp_max(before), *answer)
+
+
+@cute.jit
+def find(p: KernelArgs, v: Constexpr[Variant], token_tile: Int32):
+    """Find a token tile's expert, with a whole warp. Past the last tile, all but the total is zero."""
+    found = Found(*[Int32(0)] * 5)
+    for base in cutlass.range(0, p.experts, 32 * _PER_LANE, unroll=1):
+        found = _search(p, v, token_tile, base, found)
+    return Found(found.total, *[ptx.warp_max(x) for x in found[1:]])
+
+
+@cute.jit
+def clear_unrouted(p: KernelArgs, v: Constexpr[Variant], thread: Int32):
+    """Write zeros to the rows past the last end. Every multiplying thread of every CTA calls this."""
+    size, first = epilogue.size_of(v.out_dtype), _clamped(p, _end(p, p.experts - 1))
+    for token in cutlass.range(first + cute.arch.block_idx()[0], p.m, p.grid, unroll=1):
+        row, nbytes = p.out + Int64(token) * p.out_stride, Int64(p.n) * size
+        if epilogue.can_store(p, v.out_dtype, 16 // size):
+            for piece in cutlass.range(thread, Int32(nbytes >> 4), 32 * v.warps, unroll=1):
+                ptx.store("global", row + 16 * Int64(piece), [Int32(0)] * 4)
+        else:
+            for half in cutlass.range(Int64(thread), nbytes >> 1, 32 * v.warps, unroll=1):
+                ptx.store_half(row + 2 * half, Int32(0), None)

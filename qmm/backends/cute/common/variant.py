@@ -1,0 +1,110 @@
+"""The compile-time choices of a kernel, and the shared memory and registers that follow. This imports no DSL.
+
+A stage of the pipeline holds `tile_k` columns of everything that a tile multiplies:
+
+    0              codes_at       records_at       token_scales_at     stage_bytes
+    | activations  | weight codes | scale records  | activation scales |
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import ClassVar
+
+from qmm.formats import FORMATS, ceil_div
+from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
+from qmm.layouts.groups import TILE_K, Encoding
+
+QUAD_BYTES = 32 * 16  # A warp's fp32 accumulators for 16 features and 8 tokens.
+STEP_BYTES = 32  # One MMA's part of a token's row.
+WORKSPACE_FEATURES = 8  # Partial sums are [parts, M, N rounded up to this].
+HOPPER_SHARED_BYTES = 233_472
+RESERVED_SHARED_BYTES = 1024  # The driver takes these in every CTA.
+
+
+def register_share(ctas: int, warps: int) -> int:
+    """The registers of a thread, if an SM holds `ctas` of that many warps. Each of its schedulers has 512 a lane."""
+    return min(248, 512 // -(-ctas * warps // 4) // 8 * 8)
+
+
+@dataclass(unsafe_hash=True)
+class Variant:
+    """The fields are a kernel's key in the cache. Everything else is derived from them once, and never changed."""
+
+    name: ClassVar[str]  # The kernel's folder, and its name in a `Config`.
+    reduces_in_cluster: ClassVar[bool] = False  # Otherwise split-K goes through a workspace.
+    dequantizes: ClassVar[bool] = True  # Otherwise the MMA reads the weights from shared memory as they are.
+    encoding: Encoding
+    operand: str  # "bfloat16", "float16", or the format of quantized activations.
+    out_dtype: str
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warps: int  # Those that multiply.
+    stages: int
+    split: bool = False  # Several CTAs share a tile's K.
+    grouped: bool = False  # The weight is a stack of experts (MoE).
+    act_group_scales: bool = False  # Activations have a float scale for each K tile.
+    scales_2d: bool = False  # The weight's float scales cover blocks of 128x128.
+
+    def __post_init__(self) -> None:
+        encoding, self.module = self.encoding, f"qmm.backends.cute.kernels.{self.name}.kernel"
+        self.sparse, self.act_quantized = encoding.sparse, self.operand in FORMATS
+        self.operand_bits = 16 if not self.act_quantized else 4 if FORMATS[self.operand].element.bits == 4 else 8
+        self.strips, self.n_blocks = self.tile_n // STRIP_ROWS, ceil_div(self.tile_n, BLOCK_ROWS)
+        self.k_tiles = ceil_div(self.tile_k, TILE_K)  # The K tiles that a stage touches.
+        self.round_k = self.k_tiles * TILE_K  # A pass of the mainloop takes whole K tiles, and so whole records.
+        self.cluster_split = self.split and self.reduces_in_cluster
+        self.workspace_split = self.split and not self.reduces_in_cluster
+
+        self.row_bytes = self.tile_k * self.operand_bits // 8
+        self.panel_bytes = min(self.row_bytes, 128)  # Activations lie in swizzled panels, with rows this long.
+        self.activation_bytes = self.tile_m * self.row_bytes
+        self.code_bytes = self.strips * self.tile_k * encoding.chunks // TILE_K * encoding.chunk_bytes
+        self.record_bytes = self.strips * self.k_tiles * encoding.record_bytes
+        self.token_scale_bytes = self._token_scale_bytes()
+        self.stage_parts = (self.activation_bytes, self.code_bytes, self.record_bytes, self.token_scale_bytes)
+        self.codes_at, self.records_at, self.token_scales_at, self.stage_bytes = itertools.accumulate(self.stage_parts)
+        # An expert's rows start anywhere, so a producer's lanes fetch their scales a word each.
+        self.gathers_scales = self.grouped and self.token_scale_bytes > 0
+
+        # Each kernel sets these four. The last is an estimate of what a multiplying thread needs not to spill.
+        self.shared_bytes = self.ctas_per_sm = self.register_budget = self.fewest_registers = 0
+        # A kernel may change the rest.
+        self.threads = 32 * self.warps
+        self.rings, self.warp_strips = 1, 1  # The pipelines that share a CTA's K, and the strips of a warp.
+        self.promotes = False  # Whether each K tile's sum is scaled and added apart from the MMAs.
+        self.partials_over_stages = False  # Whether split-K's partial sums reuse the stages' memory.
+        self.persistent = False  # Whether a CTA takes one work tile after another.
+        self.raster_tokens = 1024  # Tiles that run together come from this many tokens, and so share operands in L2.
+        self.tma_boxes: list[tuple[int, int]] = []  # The tokens and bytes of each box that TMA copies.
+        self.stage_readers = self.warps  # The warps that release each stage.
+        self.stage_step, self.barrier_step = 1, 8  # See `pipeline.Pipeline`.
+        self.preloads_epilogue = True  # Whether registers can hold its inputs through the mainloop.
+        self.token_widths = range(self.tile_m, 0, -self.tile_m)  # The tokens that an MMA can take, from most to fewest.
+        self.balances_tokens = False  # Whether a launch gives tiles even shares of M, so none is nearly empty.
+
+    def _token_scale_bytes(self) -> int:
+        return 4 * self.tile_m * self.k_tiles * self.act_group_scales
+
+    @property
+    def follows_share(self) -> bool:
+        """Whether a tile copies, multiplies and reduces no more tokens than the launch gives it."""
+        return self.balances_tokens and len(self.token_widths) > 1
+
+    @property
+    def ctas_in_shared(self) -> int:
+        """The CTAs that a Hopper SM has shared memory for."""
+        return HOPPER_SHARED_BYTES // (self.shared_bytes + RESERVED_SHARED_BYTES)
+
+
+class WarpTiled(Variant):
+    """Each warp multiplies a rectangle of the tile with `mma.sync`."""
+
+    def _tile_warps(self, token_warps: int, consumer_groups: int = 1) -> None:
+        """Lay out each group's warps, `token_warps` of them along the tokens."""
+        self.token_warps, self.consumer_groups = token_warps, consumer_groups
+        self.stage_readers = self.warps // consumer_groups
+        self.warp_strips = self.strips * token_warps // self.stage_readers
+        self.octet_stride = 8 * token_warps
+        self.warp_octets = self.tile_m // self.octet_stride
+        self.acc_registers = 4 * self.warp_strips * self.warp_octets

@@ -1,0 +1,56 @@
+"""The shared memory and registers that Hopper's warp-specialised kernels have in common."""
+
+import itertools
+
+from qmm.backends.cute.common.variant import QUAD_BYTES, STEP_BYTES, Variant, register_share
+from qmm.formats import round_up
+from qmm.layouts.codecs.table import TABLE_BYTES, TABLES
+
+LARGEST_CLUSTER = 8
+
+
+class Hopper(Variant):
+    reduces_in_cluster = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.warpgroups, self.persistent = self.warps // 4, not self.split
+        self.steps = self.row_bytes // STEP_BYTES // (1 + self.sparse)  # The MMAs along a K tile.
+        self.promotes = self.operand == "fp8"  # Hopper sums FP8 in about 14 bits, so each K tile's sum moves to fp32.
+        self.balances_tokens = not self.grouped and self.tile_m > 64
+        self.weight_runs = 1  # The pieces in which a block's K tile is copied.
+        self._shape_mmas()
+        half = self.tile_m // 2 if self.tile_m >= 32 else self.tile_m
+        self.tma_boxes = [(half, 128), *[(round_up(self.tile_m // 8, 8), 128)] * self.follows_share]
+
+        # Each part of the stages has a plane of its own. Then come any tables, split-K's partial sums and the barriers.
+        self.table_bytes = TABLES * TABLE_BYTES if self.act_quantized and self.encoding.codec.name == "table" else 0
+        *self.planes, end = itertools.accumulate([*(self.stages * x for x in self.stage_parts), self.table_bytes])
+        self.quads = self.strips * self.tile_m // 8
+        # A large tile's partial sums take the place of the stages, at the price of a barrier across the cluster.
+        is_large = self.tile_m >= 128 and self.tile_m * self.tile_n > 128 * 64
+        self.partials_over_stages = self.split and is_large and not self.grouped
+        self.partials_at = 0 if self.partials_over_stages else end
+        self.barriers_at = max(end, self.partials_at + (self.quads + LARGEST_CLUSTER - 1) * QUAD_BYTES * self.split)
+        self.shared_bytes = self.barriers_at + 16 * (self.stages + 1)
+
+        self.ctas_per_sm = 1 + (self.ctas_in_shared > 1 and self.registers(2) <= register_share(2, self.warps + 2))
+        # The producers are then a whole warpgroup, which can hand its registers to the others.
+        self.donates_registers = self.ctas_per_sm == 1 and self.warpgroups > 1
+        self.threads += 128 if self.donates_registers else 64
+        self.producer_registers = self._producer_registers()
+        donated = (512 - self.producer_registers) // self.warpgroups // 8 * 8
+        self.register_budget = donated if self.donates_registers else register_share(self.ctas_per_sm, self.warps + 2)
+        # A promoting loop that is a little short spills, but works.
+        self.fewest_registers = self.registers(1) - (20 if self.promotes and self.warpgroups == 3 else 0)
+
+    def _shape_mmas(self) -> None:
+        """Set `mma_n`, and whatever else `registers` needs."""
+        raise NotImplementedError
+
+    def registers(self, k_unroll: int) -> int:
+        """An estimate of a multiplying thread's registers, if it dequantizes `k_unroll` k-steps at a time."""
+        raise NotImplementedError
+
+    def _producer_registers(self) -> int:
+        return 32 if self.warpgroups == 3 else 40

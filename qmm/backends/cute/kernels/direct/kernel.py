@@ -1,0 +1,188 @@
+"""The `direct` kernel: FP8 by FP8 with both operands read from shared memory, and so with tokens as the MMA's rows.
+
+Arithmetic beside a running MMA takes nearly a cycle from it. Here a thread has two tokens of each 64 and all features,
+so it scales a K tile's sums by a few numbers, at one instruction a sum; with tokens as columns that takes nearly two.
+"""
+
+import functools
+from collections.abc import Callable
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, const_expr, cute
+from cutlass.cute.nvgpu import warpgroup
+
+from qmm.backends.cute.common import dequant, epilogue, pipeline, scheduler
+from qmm.backends.cute.common.args import KernelArgs
+from qmm.backends.cute.common.pipeline import State
+from qmm.backends.cute.common.scheduler import Schedule, WorkTile
+from qmm.backends.cute.common.variant import STEP_BYTES
+from qmm.backends.cute.hopper import cluster, roles
+from qmm.backends.cute.hopper.roles import Warp
+from qmm.backends.cute.hopper.smem import Smem
+from qmm.backends.cute.kernels.direct.variant import Direct
+from qmm.instructions import ptx, ptxas, wgmma
+from qmm.layouts.fragments import STRIP_ROWS
+
+_MMA_TOKENS = 64
+_WORD_BYTES = 128  # One word of every lane is 8 features by 16 columns, which the MMA calls a core matrix.
+
+
+def _first_token(v: Direct, warp_index: Int32):
+    """A warpgroup's first token within the tile."""
+    return (warp_index >> 2) * (v.tile_m // v.warpgroups)
+
+
+def _token(v: Direct, warp_index: Int32, lane: Int32, row: Int32):
+    """One of a thread's tokens within the tile. It has two, eight apart, in each of its warpgroup's MMAs."""
+    first = _first_token(v, warp_index) + 16 * (warp_index & 3) + (lane >> 2)
+    return first + _MMA_TOKENS * (row >> 1) + 8 * (row & 1)
+
+
+def _rows(v: Direct):
+    """The tokens of a thread, counted."""
+    return range(2 * v.tile_m // v.warpgroups // _MMA_TOKENS)
+
+
+def _load_scales(v: Direct, smem: Smem, warp: Warp, stage: Int32):
+    """The scales of the thread's tokens, and those of the tile's 64-row blocks; either may be empty."""
+    tokens, blocks = [], []
+    if v.act_group_scales:
+        first = smem.token_scales + stage * v.token_scale_bytes
+        tokens = [ptx.load("shared", first + 4 * _token(v, warp.index, warp.lane, i), 4, Float32)[0] for i in _rows(v)]
+    if v.scales_2d and v.record_bytes:
+        step = 2 if v.tile_n % 128 == 0 else 1  # Such tiles start on a block of scales.
+        first = smem.records + stage * v.record_bytes
+        places = [first + 4 * i * v.encoding.record_bytes for i in range(0, v.n_blocks, step)]
+        records = [dequant.load_record(v.encoding, place, 0) for place in places]
+        blocks = [dequant.tile_scales(v.encoding, records[i // step])[0] for i in range(v.n_blocks)]
+    return tokens, blocks
+
+
+def _pieces(v: Direct):
+    """Each MMA's first token of the thread, and its first feature."""
+    return [(row, start) for row in _rows(v)[::2] for start in range(0, v.tile_n, v.mma_n)]
+
+
+def _multiply(v: Direct, smem: Smem, warp: Warp, stage: Int32, piece: tuple[int, int], part: list | None = None):
+    """Start one piece's MMAs over a stage. A `part` is given only for ptxas to reuse its registers."""
+    part, keep = ([Float32(0.0)] * (v.mma_n // 2), False) if part is None else (part, ptxas.never(stage))
+    token, strip = _first_token(v, warp.index) + piece[0] // 2 * _MMA_TOKENS, piece[1] // STRIP_ROWS
+    tokens = smem.token_descriptor + stage * (v.activation_bytes >> 4) + token * (128 >> 4)
+    weights = ((smem.codes & 0x3FFFF) + stage * v.code_bytes >> 4) + (_WORD_BYTES >> 4 << 16)
+    warpgroup.fence()
+    for step in range(v.steps):
+        chunk, odd = divmod(step, 2)
+        place = (chunk * v.strips + strip) * v.encoding.chunk_bytes + 2 * odd * _WORD_BYTES
+        starts = tokens + (step * STEP_BYTES >> 4), weights + (place >> 4)
+        part = wgmma.multiply_from_shared(part, *starts, 4 * _WORD_BYTES, step > 0 or keep)
+    warpgroup.commit_group()
+    return part
+
+
+def _stage(v: Direct, smem: Smem, warp: Warp, stage: Int32, acc: list, part: list, behind_last: Callable):
+    """Another warpgroup multiplies while this one adds, and all that can wait happens behind this one's MMAs.
+
+    `acc` is [token, feature], and `part` the first piece, which is running. Returns both, and `behind_last()`.
+    """
+    acc, pieces = [list(values) for values in acc], _pieces(v)
+    tokens, blocks = _load_scales(v, smem, warp, stage)
+    for row, start in pieces:
+        if (row, start) != pieces[0]:
+            part = _multiply(v, smem, warp, stage, (row, start), part)
+        if last := (row, start) == pieces[-1]:
+            result = behind_last()
+        warpgroup.wait_group(0)
+        part = ptxas.fence_accumulators(part)
+        if last:
+            pipeline.release(v, smem.ring, stage)
+        for j, value in enumerate(part):
+            # The MMA's octets are a strip's even features, then its odd ones.
+            strip, own, index = start // STRIP_ROWS + (j >> 3), row + (j >> 1 & 1), 2 * (j & 1) + (j >> 2 & 1)
+            acc[own][4 * strip + index] += wgmma.promoted(value, tokens[own : own + 1] + blocks[strip >> 2 :][:1])
+    return acc, part, result
+
+
+@cute.jit
+def _mainloop(v: Constexpr[Direct], smem: Smem, work: WorkTile, warp: Warp, acc: list, at: State):
+    ready = Boolean(False)
+    for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
+        if not ready:
+            pipeline.wait_full(v, smem.ring, at)
+        stage, at = at.stage, pipeline.advance(v, smem.ring, at)
+        part = _multiply(v, smem, warp, stage, (0, 0))
+        peek = functools.partial(pipeline.is_full, v, smem.ring, at)
+        acc, _part, ready = _stage(v, smem, warp, stage, acc, part, peek)
+    return acc, at
+
+
+@cute.jit
+def _mainloop_starting_ahead(v: Constexpr[Direct], smem: Smem, work: WorkTile, warp: Warp, acc: list, at: State):
+    """The loop's own instructions then run behind an MMA too."""
+    pipeline.wait_full(v, smem.ring, at)
+    part = _multiply(v, smem, warp, at.stage, (0, 0))
+    for _ in cutlass.range(work.k_start + 1, work.k_stop, unroll=1):
+        stage, at = at.stage, pipeline.advance(v, smem.ring, at)
+        acc, part = _stage(v, smem, warp, stage, acc, part, functools.partial(pipeline.wait_full, v, smem.ring, at))[:2]
+        part = _multiply(v, smem, warp, at.stage, (0, 0), part)
+    return _stage(v, smem, warp, at.stage, acc, part, tuple)[0], pipeline.advance(v, smem.ring, at)
+
+
+def _load_epilogue_inputs(p: KernelArgs, v: Direct, warp: Warp, work: WorkTile):
+    """A lane takes two features of each block, and `_of_strip` brings them to where they are needed."""
+    features = [scheduler.strip_of(v, work, 4 * i) * STRIP_ROWS + 2 * warp.lane for i in range(v.n_blocks)]
+    factors = [epilogue.load_factors(p, v, feature) for feature in features]
+    biases = [epilogue.preload_bias(p, v, feature) for feature in features]
+    tokens = [epilogue.load_token_scale(p, work.token + _token(v, warp.index, warp.lane, i)) for i in _rows(v)]
+    return [[pre[i] * post[i] for i in range(2)] for pre, post in factors], biases, tokens
+
+
+def _of_strip(pairs: list, strip: int, lane: Int32):
+    """The values of the lane's four features in a strip."""
+    owners = [8 * (strip & 3) + 2 * (lane & 3) + (i >> 1) for i in range(4)]
+    return [cute.arch.shuffle_sync(pairs[strip >> 2][i & 1], owners[i]) for i in range(4)]
+
+
+def _rescaled_runs(v: Direct, lane: Int32, acc: list, inputs: tuple):
+    """Runs of four features, by strip and then by token. Each comes with its bias, unless K is split."""
+    postscales, biases, token_scales = inputs
+    for strip in range(v.strips):
+        post, bias = _of_strip(postscales, strip, lane), None if v.split else _of_strip(biases, strip, lane)
+        for values, scale in zip(acc, token_scales, strict=True):
+            yield [values[4 * strip + i] * scale * post[i] for i in range(4)], bias
+
+
+def _place(v: Direct, work: WorkTile, lane: Int32, warp_index: Int32, first: Int32, i: int):
+    """The token and first feature of a warp's run `first + i`."""
+    strip, row = ptx.divide(first + i, len(_rows(v)))
+    token = work.token + _token(v, warp_index, lane, row)
+    return token, scheduler.strip_of(v, work, strip) * STRIP_ROWS + 4 * (lane & 3)
+
+
+def _finish_reduced(p: KernelArgs, v: Direct, work: WorkTile, lane: Int32, index: Int32, quad: ptx.Floats):
+    place = functools.partial(_place, v, work, lane, *ptx.divide(index, v.quads // v.warps))
+    epilogue.finish_runs(p, v, place, [(quad, [x for i in (0, 2) for x in epilogue.load_bias(p, place(0)[1] + i)])])
+
+
+def _reduce_and_finish(p: KernelArgs, v: Direct, smem: Smem, warp: Warp, work: WorkTile, acc: list, inputs: tuple):
+    runs = _rescaled_runs(v, warp.lane, acc, inputs or _load_epilogue_inputs(p, v, warp, work))
+    if not v.split:
+        return epilogue.finish_runs(p, v, functools.partial(_place, v, work, warp.lane, warp.index, 0), runs)
+    partial_sums, finish = [run for run, _ in runs], functools.partial(_finish_reduced, p, v, work, warp.lane)
+    cluster.wait_for_room(v)
+    cluster.send(p, v, smem, work.part, warp.index, warp.lane, partial_sums)
+    cluster.reduce(p, v, smem, work.part, warp.index, warp.lane, finish)
+
+
+@cute.jit
+def _consume(whole: KernelArgs, v: Constexpr[Direct], smem: Smem, schedule: Schedule, warp: Warp):
+    at, mainloop = pipeline.start(smem.ring), _mainloop_starting_ahead if const_expr(v.starts_ahead) else _mainloop
+    for index in cutlass.range(schedule.first, scheduler.count(whole, v, schedule), schedule.stride, unroll=1):
+        p, work = scheduler.locate(whole, v, schedule, index)
+        inputs = _load_epilogue_inputs(p, v, warp, work) if const_expr(v.preloads_epilogue) else None
+        acc, at = mainloop(v, smem, work, warp, [[Float32(0.0)] * (v.tile_n // 4) for _ in _rows(v)], at)
+        _reduce_and_finish(p, v, smem, warp, work, acc, inputs)
+
+
+@cute.kernel
+def kernel(p: KernelArgs, v: Constexpr[Direct], maps: list):
+    roles.run(p, v, maps, _consume)

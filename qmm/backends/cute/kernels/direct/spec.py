@@ -1,0 +1,26 @@
+"""What the `direct` kernel takes."""
+
+from qmm.backends.base import Problem
+from qmm.backends.candidates import Tiling, require
+from qmm.backends.cute.hopper.spec import HopperSpec
+from qmm.backends.cute.kernels.direct.variant import Direct
+from qmm.formats import BLOCK
+from qmm.layouts.groups import TILE_K
+
+
+class DirectSpec(HopperSpec):
+    variant, sizes = Direct, ((128, 192, 256), tuple(range(64, 257, 32)), (TILE_K,), (8, 12))
+
+    def serves(self, problem: Problem) -> bool:
+        weight, is_fp8 = problem.weight, problem.weight.format == problem.act == "fp8"
+        shares_scales = problem.encoding.scale_dtype is None or weight.group_size == BLOCK
+        return super().serves(problem) and is_fp8 and shares_scales and not weight.sparse
+
+    def check(self, problem: Problem, tiling: Tiling) -> None:
+        super().check(problem, tiling)
+        require(tiling, "warps", (12,) if tiling.tile_m == 192 else (8,), f" with tile_m={tiling.tile_m}")
+
+    def traits(self, kernel: Direct) -> list[str]:
+        if kernel.mma_n < min(kernel.tile_n, 128):  # Each narrow half of the tile reads the tokens again.
+            return ["narrow_scaled_halves" if kernel.mma_n < 96 and kernel.act_group_scales else "narrow_halves"]
+        return ["square_tile"] * (kernel.tile_m == kernel.tile_n == 128 and not kernel.split)

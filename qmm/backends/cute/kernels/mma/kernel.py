@@ -1,0 +1,190 @@
+"""The `mma` kernel, where latency is everything: `cp.async` and `mma.sync`, with no barrier in the mainloop.
+
+A CTA owns a few strips of the weight over all of K. Its warps take K tiles in turn, each through a private ring of
+stages, so all of them have loads in flight from the first cycle. They meet once, to add their sums in a fixed order.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+
+from qmm.backends.cute.common import addresses, dequant, epilogue, pipeline, scheduler
+from qmm.backends.cute.common.args import KernelArgs
+from qmm.backends.cute.common.dequant import Decoder
+from qmm.backends.cute.common.scheduler import WorkTile
+from qmm.backends.cute.common.variant import QUAD_BYTES
+from qmm.backends.cute.kernels.mma.variant import Mma
+from qmm.formats import ceil_div
+from qmm.instructions import ptx
+from qmm.layouts.fragments import STRIP_ROWS
+from qmm.layouts.groups import TILE_K
+
+_TOKEN_BYTES = 2 * TILE_K
+
+
+class Warp(NamedTuple):
+    index: Int32
+    lane: Int32
+    ring: Int32
+    work: WorkTile
+
+
+class Sources(NamedTuple):
+    """This lane's global addresses in the first K tile."""
+
+    codes: list  # There is one for each strip.
+    records: list  # There is one for each 512 bytes.
+    tokens: Int64
+    policy: Int64
+
+
+def _strip_address(p: KernelArgs, v: Mma, strip: Int32, block_address: Callable, strip_bytes: int):
+    """A tile that overhangs the weight reads its last strip again."""
+    strip = cutlass.min(strip, 4 * addresses.n_blocks(p) - 1)
+    return block_address(p, v, strip >> 2) + Int64((strip & 3) * strip_bytes)
+
+
+def _sources(p: KernelArgs, v: Mma, warp: Warp):
+    encoding, lane = v.encoding, warp.lane
+    strips = [warp.work.strip + i for i in range(v.strips)]
+    codes = [_strip_address(p, v, x, addresses.block_codes, encoding.chunk_bytes) + Int64(16 * lane) for x in strips]
+    records = []
+    for start in range(0, v.record_bytes, 512):
+        byte = start + 16 * lane
+        strip, within = warp.work.strip + byte // encoding.record_bytes, byte % encoding.record_bytes
+        records.append(_strip_address(p, v, strip, addresses.block_records, encoding.record_bytes) + Int64(within))
+    tokens = p.a + Int64(warp.work.token + (lane >> 4)) * p.a_stride + Int64(16 * (lane & 15))
+    return Sources(codes, records, tokens, ptx.cache_policy(warp.work.read_once))
+
+
+def _fetch(p: KernelArgs, v: Mma, warp: Warp, sources: Sources, tile: Int32, stage: Int32):
+    """Start the copies of one K tile, as one group; past the work tile's end the group is empty."""
+    chunk_bytes, lane, live = v.encoding.chunk_bytes, warp.lane, tile < warp.work.k_stop
+    target = warp.ring + stage * v.slot_bytes
+    for strip, first in enumerate(sources.codes):
+        source = first + Int64(tile) * v.encoding.tile_bytes
+        for chunk in range(v.encoding.chunks):
+            for start in range(0, chunk_bytes, 512):
+                inside = live if start + 512 <= chunk_bytes else live & (16 * lane < chunk_bytes - start)
+                place = v.codes_at + (v.encoding.chunks * strip + chunk) * chunk_bytes + start
+                offset = 4 * chunk * chunk_bytes + start
+                ptx.copy_16(target + 16 * lane + place, source + offset, sources.policy, inside)
+    for i, first in enumerate(sources.records):
+        source = first + Int64(tile * addresses.record_step(p) * (4 * v.encoding.record_bytes))
+        place = v.records_at + 512 * i
+        ptx.copy_16_or_zeros(target + 16 * lane + place, source, True, live & (16 * lane < v.record_bytes - 512 * i))
+    # Tokens past M are left as they are: they only reach sums that are never stored.
+    present = TILE_K * tile + 8 * (lane & 15) < p.k
+    source = sources.tokens + Int64(tile * _TOKEN_BYTES)
+    for pair in range(v.tile_m // 2):
+        row = 2 * pair + (lane >> 4)
+        place = row * _TOKEN_BYTES + 16 * ((lane & 15) ^ (row & 7))  # The swizzle serves `ldmatrix`.
+        inside = live & (warp.work.token + row < p.m)
+        ptx.copy_16_or_zeros(target + place, source + 2 * pair * p.a_stride, present, inside)
+    cute.arch.cp_async_commit_group()
+
+
+def _multiply(v: Mma, warp: Warp, acc: cute.Tensor, prescales: list, decoder: Decoder, stage: Int32):
+    encoding, lane = v.encoding, warp.lane
+    tokens = warp.ring + stage * v.slot_bytes
+    codes, row = tokens + v.codes_at, lane & (min(v.tile_m, 8) - 1)
+    records = [codes + v.code_bytes + i * encoding.record_bytes for i in range(v.strips)]
+    records = [dequant.load_record(encoding, place, lane) for place in records]
+    for pair in range(4):  # A pair of dense k-steps is one sparse step.
+        if pair % (4 // encoding.chunks) == 0:
+            chunks = [codes + (encoding.chunks * i + pair // 2) * encoding.chunk_bytes for i in range(v.strips)]
+            words = [dequant.load_codes(v, chunk, lane) for chunk in chunks]
+            metadata = [[dequant.load_metadata(encoding, x, lane, i) for i in range(2) if v.sparse] for x in chunks]
+        place = tokens + row * _TOKEN_BYTES + 16 * ((4 * pair + (lane >> 3)) ^ row)
+        octets = [ptx.load_matrices(place + 8 * i * _TOKEN_BYTES) for i in range(v.token_octets)]
+        steps = {pair: slice(4)} if v.sparse else {2 * pair: slice(2), 2 * pair + 1: slice(2, 4)}
+        for (step, columns), strip in itertools.product(steps.items(), range(v.strips)):
+            weights = dequant.fragment(decoder, words[strip], records[strip], step, prescales[strip])
+            kept = (metadata[strip][step // 2], step % 2) if v.sparse else ()
+            for octet, registers in enumerate(octets):
+                quad = acc[None, strip * v.token_octets + octet]
+                result = ptx.mma(v.operand, [quad[i] for i in range(4)], weights, registers[columns], *kept)
+                for i in range(4):
+                    quad[i] = result[i]
+
+
+@cute.jit
+def _mainloop(p: KernelArgs, v: Constexpr, warp: Warp, sources: Sources, multiply: Constexpr, decoder: Constexpr):
+    stage = Int32(0)
+    for tile in cutlass.range(warp.work.k_start + warp.index, warp.work.k_stop, v.warps, unroll=1):
+        cute.arch.cp_async_wait_group(v.stages - 1)
+        cute.arch.sync_warp()
+        multiply(decoder, stage)
+        cute.arch.sync_warp()
+        _fetch(p, v, warp, sources, tile + v.stages * v.warps, stage)
+        stage = pipeline.next_stage(v, stage)
+
+
+@cute.jit
+def _prefetch(p: KernelArgs, v: Constexpr[Mma], warp: Warp):
+    """Pull the start of the weight into L2, which is safe even while an earlier kernel still writes it.
+
+    A block of 64 rows is contiguous, so each of its four strips fetches every fourth piece for all of them.
+    """
+    count, tile_bytes = cutlass.min(p.prefetch_tiles, addresses.k_tiles(p)), v.encoding.tile_bytes
+    for i in cutlass.range_constexpr(v.strips):
+        strip = cutlass.min(warp.work.strip + i, 4 * addresses.n_blocks(p) - 1)
+        with cute.arch.elect_one():
+            for tile in cutlass.range(4 * warp.index + (strip & 3), count, 4 * v.warps, unroll=1):
+                ptx.prefetch_bulk(addresses.block_codes(p, v, strip >> 2) + Int64(tile * tile_bytes), tile_bytes)
+            if const_expr(v.record_bytes > 0):
+                nbytes = cutlass.min(count, p.record_tiles) * (4 * v.encoding.record_bytes)
+                leads = (warp.index == 0) & (strip & 3 == 0)
+                ptx.prefetch_bulk(addresses.block_records(p, v, strip >> 2), nbytes, leads)
+        ptx.prefetch_line(addresses.row_factors(p, v, STRIP_ROWS * strip))
+    ptx.prefetch_line(p.foldable)
+
+
+def _feature(warp: Warp, strip: Int32):
+    return STRIP_ROWS * (warp.work.strip + strip) + 2 * (warp.lane >> 2)
+
+
+def _reduce(v: Mma, address: Int32):
+    """Add up one quad over the warps."""
+    parts = [ptx.load("shared", address + i * v.ring_bytes, 16, Float32) for i in range(v.warps)]
+    return [sum(values[1:], values[0]) for values in zip(*parts, strict=True)]
+
+
+@cute.kernel
+def kernel(whole: KernelArgs, v: Constexpr[Mma], maps: list):
+    thread, shared = cute.arch.thread_idx()[0], addresses.shared_base()
+    index, (p, work) = cute.arch.make_warp_uniform(thread >> 5), scheduler.claim(whole, v, thread)
+    warp = Warp(index, thread & 31, shared + index * v.ring_bytes, work)
+    sources = _sources(p, v, warp)
+    if const_expr(not v.grouped):
+        if const_expr(ptx.has_pdl()):
+            _prefetch(p, v, warp)
+        ptx.pdl_wait()
+    for stage in cutlass.range_constexpr(v.stages):
+        _fetch(p, v, warp, sources, work.k_start + index + stage * v.warps, stage)
+    ptx.pdl_launch_dependents()
+
+    # What the epilogue needs is read now, while the first stage is on its way.
+    mine = [index + i * v.warps for i in range(ceil_div(v.quads, v.warps))]
+    postscales = [epilogue.load_factors(p, v, _feature(warp, quad // v.token_octets))[1] for quad in mine]
+    prescales = [epilogue.load_factors(p, v, _feature(warp, strip))[0] for strip in range(v.strips)]
+    foldable = dequant.load_foldable(p, v)
+    biases = [epilogue.load_bias(p, _feature(warp, quad // v.token_octets)) for quad in mine]
+    acc = cute.make_rmem_tensor((4, v.quads), Float32)
+    acc.fill(0.0)
+    multiply = functools.partial(_multiply, v, warp, acc, prescales)
+    dequant.with_decoder(v, foldable, functools.partial(_mainloop, p, v, warp, sources, multiply))
+
+    for quad in cutlass.range_constexpr(v.quads):
+        ptx.store("shared", warp.ring + quad * QUAD_BYTES + 16 * warp.lane, [acc[i, quad] for i in range(4)])
+    cute.arch.barrier()
+    for i in cutlass.range_constexpr(len(mine)):
+        token = 8 * (mine[i] % v.token_octets) + 2 * (warp.lane & 3)
+        if (mine[i] < v.quads) & (token < v.tile_m):
+            sums = epilogue.rescale(_reduce(v, shared + mine[i] * QUAD_BYTES + 16 * warp.lane), postscales[i])
+            feature = _feature(warp, mine[i] // v.token_octets)
+            epilogue.finish_quads(p, v, work.token + token, feature, [sums], biases[i])

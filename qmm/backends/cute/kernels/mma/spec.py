@@ -1,0 +1,33 @@
+"""What the `mma` kernel takes, and its candidate tilings."""
+
+from collections.abc import Iterator
+
+from qmm.backends.base import Problem
+from qmm.backends.candidates import Tiling
+from qmm.backends.cute.kernels.mma.variant import Mma
+from qmm.backends.cute.planning.spec import BESIDE_ANOTHER, KernelSpec
+from qmm.layouts.groups import TILE_K
+
+
+class MmaSpec(KernelSpec):
+    variant, most_parts = Mma, 1
+    sizes = ((2, 4, 8, 16, 24, 32), (16, 32, 48, 64), (TILE_K,), (1, 2, 4, 8, 16))
+
+    def serves(self, problem: Problem) -> bool:
+        return problem.act is None
+
+    def stages(self, tiling: Tiling, kernel: Mma, half: int, whole: int) -> int:
+        return min(half if tiling.stages == BESIDE_ANOTHER or half >= 5 else whole, 3 if tiling.warps > 4 else 4)
+
+    def candidates(self, problem: Problem, everything: bool) -> Iterator[Tiling]:
+        m, tiles = problem.m, []
+        if problem.grouped:  # This leaves room for an expert with several times its share.
+            m = next((size for size in (2, 8, 16) if 4 * m <= size * (problem.weight.experts or 1)), m)
+        if m <= 16 or everything:
+            shapes = ((16, 8, 3), (32, 8, 3), (32, 4, BESIDE_ANOTHER), (48, 8, BESIDE_ANOTHER), (64, 8, BESIDE_ANOTHER))
+            tiles = [(min(m, 16), *shape) for shape in (*shapes, (32, 8, 2))]
+        elif problem.target.capability == 90:
+            tiles = [(24, tile_n, 8, 2) for tile_n in (32, 48) if m <= 24]
+        elif problem.weight.sparse:  # No other kernel takes it here.
+            tiles = [(32, 64, warps, 2) for warps in (2, 4)]
+        return (Tiling(Mma.name, tile_m, tile_n, TILE_K, warps, stages) for tile_m, tile_n, warps, stages in tiles)

@@ -1,0 +1,150 @@
+"""The `multistage` kernel: all warps fill a ring of stages by `cp.async`, and each multiplies with `mma.sync`.
+
+A stage is one chunk of K. Each k-step's operands are read while the step before multiplies, so the CTA's one barrier
+a stage comes before the last step, and the stage is refilled at once.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Int32, Int64, const_expr, cute
+
+from qmm.backends.cute.common import addresses, dequant, epilogue, pipeline, scheduler, warp_tile
+from qmm.backends.cute.common.args import KernelArgs
+from qmm.backends.cute.common.dequant import Decoder
+from qmm.backends.cute.common.scheduler import WorkTile
+from qmm.backends.cute.common.warp_tile import Warp
+from qmm.backends.cute.kernels.multistage.variant import Multistage
+from qmm.instructions import ptx
+from qmm.layouts.fragments import CHUNK_K
+
+_STEPS = CHUNK_K // 16
+
+
+class Thread(NamedTuple):
+    """A thread's place, and what it copies: 16 of every `16 * threads` bytes. Addresses are the first chunk's."""
+
+    index: Int32
+    warp: Warp
+    work: WorkTile
+    shared: Int32
+    tokens: Int64
+    codes: list
+    records: list
+    policy: Int64
+
+
+class Fragments(NamedTuple):
+    """A k-step's operands: the weights by strip, and the tokens by octet."""
+
+    codes: list
+    records: list
+    tokens: list
+
+
+def _pieces(p: KernelArgs, v: Multistage, work: WorkTile, thread: Int32, nbytes: int, block_address: Callable):
+    """A tile that overhangs the weight reads its last block again."""
+    sources = []
+    for start in range(0, nbytes, 16 * v.threads):
+        byte = start + 16 * thread
+        block = cutlass.min(work.block + byte // (nbytes // v.n_blocks), addresses.n_blocks(p) - 1)
+        sources.append(block_address(p, v, block) + Int64(byte % (nbytes // v.n_blocks)))
+    return sources
+
+
+def _place_thread(p: KernelArgs, v: Multistage, work: WorkTile, index: Int32):
+    shared = addresses.shared_base()
+    tokens = p.a + Int64(work.token + (index >> 3)) * p.a_stride + Int64(16 * (index & 7))
+    codes = _pieces(p, v, work, index, v.code_bytes, addresses.block_codes)
+    records = _pieces(p, v, work, index, v.record_bytes, addresses.block_records)
+    warp = warp_tile.place_warp(v, cute.arch.make_warp_uniform(index >> 5), index & 31)
+    return Thread(index, warp, work, shared, tokens, codes, records, ptx.cache_policy(work.read_once))
+
+
+def _fetch(p: KernelArgs, v: Multistage, thread: Thread, chunk: Int32, stage: Int32):
+    """Start the copies of one chunk, as one group; past the work tile's end the group is empty."""
+    live, base, sweep = chunk < 2 * thread.work.k_stop, thread.shared + stage * v.slot_bytes, 16 * v.threads
+    record = (chunk >> 1) * addresses.record_step(p)
+    parts = (v.codes_at, v.code_bytes, thread.codes, chunk), (v.records_at, v.record_bytes, thread.records, record)
+    for start, nbytes, sources, index in parts:
+        for i, first in enumerate(sources):
+            inside = live if (i + 1) * sweep <= nbytes else live & (16 * thread.index < nbytes - i * sweep)
+            source = first + Int64(index) * (nbytes // v.n_blocks)
+            ptx.copy_16(base + 16 * thread.index + (start + i * sweep), source, thread.policy, inside)
+    # Tokens past M are left as they are: they only reach sums that are never stored.
+    present = CHUNK_K * chunk + 8 * (thread.index & 7) < p.k
+    tokens_left = cutlass.select_(live, cutlass.min(p.m - thread.work.token, v.tile_m) - (thread.index >> 3), 0)
+    target, source = base + warp_tile.swizzled(v, 16 * thread.index), thread.tokens + Int64(chunk * v.panel_bytes)
+    for row in range(0, v.tile_m, v.threads // 8):
+        ptx.copy_16_or_zeros(target + row * v.panel_bytes, source + row * p.a_stride, present, row < tokens_left)
+    cute.arch.cp_async_commit_group()
+
+
+def _load(v: Multistage, thread: Thread, stage: Int32, step: int, held: Fragments):
+    base, encoding, warp = thread.shared + stage * v.slot_bytes, v.encoding, thread.warp
+    tokens = warp_tile.load_tokens(v, warp, base, step)
+    if step > 0:
+        return held._replace(tokens=tokens)
+    codes, records = [], []
+    for i in range(v.warp_strips):
+        place = v.codes_at + warp_tile.strip_place(v, warp, i, v.code_bytes, encoding.chunk_bytes)
+        codes.append(dequant.load_codes(v, base + place, warp.lane))
+        place = v.records_at + warp_tile.strip_place(v, warp, i, v.record_bytes, encoding.record_bytes)
+        records.append(dequant.load_record(encoding, base + place, warp.lane))
+    return Fragments(codes, records, tokens)
+
+
+def _multiply(v: Multistage, decoder: Decoder, prescales: list, held: Fragments, step: int, quads: dict):
+    for strip in range(v.warp_strips):
+        weights = dequant.fragment(decoder, held.codes[strip], held.records[strip], step, prescales[strip])
+        for octet, tokens in enumerate(held.tokens):
+            quads[strip, octet] = ptx.mma(v.operand, quads[strip, octet], weights, tokens)
+
+
+def _round(p: KernelArgs, v: Multistage, thread: Thread, tile: Int32, state: tuple, acc: cute.Tensor, mmas: Callable):
+    """Multiply the two chunks of a K tile. `acc` is read and written once, since each access takes long to compile."""
+    (stage, held), places = state, itertools.product(range(v.warp_strips), range(v.warp_octets))
+    quads = {place: warp_tile.get_quad(acc, *place) for place in places}
+    for step in range(2 * _STEPS):
+        if step % _STEPS == _STEPS - 1:
+            cute.arch.cp_async_wait_group(v.stages - 2)
+            cute.arch.barrier()
+            freed, stage = stage, pipeline.next_stage(v, stage)
+        following = _load(v, thread, stage, (step + 1) % _STEPS, held)
+        if step % _STEPS == _STEPS - 1:
+            _fetch(p, v, thread, 2 * tile + (step // _STEPS + v.stages), freed)
+        mmas(held, step, quads)
+        held = following
+    for place, quad in quads.items():
+        warp_tile.set_quad(acc, *place, quad)
+    return stage, held
+
+
+@cute.jit
+def _mainloop(p: KernelArgs, v: Constexpr[Multistage], thread: Thread, acc: cute.Tensor, decoder: Constexpr[Decoder]):
+    prescales = [epilogue.load_factors(p, v, feature)[0] for feature in warp_tile.features(v, thread.warp, thread.work)]
+    cute.arch.cp_async_wait_group(v.stages - 1)
+    cute.arch.barrier()
+    stage, multiply = Int32(0), functools.partial(_multiply, v, decoder, prescales)
+    held = _load(v, thread, stage, 0, None)
+    for tile in cutlass.range(thread.work.k_start, thread.work.k_stop, unroll=1):
+        stage, held = _round(p, v, thread, tile, (stage, held), acc, multiply)
+
+
+@cute.kernel
+def kernel(whole: KernelArgs, v: Constexpr[Multistage], maps: list):
+    index = cute.arch.thread_idx()[0]
+    p, work = scheduler.claim(whole, v, index)
+    thread = _place_thread(p, v, work, index)
+    ptx.pdl_wait()
+    for stage in cutlass.range_constexpr(v.stages):
+        _fetch(p, v, thread, 2 * work.k_start + stage, stage)
+    ptx.pdl_launch_dependents()
+
+    inputs = warp_tile.load_epilogue_inputs(p, v, thread.warp, work) if const_expr(v.preloads_epilogue) else None
+    acc = warp_tile.new_acc(v)
+    dequant.with_decoder(v, dequant.load_foldable(p, v), functools.partial(_mainloop, p, v, thread, acc))
+    warp_tile.reduce_and_finish(p, v, thread.warp, work, acc, inputs)

@@ -1,0 +1,18 @@
+"""What the `multistage` kernel takes."""
+
+from qmm.backends.base import Problem
+from qmm.backends.candidates import Tiling
+from qmm.backends.cute.kernels.multistage.variant import Multistage
+from qmm.backends.cute.planning.spec import KernelSpec
+from qmm.layouts.fragments import CHUNK_K
+
+
+class MultistageSpec(KernelSpec):
+    variant, sizes = Multistage, ((16, 32, 64, 128), (64, 128, 256), (CHUNK_K,), (4, 8))
+    has_hopper_prices = False  # `wgmma` beats it everywhere.
+
+    def serves(self, problem: Problem) -> bool:
+        return problem.act is None and not problem.weight.sparse
+
+    def stages(self, tiling: Tiling, kernel: Multistage, half: int, whole: int) -> int:
+        return min(half if kernel.ctas_per_sm > 1 and half >= 3 else whole, 8 if kernel.acc_registers <= 32 else 4)

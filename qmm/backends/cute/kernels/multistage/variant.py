@@ -1,0 +1,19 @@
+"""The shared memory and registers of the `multistage` kernel."""
+
+from qmm.backends.cute.common.variant import WarpTiled, register_share
+from qmm.formats import ceil_div, round_up
+
+
+class Multistage(WarpTiled):
+    name = "multistage"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._tile_warps(ceil_div(self.tile_m, 64))  # Warps along the tokens dequantize the same weights, so are few.
+        self.slot_bytes = round_up(self.stage_bytes, 128)
+        self.shared_bytes = self.stages * self.slot_bytes
+        self.preloads_epilogue = self.acc_registers <= 32
+        weights = 2 * self.encoding.codec.registers + max(2, self.encoding.record_bytes // 32)
+        self.fewest_registers = self.acc_registers + 4 * self.warp_octets + self.warp_strips * weights + 40
+        self.ctas_per_sm = 2 if self.fewest_registers <= register_share(2, self.warps) else 1
+        self.register_budget = register_share(self.ctas_per_sm, self.warps)

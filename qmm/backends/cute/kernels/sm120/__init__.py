@@ -1,1 +1,0 @@
-"""The block-scaled kernel for SM120 and SM121."""

@@ -1,1 +1,0 @@
-"""Kernels on `cp.async` and `mma.sync`, for 16-bit activations on sm_80 and later."""

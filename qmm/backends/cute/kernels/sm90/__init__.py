@@ -1,1 +1,0 @@
-"""The Hopper kernel, on TMA and `wgmma`."""

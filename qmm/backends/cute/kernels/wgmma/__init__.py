@@ -1,0 +1,1 @@
+"""Hopper's mixed-input GEMM: `wgmma` with dequantized weights from registers (RS)."""

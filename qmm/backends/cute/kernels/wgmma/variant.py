@@ -1,0 +1,51 @@
+"""The MMAs and registers of the `wgmma` kernel."""
+
+from qmm.backends.cute.hopper.variant import Hopper
+
+
+class Wgmma(Hopper):
+    name = "wgmma"
+
+    def _shape_mmas(self) -> None:
+        self.warpgroup_blocks = self.n_blocks // self.warpgroups
+        self.widens = self.act_quantized and self.encoding.codec.registers == 4  # W4A8: codes become bytes.
+        most = 128 if self.widens and not self.act_group_scales else 64
+        divisors = (size for size in range(8, most + 1, 8) if self.tile_m % size == 0)
+        self.mma_n = max(divisors) if self.promotes else self.tile_m  # The tokens of one MMA.
+        if not self.promotes and self.tile_m > 64:  # Dequantizing limits a smaller tile, and a jump would add to that.
+            count = 8 if self.warpgroup_blocks == 1 else 3  # Each adds to the time that ptxas takes.
+            if self.grouped:  # An expert's last tile can have any number of rows.
+                self.token_widths = range(self.tile_m, 16, -32 if self.tile_m > 128 else -16)[:count]
+            else:
+                self.token_widths = range(self.tile_m, self.tile_m // 2, -16 if self.act_quantized else -8)[:count]
+
+    def registers(self, k_unroll: int) -> int:
+        blocks = self.warpgroup_blocks
+        acc = blocks * self.tile_m // 2
+        if self.promotes:
+            weights = 20 if self.widens else 16
+            parts = self.mma_n // (1 + self.widens) if self.tile_m > 256 else min(acc, 64)
+            return acc + parts + weights * blocks + (self.mma_n // 4 if self.act_group_scales else 0) + 16
+        return acc + blocks * (8 * k_unroll + self.encoding.codec.registers + self.encoding.record_bytes // 32) + 32
+
+    def _producer_registers(self) -> int:
+        if self.warpgroups == 3:  # Finding a tile's expert takes more than 32, where the others can spare them.
+            return 56 if self.grouped and self.tile_m < 176 and not self.promotes else 32
+        return 24 if self.promotes and self.tile_m > 192 and not self.grouped else 40
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.preloads_epilogue = not self.promotes or self.registers(1) <= self.register_budget
+        # Whether a promoting loop reads a stage's weights during the stage before.
+        self.reads_ahead = not self.widens or self.registers(1) + 16 <= self.register_budget
+
+        # The rest works around ptxas. It serialises the MMAs if it is short of any register, so the k-steps between
+        # waits are only as many as fit, beside an expert's addresses.
+        budget = self.register_budget - (14 if self.grouped and self.warpgroup_blocks > 1 else 0)
+        self.k_unroll = next((steps for steps in (self.steps // 2, 2) if self.registers(steps) <= budget), 1)
+        # It would take seconds over a second copy of the loop over tiles, for weights that cannot be folded.
+        self.compiles_slowly = self.warpgroup_blocks * self.tile_m > 128
+        # Its time halves if the first tokens have MMAs of their own, ahead of the jump to a width. That slows a ring
+        # of two stages, and a sparse kernel has few enough MMAs as it is.
+        is_wide = len(self.token_widths) > 4 and self.token_widths[-1] > 192
+        self.fixed_n = 128 if is_wide and self.stages > 2 and not self.sparse else 0

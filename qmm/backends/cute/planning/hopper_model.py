@@ -1,0 +1,99 @@
+"""An estimate of a kernel's time on Hopper. `workload` counts what a launch does, and `microseconds` prices it."""
+
+import functools
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from qmm.backends.base import Problem
+from qmm.backends.cute.common.variant import Variant
+from qmm.backends.cute.planning.grid import tile_width
+from qmm.backends.cute.planning.warp_model import dequant_instructions, norm
+from qmm.formats import ceil_div
+from qmm.layouts.groups import TILE_K
+
+# A cluster cannot span two of a card's groups of SMs. These sizes give the counts of clusters that an H100 holds.
+_SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
+_TWO_BLOCKS = 116  # The tokens that a warpgroup could multiply while it dequantizes two blocks.
+
+
+def table(problem: Problem) -> str:
+    """The name of the prices. Each mainloop has its own: 16-bit or int8 activations, and FP8 with either width."""
+    return f"hopper_w{problem.weight.kind.element.bits}_fp8" if problem.act == "fp8" else "hopper"
+
+
+@functools.cache
+def _clusters(processors: int, size: int, ctas_per_sm: int) -> int:
+    """The clusters that run at once."""
+    if size <= 2:
+        return max(1, processors * ctas_per_sm // size)
+    return max(1, sum(group * ctas_per_sm // size for group in _SM_GROUPS) * processors // 132)
+
+
+def _load(processors: int, tiles: int, split_k: int, room: int) -> int:
+    """The work tiles of the busiest SM, if each holds `room` at once."""
+    if split_k == 1:
+        return ceil_div(tiles, processors)
+    waves, rest = divmod(tiles, _clusters(processors, split_k, room))
+    return waves * room + (rest and next(i for i in range(1, room + 1) if rest <= _clusters(processors, split_k, i)))
+
+
+def workload(problem: Problem, kernel: Variant, split_k: int) -> SimpleNamespace:
+    """Thousands of cycles or instructions of the busiest SM, megabytes, or counts. Most have a price of that name."""
+    weight, rings, tokens = problem.weight, kernel.rings, tile_width(problem, kernel, split_k)
+    token_tiles, weight_reads = problem.token_tiles(tokens), problem.token_tiles(problem.m)
+    is_small = kernel.warps == 4 and kernel.tile_m <= 64
+    room = min(kernel.ctas_in_shared, 3) if is_small else min(kernel.ctas_per_sm, 2)
+    load = _load(problem.target.processors, token_tiles * ceil_div(weight.n, kernel.tile_n), split_k, room)
+    together, waves = min(load, room), ceil_div(load, room)
+    turns = ceil_div(ceil_div(ceil_div(weight.k, TILE_K), split_k), rings)
+    stages, weight_stage = load * turns * rings, kernel.code_bytes + kernel.record_bytes
+    units = stages * kernel.strips / 4 / 1000  # Strips of K tiles, for each of the SM's four schedulers.
+    width = max(tokens, _TWO_BLOCKS if kernel.follows_share and kernel.tile_n == 256 else 8)
+    tile, on_warps = tokens * kernel.tile_n / 1000, not kernel.reduces_in_cluster
+    return SimpleNamespace(
+        tensor=units * width * (2 if kernel.act_quantized else 6 if on_warps else 4),
+        dequant=units * dequant_instructions(kernel.encoding, kernel.act_quantized) * kernel.dequantizes,
+        promote=units * kernel.tile_m * kernel.promotes,
+        steps=stages * kernel.warps / rings / 4 / 1000,
+        chain=4 / (together * kernel.warps),  # One warp's share of the instructions, which it runs end to end.
+        chain_steps=waves * turns / 1000,
+        tile_megabytes=stages * (kernel.stage_bytes - (kernel.tile_m - tokens) * kernel.row_bytes) / 1e6,
+        weight_megabytes=weight_reads * weight.n / kernel.tile_n * weight.k / TILE_K * weight_stage / 1e6,
+        streamed=stages * weight_stage / 1e6 * weight_reads / token_tiles,  # These come from memory, not from L2.
+        weight_share=stages / (together * (kernel.stages - 1) * rings),  # The reads that follow one another.
+        waves=waves,
+        outputs=load * tile / split_k,
+        exchanged=load * tile * (split_k > 1),
+        parts=split_k - 1,
+        copies=stages * kernel.n_blocks / 1000 * (not kernel.dequantizes),
+        crowding=together - 1,  # The CTAs that share the busiest SM, beyond one.
+        uneven=load == 2 < room,  # An SM has room for a third CTA, which it may get while others have one.
+        warps_share_k=on_warps,
+        weights_from_shared=not kernel.dequantizes,
+        sparse=kernel.sparse,
+        token_scales=kernel.act_group_scales and kernel.dequantizes,  # Each column of an MMA has its own scale.
+        tail=on_warps and waves > 1 + problem.grouped,
+    )
+
+
+def microseconds(work: SimpleNamespace, given: Mapping[str, Any]) -> Any:
+    """This is plain arithmetic, so that the fit can pass tensors."""
+    prices = SimpleNamespace(**given)
+    promote = work.promote * prices.token_scales**work.token_scales
+    issue = prices.dequant * work.dequant + prices.promote * promote + prices.steps * work.steps
+    compute = norm((prices.tensor * work.tensor * prices.sparse**work.sparse, issue), prices.overlap)
+    for name in ("uneven", "warps_share_k", "weights_from_shared"):
+        compute = compute * given[name] ** getattr(work, name)
+    hidden = prices.company**work.crowding  # One CTA computes while another waits.
+    limits = (
+        compute * hidden,
+        prices.chain * work.chain * (work.dequant + promote / 2) + prices.chain_steps * work.chain_steps,
+        prices.tile_megabytes * work.tile_megabytes,
+        prices.weight_megabytes * work.weight_megabytes,
+        prices.streamed * work.streamed,
+        prices.weight_share * work.weight_share * prices.crowding**work.crowding,
+    )
+    per_tile = prices.waves * work.waves + prices.outputs * work.outputs + prices.exchanged * work.exchanged
+    fixed = prices.parts * work.parts + prices.copies * work.copies + prices.launch * (1 - work.warps_share_k)
+    return (norm(limits, prices.sharpness) + hidden * per_tile + fixed) * prices.tail**work.tail

@@ -1,0 +1,58 @@
+"""The CuTe kernels' own source, run on the CPU with stand-ins for the DSL, for `ptx.asm` and for TMA.
+
+Plans, the launcher's arguments, addresses, barriers and arithmetic are the real ones. Reading outside a tensor, or
+before the PDL wait, is an error. The compilers, speed, the accumulator's rounding and most races are not covered.
+"""
+
+import dataclasses
+import functools
+
+import torch
+
+from qmm.backends import cute
+from qmm.backends.base import Target
+from qmm.backends.cute.common.args import KernelArgs
+from qmm.backends.cute.runtime import cache, launch, verified
+from tests.simulator import dsl, machine
+from tests.support import plan_for
+
+
+def _run(variant, arch, *values):
+    entry = dsl.load("qmm.backends.cute.common.entry")
+    machine.card.capability = int(arch[3:].rstrip("a"))
+    typed = [kind(value) for kind, value in zip(entry.ARGUMENT_TYPES.values(), values[:-1], strict=True)]
+    entry.launch(KernelArgs(*typed), variant, values[-1])
+
+
+def _watching(launcher):
+    """Global memory is the tensors whose addresses the launcher takes."""
+    data_ptr = torch.Tensor.data_ptr
+
+    def mapped(tensor):
+        machine.card.map(tensor)
+        return data_ptr(tensor)
+
+    def watched(launch_once, args):
+        torch.Tensor.data_ptr = mapped
+        try:
+            launch_once(args)
+        finally:
+            del torch.Tensor.data_ptr
+            machine.card.tensors.clear()
+
+    return lambda problem, plan: functools.partial(watched, launcher(problem, plan))
+
+
+def retarget(patch, arch, *, processors=2):
+    """Few SMs make small inputs take many tiles each."""
+    plan_for(patch, dataclasses.replace(Target.named(arch), processors=processors))
+
+
+def install(patch):
+    """Make products on CPU tensors plan for Hopper and run here."""
+    retarget(patch, "sm_90")
+    patch.setattr(cache, "missing_compiler", lambda: None)
+    patch.setattr(cache, "load", lambda variant, arch: functools.partial(_run, variant, arch))
+    patch.setattr(verified, "has_passed", lambda *kernel: True)
+    patch.setattr(launch, "current_stream", lambda device: 0)
+    patch.setattr(cute, "launcher", _watching(cute.launcher))
