@@ -49,7 +49,7 @@ class PackedModule(torch.nn.Module):
 
     @property
     def weight(self) -> SealedWeight:
-        return SealedWeight(self._shape, self._dtype, self._buffers["_words"].device)
+        return SealedWeight(self._shape, self._dtype, self.get_buffer("_words").device)
 
     def _describe_weight(self) -> str:
         spec = self._packed()[0]._spec
@@ -92,13 +92,14 @@ class PackedModule(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the portable form, since the packed layout may change between releases."""
-        state = {name: value for name, value in super().__getstate__().items() if name not in ("_buffers", "_key")}
+        whole = super().__getstate__()  # type: ignore[no-untyped-call]
+        state = {name: value for name, value in whole.items() if name not in ("_buffers", "_key")}
         others = {name: tensor for name, tensor in self._buffers.items() if name not in _BUFFERS}
         return state | {"_portable": (others, *native.to_tensors(self.to_quantized()))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Release 0.1 pickled the packed buffers themselves, which are still the kernels' layout."""
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "_portable" in state and not is_unread(state["_portable"][2]["codes"]):
             self._buffers = self._buffers  # This packs the weight now, rather than in its first call.
 

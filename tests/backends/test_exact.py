@@ -81,8 +81,11 @@ def check(kind, config, backend="cute", dtype=BF16):
 
 
 def pytest_generate_tests(metafunc):
+    everything = metafunc.config.getoption("--every-tile")
     if metafunc.function is test_sm120_tiles:
-        metafunc.parametrize(("kind", "tile"), sm120_tiles(metafunc.config.getoption("--every-tile")), ids=name)
+        metafunc.parametrize(("kind", "tile"), sm120_tiles(everything), ids=name)
+    if metafunc.function is test_experts:
+        metafunc.parametrize(("arch", "kind", "config"), GROUPED[:: 1 if everything else 3], ids=name)
 
 
 @pytest.mark.parametrize(("backend", "config"), TILINGS, ids=name)
@@ -117,7 +120,6 @@ def test_sm120_tiles(kind, tile, monkeypatch):
 
 
 @pytest.mark.cute
-@pytest.mark.parametrize(("arch", "kind", "config"), GROUPED if HAS_GPU else GROUPED[::3], ids=name)
 def test_experts(arch, kind, config, monkeypatch):
     if arch != "sm_90":
         model.install(monkeypatch, arch)
