@@ -116,9 +116,7 @@ def _store(out, out_stride, y, first_token, first_feature, stop_token, n, v: tl.
 
 
 @triton.jit
-def _mainloop(
-    sums, tokens: tuple, group_scales, weights: tuple, start, stop, m, k, folded: tl.constexpr, v: tl.constexpr
-):
+def _mainloop(sums, tokens, group_scales, weights, start, stop, m, k, folded: tl.constexpr, v: tl.constexpr):
     w: tl.constexpr = v.weight
     rows, token, present = tokens
     blocks, first_records, record_tiles, pre = weights
