@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from qmm import layouts, nn, parallel, reference
 from qmm.api import explain, grouped_matmul, matmul, quantize_activations, supported_configs
 from qmm.backends.base import Config, Plan
+from qmm.epilogue import Epilogue
 from qmm.errors import UnsupportedError
 from qmm.layouts.packing import pack, unpack
 from qmm.quantization.weights import quantize
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Activations",
     "Config",
+    "Epilogue",
     "Packed",
     "Plan",
     "Quantized",

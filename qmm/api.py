@@ -4,6 +4,7 @@ import torch
 
 from qmm import backends
 from qmm.backends.base import Config, GemmArgs, Input, Plan, Problem, Target, config_key
+from qmm.epilogue import Epilogue
 from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
 from qmm.formats import GroupSize, check_act
 from qmm.layouts.packing import check_pair
@@ -32,6 +33,8 @@ def _arguments(
     out_dtype: torch.dtype | None,
     backend: str | None,
     config: Config | None,
+    epilogue: Epilogue | None,
+    residual: torch.Tensor | None,
 ) -> GemmArgs:
     """A product's arguments, with their types and options checked. Shapes and devices are checked where it runs."""
     if type(b_packed) is not Packed or type(scales) is not Scales:
@@ -42,6 +45,10 @@ def _arguments(
         check_type("bias", bias, torch.Tensor, "a torch.Tensor or None")
     if out is not None:
         check_tensor("out", out, FLOAT_DTYPES)
+    if epilogue is not None:
+        check_type("epilogue", epilogue, Epilogue, "a qmm.Epilogue or None")
+    if residual is not None:
+        check_tensor("residual", residual, FLOAT_DTYPES)
     if act is not None:
         check_act(act)
     if backend is not None:
@@ -51,7 +58,7 @@ def _arguments(
     if out_dtype is not None and out_dtype not in FLOAT_DTYPES:
         raise ValueError(f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32, got {out_dtype!r}")
     dtype = (out_dtype or a.dtype) if out is None else out.dtype
-    return GemmArgs(a, b_packed, scales, ends, bias, out, dtype, act, backend, config_key(config))
+    return GemmArgs(a, b_packed, scales, ends, bias, out, dtype, act, backend, config_key(config), epilogue, residual)
 
 
 def matmul(
@@ -65,14 +72,19 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
     config: Config | None = None,
+    epilogue: Epilogue | None = None,
+    residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`a @ w.T + bias` for `a` of shape [..., K] and the packed weight `w` of shape [N, K].
+    """`epilogue(a @ w.T + bias) + residual` for `a` of shape [..., K] and the packed weight `w` of shape [N, K].
 
     The result has `out`'s dtype, else `out_dtype`, else `a`'s. `act` is the format that `a` is quantized to on the way
     in: "none" keeps it as it is, and None follows the weight. `backend` overrides QMM_BACKEND. A stack of
-    [E, N, K] takes `a` of [E, M, K] and `bias` of [E, N], and gives the batched product.
+    [E, N, K] takes `a` of [E, M, K] and `bias` of [E, N], and gives the batched product. `residual` has the result's
+    shape, and may be `out`.
     """
-    return _product(_arguments(a, b_packed, scales, None, bias, act, out, out_dtype, backend, config))
+    return _product(
+        _arguments(a, b_packed, scales, None, bias, act, out, out_dtype, backend, config, epilogue, residual)
+    )
 
 
 def grouped_matmul(
@@ -87,24 +99,34 @@ def grouped_matmul(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
     config: Config | None = None,
+    epilogue: Epilogue | None = None,
+    residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Rows `ends[e - 1]:ends[e]` of `a`, which is [M, K], times expert `e` of a packed stack of [E, N, K].
 
-    `ends` is int32 [E] on the weight's device, and only kernels read it. Rows past `ends[-1]` come back as zeros.
-    `bias` is [E, N]; the other keywords are as in `matmul`.
+    `ends` is int32 [E] on the weight's device, and only kernels read it. Rows past `ends[-1]` come back as zeros,
+    plus any `residual`. `bias` is [E, N]; the other keywords are as in `matmul`.
     """
     check_type("ends", ends, torch.Tensor, "a torch.Tensor")
-    return _product(_arguments(a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config))
+    return _product(
+        _arguments(a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config, epilogue, residual)
+    )
 
 
 def _product(args: GemmArgs) -> torch.Tensor:
-    a, bias, out = args.a, args.bias, args.out
+    a, bias, out, residual = args.a, args.bias, args.out, args.residual
     x = a if isinstance(a, torch.Tensor) else a._token_scales
-    wants_gradient = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    wants_gradient = torch.is_grad_enabled() and (
+        x.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or (residual is not None and residual.requires_grad)
+    )
     if out is not None and (wants_gradient or (out.requires_grad and torch.is_grad_enabled())):
         raise ValueError("out must be None when a gradient is wanted, got a tensor; drop it or use torch.no_grad()")
     if wants_gradient or _is_observed(x) or type(args.b_packed._words) not in _PLAIN_TYPES:
-        return library.call(args)
+        return library.call(args, wants_gradient)
+    if residual is not None and type(residual) not in _PLAIN_TYPES:
+        return library.call(args, False)
     return dispatch.run(args)
 
 
@@ -121,18 +143,20 @@ def explain(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
     config: Config | None = None,
+    epilogue: Epilogue | None = None,
+    residual: torch.Tensor | None = None,
 ) -> Plan:
     """What `matmul` would run, here or on `arch` (such as "sm_90"), and why faster backends were passed over.
 
     With `ends`, the same for `grouped_matmul`. A plan does not depend on their values.
     """
-    dtype = _arguments(a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config).out_dtype
+    args = _arguments(a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config, epilogue, residual)
     check_pair(b_packed, scales)
     checks.check_operands(a, b_packed._spec, b_packed.device, bias, ends)
+    width = checks.check_fusion(args, b_packed.shape[-2])
     if out is not None:
-        checks.check_out(out, a, b_packed.shape[-2])
-    target = Target.of(b_packed.device) if arch is None else Target.named(arch)
-    problem = checks.describe(a, b_packed._spec, act, dtype, target)
+        checks.check_out(out, a, width)
+    problem = checks.describe(args, Target.of(b_packed.device) if arch is None else Target.named(arch))
     return backends.choose(problem, backends.requested(backend), config or Config())
 
 

@@ -200,5 +200,21 @@ GROUPED = [
 ]  # fmt: skip
 
 
+# Every way that complete sums reach the epilogue: each kernel's stores, with and without each reduction.
+EPILOGUES = [
+    ("sm_90", Kind("int4"), qmm.Config(kernel="dot", tile_m=32, tile_n=64, tile_k=64, warps=4, stages=2, split_k=1)),
+    ("sm_90", Kind("int4"), qmm.Config(kernel="dot", tile_m=16, tile_n=64, tile_k=128, warps=4, stages=2, split_k=3)),
+    ("sm_90", Kind("int4"), MMA),
+    ("sm_90", Kind("int4"), wgmma(144, 64, 4, 3)),
+    ("sm_90", _SPARSE_INT4, wgmma(32, 128, 8, 3, 2)),
+    ("sm_90", Kind("int4_fp8", act="fp8"), wgmma(48, 128, 8, 3)),
+    ("sm_90", Kind("fp8", BLOCK, FP32, act="fp8"), direct(128, 96, 8, 4)),
+    ("sm_90", Kind("fp8", scales=FP32, act="fp8"), direct(128, 64, 8, 4, 2)),
+    ("sm_80", Kind("int4"), multistage(32, 128, 4, 3)),
+    ("sm_120", SM120_PAIRS[0], blockscaled(64, 128, 128)),
+    ("sm_120", SM120_PAIRS[2], replace(blockscaled(32, 64, 128), split_k=2)),
+]
+
+
 def name(value):
     return str(value).removeprefix("torch.").replace(" ", "")

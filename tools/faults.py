@@ -53,8 +53,8 @@ FAULTS = {
     ),
     "truncated-output": Fault(
         "backends/triton/kernels/product.py",
-        "    y = numbers.narrow(y, out",
-        "    y = numbers.narrow(numbers.float_of(numbers.bits_of(y) & -65536), out",
+        "numbers.narrow(sums, out",
+        "numbers.narrow(numbers.float_of(numbers.bits_of(sums) & -65536), out",
         _EXACT,
     ),
 }

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import torch
 
+from qmm.epilogue import PLAIN, Epilogue
 from qmm.errors import check_choice
 from qmm.formats import ceil_div
 from qmm.layouts.columns import sorted_spec
@@ -80,6 +81,8 @@ class Problem:
     target: Target
     act: str | None = None  # the format that `a` reaches the kernel in
     act_group: int | None = None
+    epilogue: Epilogue = PLAIN
+    residual_dtype: torch.dtype | None = None
 
     @functools.cached_property
     def weight(self) -> Spec:
@@ -89,7 +92,8 @@ class Problem:
     @functools.cached_property
     def for_any_m(self) -> str:
         """A key for what holds at every M. It is a string, which is hashed once."""
-        return f"{self.spec.key} {self.dtype} {self.out_dtype} {self.target.key} {self.act} {self.act_group}"
+        types = f"{self.dtype} {self.out_dtype} {self.act} {self.act_group} {self.residual_dtype}"
+        return f"{self.spec.key} {self.target.key} {types} {self.epilogue}"
 
     @functools.cached_property
     def encoding(self) -> Encoding:
@@ -202,7 +206,8 @@ Input = torch.Tensor | Activations
 class GemmArgs:
     """The arguments of one product, from `matmul` down to the launcher.
 
-    `dispatch.run` lowers them in place. A launcher then finds `out` present, and contiguous rows in `a` and `out`.
+    `dispatch.run` lowers them in place. A launcher then finds `out` present, and contiguous rows in `a`, `out`
+    and any `residual`, which is a matrix that is either `out` or apart from it.
     `bias` and `ends` are contiguous, and `ends` is present for any stack. The rows of a tensor `a` start on 16 bytes
     and have zeros up to a multiple of 8 elements. The tensors' device is current.
     """
@@ -217,6 +222,8 @@ class GemmArgs:
     act: str | None = None
     backend: str | None = None
     config: str = ""  # as `config_key` gives it
+    epilogue: Epilogue | None = None
+    residual: torch.Tensor | None = None
     # Lowering sets these. Strides are from row to row, in elements.
     m: int = 0
     a_stride: int = 0

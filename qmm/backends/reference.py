@@ -2,7 +2,7 @@
 
 import torch
 
-from qmm import reference
+from qmm import epilogue, reference
 from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem, Target
 from qmm.errors import UnsupportedError
 from qmm.layouts.columns import sorted_spec
@@ -44,11 +44,13 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
     def launch(args: GemmArgs) -> None:
         assert args.out is not None
         b_packed, scales = args.b_packed._replace(_key=key), args.scales._replace(_key=key, _columns=None)
+        x = widened(args.a).reshape(args.m, -1)
+        dtype = args.out_dtype if args.epilogue is None and args.residual is None else x.dtype
         if args.ends is None:
-            y = reference.matmul(args.a, unpack(b_packed, scales), bias=args.bias, act="none", out_dtype=args.out_dtype)
+            y = reference.matmul(x, unpack(b_packed, scales), bias=args.bias, act="none", out_dtype=dtype)
         else:
-            y = _grouped(widened(args.a).reshape(args.m, -1), b_packed, scales, args.bias, args.ends, args.out_dtype)
-        args.out.copy_(y.view(args.out.shape))
+            y = _grouped(x, b_packed, scales, args.bias, args.ends, dtype)
+        args.out.copy_(epilogue.apply(problem.epilogue, y, args.residual).view(args.out.shape))
 
     return launch
 

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from qmm import reference
+from qmm import epilogue, reference
 from qmm.backends.base import Backend, GemmArgs, Input, Plan, Problem
 from qmm.backends.candidates import Tiling
 from qmm.layouts.packing import describe, pack
@@ -76,12 +76,29 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
 
     one_sm = dataclasses.replace(problem.target, processors=1)
     small = dataclasses.replace(problem, spec=describe(q), m=m, target=one_sm)
-    out = torch.full((m, n), torch.nan, dtype=problem.out_dtype, device=device)
+    width, residual = epilogue.width(problem.epilogue, n), None
+    if problem.residual_dtype is not None:
+        residual = _values(generator, m, 16 * width)[:, :width].to(problem.residual_dtype).contiguous()
+    out = torch.full((m, width), torch.nan, dtype=problem.out_dtype, device=device)
     b_packed, scales = pack(q)
     with torch.cuda.device(out.get_device()):
         launch = backend.launcher(small, dataclasses.replace(plan, config=tiling.config))
         stride = k if isinstance(a, torch.Tensor) else a._codes.shape[1]
         tensors = (a.to(device), b_packed.to(device), scales.to(device), ends, bias.to(device), out)
-        launch(GemmArgs(*tensors, out.dtype, m=m, a_stride=stride, out_stride=n))
-    sizes = exact.norm(dim=1).clamp_min(torch.finfo(torch.float64).tiny)  # rows of no expert must be exactly zero
-    return float(((out.cpu() - exact).norm(dim=1) / sizes).max())
+        args = GemmArgs(*tensors, out.dtype, epilogue=problem.epilogue, m=m, a_stride=stride, out_stride=width)
+        args.residual = None if residual is None else residual.to(device)
+        launch(args)
+    wanted = epilogue.apply(problem.epilogue, exact, residual)
+    sizes = wanted.norm(dim=1) + _magnified(problem, exact)
+    # Rows of no expert must be exactly zero.
+    return float(((out.cpu() - wanted).norm(dim=1) / sizes.clamp_min(torch.finfo(torch.float64).tiny)).max())
+
+
+def _magnified(problem: Problem, sums: torch.Tensor) -> torch.Tensor | float:
+    """What an activation makes of the error that the contract allows its sums, in each row, over that bound."""
+    if problem.epilogue == epilogue.PLAIN:
+        return 0.0
+    step = allowed_error(problem) * sums.square().mean(1, keepdim=True).sqrt()
+    above, below = (epilogue.apply(problem.epilogue, sums + sign * step, None) for sign in (1, -1))
+    moved: torch.Tensor = (above - below).norm(dim=1) / 2
+    return moved / allowed_error(problem)

@@ -115,6 +115,11 @@ def as_float(x: Value):
     return _compute("mov.b32 $0, $1;", x, kind=Float32)
 
 
+def float_op(name: str, *inputs: Value):
+    """An instruction from fp32 values to one, such as "max.NaN"."""
+    return _compute(f"{name}.f32 {', '.join(f'${i}' for i in range(len(inputs) + 1))};", *inputs, kind=Float32)
+
+
 def splat(pair: Value, half: int):
     """A pair with one half of `pair` in both; ptxas folds this into the instruction that uses it."""
     name = ("low", "high")[half]

@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from qmm.backends.base import Input, Problem, Target
+from qmm import epilogue
+from qmm.backends.base import GemmArgs, Input, Problem, Target
 from qmm.errors import FLOAT_DTYPES, UnsupportedError, check_tensor
 from qmm.formats import FORMATS, activation_group, check_act
 from qmm.tensors.activations import Activations
@@ -28,8 +29,16 @@ def check_operands(
         check_tensor("bias", bias, FLOAT_DTYPES, shape=spec.shape[:-1], device=device)
 
 
-def check_out(out: torch.Tensor, a: Input, n: int) -> None:
-    check_tensor("out", out, FLOAT_DTYPES, shape=(*a.shape[:-1], n), device=a.device)
+def check_fusion(args: GemmArgs, n: int) -> int:
+    """Check the epilogue and the residual against a weight of `n` rows, and give the result's width."""
+    width = epilogue.width(args.epilogue or epilogue.PLAIN, n)
+    if args.residual is not None:
+        check_out(args.residual, args.a, width, "residual")
+    return width
+
+
+def check_out(out: torch.Tensor, a: Input, n: int, name: str = "out") -> None:
+    check_tensor(name, out, FLOAT_DTYPES, shape=(*a.shape[:-1], n), device=a.device)
 
 
 def check_given_act(act: str | None, format: str) -> None:
@@ -55,6 +64,8 @@ def resolve_act(spec: Spec, act: str | None, given: tuple[str, int | None] | Non
     return name, group
 
 
-def describe(a: Input, spec: Spec, act: str | None, out_dtype: torch.dtype, target: Target) -> Problem:
-    given = (a.format, a.group_size) if isinstance(a, Activations) else None
-    return Problem(spec, max(math.prod(a.shape[:-1]), 1), a.dtype, out_dtype, target, *resolve_act(spec, act, given))
+def describe(args: GemmArgs, target: Target) -> Problem:
+    a, spec, residual = args.a, args.b_packed._spec, args.residual
+    act = resolve_act(spec, args.act, (a.format, a.group_size) if isinstance(a, Activations) else None)
+    fusion = (args.epilogue or epilogue.PLAIN, None if residual is None else residual.dtype)
+    return Problem(*(spec, max(math.prod(a.shape[:-1]), 1), a.dtype, args.out_dtype, target, *act, *fusion))

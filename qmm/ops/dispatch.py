@@ -30,7 +30,7 @@ class _Checked(NamedTuple):
     problem: Problem
     backend: str
     routes: dict[int, Route]  # by the end of the range
-    n: int
+    n: int  # The result's width.
     gpu: int | None
 
 
@@ -53,9 +53,9 @@ def _check(args: GemmArgs) -> _Checked:
     spec, device, backend = args.b_packed._spec, args.b_packed.device, backends.requested(args.backend)
     check_pair(args.b_packed, args.scales)
     checks.check_operands(args.a, spec, device, args.bias, args.ends)
-    problem = checks.describe(args.a, spec, args.act, args.out_dtype, Target.of(device))
+    width, problem = checks.check_fusion(args, spec.n), checks.describe(args, Target.of(device))
     routes = _routes.setdefault((problem.for_any_m, backend, args.config), {})
-    return _Checked(problem, backend, routes, spec.n, device.index if device.type == "cuda" else None)
+    return _Checked(problem, backend, routes, width, device.index if device.type == "cuda" else None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -71,13 +71,14 @@ def _sizes(shape: tuple[int, ...], n: int) -> tuple[int, int, tuple[int, ...], t
 def run(args: GemmArgs) -> torch.Tensor:
     """Compute the product. This lowers `args` in place into the form that a launcher takes."""
     a, out, bias, ends, shape = args.a, args.out, args.bias, args.ends, args.a.shape
-    device, rank = args.b_packed._words.device, len(shape)
+    device, rank, residual = args.b_packed._words.device, len(shape), args.residual
     kind = (
         (a.layout if isinstance(a, torch.Tensor) else (a.format, a.group_size), a.dtype, a.device),
         (rank, rank and shape[-1], args.b_packed._key, args.scales._key, device, args.scales._rows.device),
         bias is None or (bias.layout, bias.shape, bias.dtype, bias.device),
         ends is None or (ends.layout, ends.shape, ends.dtype, ends.device),
-        (args.act, args.out_dtype, args.backend or os.environ.get("QMM_BACKEND"), args.config),
+        residual is None or residual.dtype,
+        (args.act, args.out_dtype, args.backend or os.environ.get("QMM_BACKEND"), args.config, args.epilogue),
     )
     problem, backend, routes, n, gpu = _checked.get(kind) or _checked.setdefault(kind, _check(args))
     if gpu is not None and gpu != torch_compat.current_device():
@@ -93,6 +94,8 @@ def run(args: GemmArgs) -> torch.Tensor:
     plan, launch = routes.get(end) or route(problem.with_m(end), backend, args.config, device)
     if out is not None:
         checks.check_out(out, a, n)
+    if residual is not None:
+        checks.check_out(residual, a, n, "residual")
     rows = None if out is None or m == 0 else operands.writable_rows(out, m, n, a, bias)
     if rows is not None:
         y, args.out_stride = rows, rows.stride(0)
@@ -103,6 +106,8 @@ def run(args: GemmArgs) -> torch.Tensor:
     if m > 0:
         args.m, args.out, args.bias = m, y, bias if bias is None else bias.contiguous()
         args.a, args.a_stride = operands.kernel_input(args, problem, plan.backend)
+        if residual is not None:
+            args.residual = operands.residual_rows(residual, m, n, rows)
         launch(args)
     if out is None:
         return y

@@ -1,10 +1,11 @@
 """The products as torch operators, for autograd, torch.compile and every other kind of tracing."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from qmm import backends, reference
+from qmm import backends, epilogue, reference
 from qmm.backends.base import GemmArgs
 from qmm.layouts.packing import check_pair, unpack
 from qmm.ops import checks, dispatch, gradients, operands
@@ -19,6 +20,7 @@ _OPTIONS = "ScalarType out_dtype, str? backend, str config"
 _QUANTIZED = (
     "Tensor codes, Tensor token_scales, Tensor? group_scales, str format, int group_size, SymInt k, bool natural"
 )
+_FUSION = "Tensor? residual, str? activation, bool gated, float? limit"
 _WEIGHT_ARGUMENTS = 8
 
 _library = torch.library.Library("qmm", "DEF")
@@ -29,17 +31,27 @@ def weight_arguments(b_packed: Packed, scales: Scales) -> tuple[Any, ...]:
     return (*always, scales._columns, scales._group_index, scales._act_scale, b_packed._key)
 
 
-def call(args: GemmArgs) -> torch.Tensor:
-    """Compute the product through its operator."""
+def call(args: GemmArgs, wants_gradient: bool) -> torch.Tensor:
+    """Compute the product through its operator. For a gradient, torch applies any epilogue to the sums in fp32."""
     check_pair(args.b_packed, args.scales)
-    a, weight = args.a, weight_arguments(args.b_packed, args.scales)
-    options = (args.out_dtype, args.backend, args.config)
+    a, weight, own = args.a, weight_arguments(args.b_packed, args.scales), args.epilogue or epilogue.PLAIN
+    fuses = args.epilogue is not None or args.residual is not None
+    options = (torch.float32 if fuses and wants_gradient else args.out_dtype, args.backend, args.config)
     if isinstance(a, torch.Tensor):
-        y: torch.Tensor = torch.ops.qmm.matmul(a, args.bias, args.ends, *weight, args.act, *options)
+        plain, fused = torch.ops.qmm.matmul, torch.ops.qmm.fused_matmul
+        arguments = (a, args.bias, args.ends, *weight, args.act, *options)
     else:
         checks.check_given_act(args.act, a.format)
         parts = (a._codes, a._token_scales, a._group_scales, a.format, a.group_size or 0, a._k, a._natural)
-        y = torch.ops.qmm.matmul_quantized(args.bias, args.ends, *weight, *parts, *options)
+        plain, fused = torch.ops.qmm.matmul_quantized, torch.ops.qmm.fused_matmul_quantized
+        arguments = (args.bias, args.ends, *weight, *parts, *options)
+    if fuses and not wants_gradient:
+        y: torch.Tensor = fused(args.residual, own.activation, own.gated, own.limit, *arguments)
+    else:
+        y = plain(*arguments)
+    if fuses and wants_gradient:
+        checks.check_fusion(args, y.shape[-1])
+        y = epilogue.apply(own, y, args.residual).to(args.out_dtype)
     if args.out is None:
         return y
     checks.check_out(args.out, a, y.shape[-1])
@@ -53,18 +65,9 @@ def _weight(arguments: tuple[Any, ...]) -> tuple[Packed, Scales]:
     return Packed._build(_key=key, _words=words), Scales._build(_key=key, **fields)
 
 
-def _matmul(a: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
+def _plain_arguments(a: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> GemmArgs:
     act, out_dtype, backend, config = rest[_WEIGHT_ARGUMENTS:]
-    b_packed, scales = _weight(rest[:_WEIGHT_ARGUMENTS])
-    return dispatch.run(GemmArgs(a, b_packed, scales, ends, bias, None, out_dtype, act, backend, config))
-
-
-def _matmul_shape(a: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
-    spec, (act, out_dtype, backend, _) = Spec.parse(rest[_WEIGHT_ARGUMENTS - 1]), rest[_WEIGHT_ARGUMENTS:]
-    checks.check_operands(a, spec, rest[0].device, bias, ends)
-    checks.resolve_act(spec, act, None)
-    backends.requested(backend)
-    return a.new_empty((*a.shape[:-1], spec.n), dtype=out_dtype)
+    return GemmArgs(a, *_weight(rest[:_WEIGHT_ARGUMENTS]), ends, bias, None, out_dtype, act, backend, config)
 
 
 def _activations(
@@ -75,18 +78,19 @@ def _activations(
     return Activations._build(**tensors, **static)
 
 
-def _matmul_quantized(bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
-    b_packed, scales = _weight(rest[:_WEIGHT_ARGUMENTS])
-    *parts, out_dtype, backend, config = rest[_WEIGHT_ARGUMENTS:]
-    a = _activations(*parts)
-    return dispatch.run(GemmArgs(a, b_packed, scales, ends, bias, None, out_dtype, None, backend, config))
+def _quantized_arguments(bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> GemmArgs:
+    (*parts, out_dtype, backend, config), weight = rest[_WEIGHT_ARGUMENTS:], _weight(rest[:_WEIGHT_ARGUMENTS])
+    return GemmArgs(_activations(*parts), *weight, ends, bias, None, out_dtype, None, backend, config)
 
 
-def _matmul_quantized_shape(bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
-    key, (*parts, out_dtype, _, _) = rest[_WEIGHT_ARGUMENTS - 1], rest[_WEIGHT_ARGUMENTS:]
-    a = _activations(*parts)
-    checks.check_operands(a, Spec.parse(key), rest[0].device, bias, ends)
-    return a._codes.new_empty((*a.shape[:-1], Spec.parse(key).n), dtype=out_dtype)
+def _result_shape(args: GemmArgs) -> torch.Tensor:
+    a, spec, words = args.a, args.b_packed._spec, args.b_packed._words
+    checks.check_operands(a, spec, words.device, args.bias, args.ends)
+    if isinstance(a, torch.Tensor):
+        checks.resolve_act(spec, args.act, None)
+    backends.requested(args.backend)
+    like = a if isinstance(a, torch.Tensor) else a._codes
+    return like.new_empty((*a.shape[:-1], checks.check_fusion(args, spec.n)), dtype=args.out_dtype)
 
 
 def _dequantize(dtype: torch.dtype, *weight: Any) -> torch.Tensor:
@@ -172,10 +176,23 @@ def _define(schema: str, real: Any, shape: Any, backward: Any = None, save: Any 
         torch.library.register_autograd(f"qmm::{name}", backward, setup_context=save, lib=_library)
 
 
+def _define_product(schema: str, parse: Callable[..., GemmArgs], backward: Any, save: Any) -> None:
+    """Define a product, and its fused form, which has no gradient."""
+
+    def fused(residual: torch.Tensor | None, activation: str | None, gated: bool, limit: Any, *rest: Any) -> GemmArgs:
+        args = parse(*rest)
+        args.residual, args.epilogue = residual, epilogue.Epilogue(activation, gated=gated, limit=limit)
+        return args
+
+    _define(schema, lambda *x: dispatch.run(parse(*x)), lambda *x: _result_shape(parse(*x)), backward, save)
+    schema = "fused_" + schema.replace("(", f"({_FUSION}, ", 1)
+    _define(schema, lambda *x: dispatch.run(fused(*x)), lambda *x: _result_shape(fused(*x)))
+
+
 _schema = f"matmul(Tensor a, Tensor? bias, Tensor? ends, {_WEIGHT}, str? act, {_OPTIONS}) -> Tensor"
-_define(_schema, _matmul, _matmul_shape, _matmul_backward, _save_matmul)
+_define_product(_schema, _plain_arguments, _matmul_backward, _save_matmul)
 _schema = f"matmul_quantized(Tensor? bias, Tensor? ends, {_WEIGHT}, {_QUANTIZED}, {_OPTIONS}) -> Tensor"
-_define(_schema, _matmul_quantized, _matmul_quantized_shape, _matmul_quantized_backward, _save_matmul_quantized)
+_define_product(_schema, _quantized_arguments, _matmul_quantized_backward, _save_matmul_quantized)
 _schema = f"grouped_input_gradient(Tensor grad, Tensor ends, {_WEIGHT}) -> Tensor"
 _define(_schema, _grouped_input_gradient, _grouped_input_gradient_shape, _gradient_backward, _save_gradient)
 _schema = "quantize_activations(Tensor a, str format, int group_size, bool natural, Tensor? scale) -> Tensor[]"

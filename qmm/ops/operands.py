@@ -69,11 +69,27 @@ def writable_rows(out: torch.Tensor, m: int, n: int, a: Input, bias: torch.Tenso
     """`out` as the matrix that a `Launcher` takes, if it is one and no input lives in the same memory."""
     if any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
         raise ValueError(f"out must not be an expanded tensor, got strides {list(out.stride())}")
-    start, stop = _span(out)
-    for other in (a, bias):
-        if isinstance(other, torch.Tensor) and _span(other)[0] < stop and start < _span(other)[1]:
-            return None
+    if any(isinstance(other, torch.Tensor) and _overlap(out, other) for other in (a, bias)):
+        return None
     return out.view(m, n) if out.is_contiguous() else _as_rows(out, m, n)
+
+
+def residual_rows(residual: torch.Tensor, m: int, n: int, out: torch.Tensor | None) -> torch.Tensor:
+    """`residual` as the matrix that a `Launcher` takes. A thread reads what it then writes, so it may be `out`."""
+    rows = residual.view(m, n) if residual.is_contiguous() else _as_rows(residual, m, n)
+    if rows is not None and (out is None or not _overlap(rows, out)):
+        return rows
+    places = {(x.data_ptr(), x.stride(0), x.dtype) for x in (rows, out) if x is not None}
+    return (
+        rows
+        if rows is not None and len(places) == 1
+        else residual.clone(memory_format=torch.contiguous_format).view(m, n)
+    )
+
+
+def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    (start, stop), (other_start, other_stop) = _span(one), _span(other)
+    return other_start < stop and start < other_stop
 
 
 def _span(x: torch.Tensor) -> tuple[int, int]:

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from qmm.epilogue import PLAIN, Epilogue, apply, width
 from qmm.errors import FLOAT_DTYPES, check_choice, check_tensor, check_type
 from qmm.formats import FORMATS, activation_group, group_extent
 from qmm.layouts.columns import select_columns
@@ -76,6 +77,14 @@ def _check(a: torch.Tensor | Activations, q: Quantized, bias: torch.Tensor | Non
         check_tensor("bias", bias, _DTYPES, shape=tuple(q.shape[:-1]), device=q.device)
 
 
+def _fused(y: torch.Tensor, epilogue: Epilogue | None, residual: torch.Tensor | None) -> torch.Tensor:
+    check_type("epilogue", epilogue := epilogue or PLAIN, Epilogue, "a qmm.Epilogue or None")
+    shape = (*y.shape[:-1], width(epilogue, y.shape[-1]))
+    if residual is not None:
+        check_tensor("residual", residual, _DTYPES, shape=shape, device=y.device)
+    return apply(epilogue, y, residual)
+
+
 def matmul(
     a: torch.Tensor | Activations,
     q: Quantized,
@@ -83,9 +92,17 @@ def matmul(
     bias: torch.Tensor | None = None,
     act: str | None = None,
     out_dtype: torch.dtype | None = None,
+    epilogue: Epilogue | None = None,
+    residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`a @ dequantize(q).T + bias`, computed in float64 where the device has it. A stack takes `a` of [E, M, K]."""
+    """`epilogue(a @ dequantize(q).T + bias) + residual`, in float64 where the device has it.
+
+    A stack takes `a` of [E, M, K].
+    """
     _check(a, q, bias, out_dtype)
+    if epilogue is not None or residual is not None:
+        y = matmul(a, q, bias=bias, act=act, out_dtype=_widest(q.device))
+        return _fused(y, epilogue, residual).to(out_dtype or a.dtype)
     check_rows(a.shape, q.shape, None, q.device)
     q, (n, k) = with_act(q, act), q.shape[-2:]
     if isinstance(a, torch.Tensor) and q.act is not None and q.act != "none":
@@ -108,9 +125,14 @@ def grouped_matmul(
     bias: torch.Tensor | None = None,
     act: str | None = None,
     out_dtype: torch.dtype | None = None,
+    epilogue: Epilogue | None = None,
+    residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Rows `ends[e - 1]:ends[e]` of `a` times expert `e`, and zeros for the rest. It refuses `ends` that are not so."""
     _check(a, q, bias, out_dtype)
+    if epilogue is not None or residual is not None:
+        y = grouped_matmul(a, q, ends, bias=bias, act=act, out_dtype=_widest(q.device))
+        return _fused(y, epilogue, residual).to(out_dtype or a.dtype)
     check_type("ends", ends, torch.Tensor, "a torch.Tensor")
     check_rows(a.shape, q.shape, ends, q.device)
     q, x = (with_act(q, act), a) if isinstance(a, torch.Tensor) else (with_act(q, "none"), widened(a))

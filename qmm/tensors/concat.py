@@ -1,7 +1,7 @@
 """Joining weights into one: those that read the same input, such as q, k and v, or a layer's experts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,11 @@ from qmm.tensors.regroup import regroup
 _UNIT_SCALES = {"float": 1, "e4m3": 0x38, "e8m0": 127}
 
 
-def concat(weights: Sequence[Quantized]) -> Quantized:
+def concat(weights: Sequence[Quantized], *, interleave: bool = False) -> Quantized:
     """One weight with the rows of all of `weights`, exactly.
 
     Global, tensor and block scales that cannot be shared are expanded to one row each, and groups of different sizes
-    are split to a common one.
+    are split to a common one. With `interleave`, weights of one N take turns row by row, as a gated `Epilogue` needs.
     """
     check_type("weights", weights, Sequence, "a list or tuple of qmm.Quantized")
     if not weights:
@@ -26,18 +26,24 @@ def concat(weights: Sequence[Quantized]) -> Quantized:
     for index, q in enumerate(weights):
         check_type(f"weights[{index}]", q, Quantized, "a qmm.Quantized")
         _check_alike(weights[0], q, index)
-    first, group_size = weights[0], _common_group(weights)
+        if interleave:
+            _check_traits({"N to be interleaved": weights[0].shape[-2]}, {"N to be interleaved": q.shape[-2]}, index)
+
+    def join(values: list[torch.Tensor], dim: int = -2) -> torch.Tensor:
+        return torch.stack(values, dim).flatten(dim - 1, dim) if interleave else torch.cat(values, dim)
+
+    first, group_size = weights[0], _common_group(weights, interleave)
     parts = [regroup(q, group_size, range(q.shape[-2]), range(q.shape[-1])) for q in weights]
     filled = (_filled(weights, group_size, name, [part.get(name) for part in parts]) for name in GROUP_FIELDS)
-    scales, zeros, offsets = (torch.cat(values, dim=-2) if values else None for values in filled)
+    scales, zeros, offsets = (join(values) if values else None for values in filled)
     return Quantized(
         first.format,
-        torch.cat([q.codes for q in weights], dim=-2),
+        join([q.codes for q in weights]),
         scales,
         group_size=group_size,
         zeros=zeros,
         offsets=offsets,
-        global_scale=_join_global_scales(weights),
+        global_scale=_join_global_scales(weights, join),
         group_index=first.group_index,
         sparse=first.sparse,
         act=first.act,
@@ -99,8 +105,9 @@ def _same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     return one.is_meta or torch.equal(one, other)
 
 
-def _common_group(weights: Sequence[Quantized]) -> GroupSize:
-    if all(q.group_size == BLOCK for q in weights) and all(q.shape[-2] % BLOCK[0] == 0 for q in weights[:-1]):
+def _common_group(weights: Sequence[Quantized], interleave: bool) -> GroupSize:
+    blocks_stay_whole = not interleave and all(q.shape[-2] % BLOCK[0] == 0 for q in weights[:-1])
+    if blocks_stay_whole and all(q.group_size == BLOCK for q in weights):
         return BLOCK
     widths = [group_extent(q.group_size, *q.shape[-2:])[1] for q in weights if not isinstance(q.group_size, str)]
     return math.gcd(*widths) if widths else "channel"
@@ -120,8 +127,8 @@ def _filled(
     ]
 
 
-def _join_global_scales(weights: Sequence[Quantized]) -> torch.Tensor | None:
+def _join_global_scales(weights: Sequence[Quantized], join: Callable[..., torch.Tensor]) -> torch.Tensor | None:
     first, one = weights[0].global_scale, weights[0].codes.new_ones((), dtype=torch.float32)
     if (first is None or first.ndim == 0) and all(_same(first, q.global_scale) for q in weights):
         return first
-    return torch.cat([(one if q.global_scale is None else q.global_scale).expand(q.shape[:-1]) for q in weights], -1)
+    return join([(one if q.global_scale is None else q.global_scale).expand(q.shape[:-1]) for q in weights], -1)

@@ -21,6 +21,7 @@ from tests.support import BF16, FP16, KINDS, Kind, run_python
 from tests.tilings import (
     CUTE_PAIRS,
     DIRECT,
+    EPILOGUES,
     GROUPED,
     HOPPER_SPARSE,
     MMA,
@@ -148,6 +149,19 @@ def test_grouped_kernels(arch, kind, config):
     assert any(instruction.mnemonic in ("REDUX", "CREDUX") for instruction in code)
     assert not sass.spills(code)
     assert not hazards.clobbered_operands(code)
+
+
+@pytest.mark.cute_binary
+@pytest.mark.parametrize(
+    ("arch", "kind", "config"),
+    [*EPILOGUES[2::2], ("sm_90", Kind("int4"), wgmma(256, 128, 8, 3)), ("sm_90", *DIRECT[0])],
+    ids=name,
+)
+def test_an_epilogue_and_a_residual_fit_the_registers(arch, kind, config):
+    fused = {"epilogue": qmm.Epilogue("gelu", gated=config.tile_m <= 64), "residual_dtype": BF16}
+    _, code = compiled(dataclasses.replace(problem_on(arch, kind), **fused), config)
+    assert any(instruction.name.startswith("MUFU.EX2") for instruction in code)
+    assert not sass.spills(code) and not hazards.clobbered_operands(code)
 
 
 @pytest.mark.cute_binary

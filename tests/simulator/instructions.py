@@ -22,6 +22,7 @@ _HINTS = (
 _UNSET = np.full(32, 2**32 - 1, np.uint32)  # A register that nothing has written is NaN.
 _LARGEST = {"bf16": float.fromhex("0x1.fep127"), "f16": 65504.0}
 _ARITHMETIC = {"fma": lambda x, y, z: x * y + z, "mul": np.multiply, "sub": np.subtract, "min": np.fmin, "max": np.fmax}
+_ARITHMETIC |= {"abs": np.abs, "ex2": np.exp2, "rcp": np.reciprocal}
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
@@ -58,6 +59,8 @@ def _arithmetic(name, *inputs):
     kind, function = name[-1].removesuffix("x2"), _ARITHMETIC[name[0]]
     if "xorsign" in name:
         function = lambda x, y: np.copysign(np.fmin(abs(x), abs(y)), np.copysign(1, x) * y)  # noqa: E731
+    if "NaN" in name:
+        function = {"min": np.minimum, "max": np.maximum}[name[0]]
     if kind == "f32":
         return _narrow(kind, function(*(_widen(kind, x) for x in inputs)))
     low, high = (_narrow(kind, function(*(_widen(kind, x >> shift) for x in inputs))) for shift in (0, 16))

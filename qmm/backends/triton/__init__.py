@@ -1,6 +1,5 @@
 """Portable Triton kernels. Nothing here imports Triton until a kernel is compiled or run."""
 
-import dataclasses
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator
@@ -10,8 +9,9 @@ import torch
 from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
 from qmm.backends.triton import activations, planner
-from qmm.backends.triton.kernels.variants import Product, Summation, Weight
+from qmm.backends.triton.kernels.variants import Output, Product, Summation, Weight
 from qmm.backends.triton.programs import Pointer, Program, interpreting, machine
+from qmm.epilogue import PLAIN, width
 from qmm.formats import ceil_div, round_up
 from qmm.layouts.groups import Encoding, record_tiles
 
@@ -50,26 +50,28 @@ def product_programs(problem: Problem, tiling: Tiling, bias_dtype: torch.dtype |
     tokens = None if problem.act is None else activations.operand(problem.act, problem.act_group)
     shape, split, target = (tiling.tile_m, tiling.tile_n, tiling.tile_k), tiling.split_k > 1, problem.target
     types = (machine(target), _weight(problem.encoding), tokens, planner.mma(problem))
-    whole = Product(*types, *shape, split, bias_dtype is not None, aligned, problem.grouped)
+    output = Output(bias_dtype is not None, problem.epilogue, problem.residual_dtype is not None, aligned)
+    product = Product(*types, *shape, split, Output(False, PLAIN, False, True) if split else output, problem.grouped)
     inputs: tuple[Pointer | None, ...] = (Pointer(problem.dtype), None, None)
     if tokens is not None:
         inputs = (Pointer(torch.uint8), Pointer(torch.float32), activations.scale_pointer(tokens))
     inputs += (Pointer(torch.int32), Pointer(torch.uint8), Pointer(torch.float32), Pointer(torch.int32))
     inputs += (Pointer(torch.int32, aligned=False) if problem.grouped else None,)
-    outputs = (None if bias_dtype is None else Pointer(bias_dtype, aligned=False), Pointer(problem.out_dtype, aligned))
-    sizes = ("i64", "i64", "i32", "i32", "i32", "i32", "i32")  # Two strides, M, N, K, record tiles and E.
-    options = (tiling.warps, tiling.stages, target)
+    bias = None if bias_dtype is None else Pointer(bias_dtype, aligned=False)
+    residual = None if problem.residual_dtype is None else Pointer(problem.residual_dtype, aligned)
+    outputs, options = (bias, Pointer(problem.out_dtype, aligned), residual), (tiling.warps, tiling.stages, target)
+    sizes = ("i64",) * 3 + ("i32",) * 5  # Three strides, M, N, K, record tiles and E.
     if not split:
-        return [Program("product.product", inputs + outputs + sizes, whole, *options)]
-    part, parts = dataclasses.replace(whole, bias=False, aligned_out=True), Pointer(torch.float32)
-    summation = Summation(whole.machine, whole.bias)
-    add = Program("product.add_parts", (parts, *outputs, *sizes[1:5]), summation, 4, 1, target)
-    return [Program("product.product", (*inputs, None, parts, *sizes), part, *options), add]
+        return [Program("product.product", inputs + outputs + sizes, product, *options)]
+    parts, summation = Pointer(torch.float32), Summation(product.machine, output)
+    add = Program("product.add_parts", (parts, *outputs, *sizes[1:6]), summation, 4, 1, target)
+    return [Program("product.product", (*inputs, None, parts, None, *sizes), product, *options), add]
 
 
 def _usual_programs(problem: Problem, plan: Plan) -> Iterator[Program]:
+    aligned = width(problem.epilogue, problem.weight.n) % 8 == 0
     for bias_dtype in (None, problem.dtype):
-        yield from product_programs(problem, Tiling.of(plan.config), bias_dtype, problem.weight.n % 8 == 0)
+        yield from product_programs(problem, Tiling.of(plan.config), bias_dtype, aligned)
 
 
 def is_compiled(problem: Problem, plan: Plan) -> bool:
@@ -94,7 +96,7 @@ def _programs_for_any_m(problem: Problem, tiling: Tiling) -> Callable[[torch.dty
 def launcher(problem: Problem, plan: Plan) -> Launcher:
     tiling, n, k = Tiling.of(plan.config), problem.weight.n, problem.weight.k
     programs, tiles = _programs_for_any_m(problem.with_m(1), tiling), record_tiles(problem.weight)
-    experts = problem.spec.experts or 1
+    experts, columns = problem.spec.experts or 1, width(problem.epilogue, n)
 
     @functools.lru_cache(maxsize=512)
     def grid(m: int) -> tuple[int, int, int]:
@@ -104,17 +106,20 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
     def launch(args: GemmArgs) -> None:
         a, scales, bias, out, out_stride, m = args.a, args.scales, args.bias, args.out, args.out_stride, args.m
         assert out is not None
-        aligned = n % 8 == 0 and out_stride % 8 == 0 and out.data_ptr() % 16 == 0
+        residual, strides = args.residual, (out_stride, 0 if args.residual is None else args.residual.stride(0))
+        addresses = out.data_ptr() | (0 if residual is None else residual.data_ptr())
+        aligned = (columns | strides[0] | strides[1]) % 8 == 0 and addresses % 16 == 0
         product, *summation = programs(None if bias is None else bias.dtype, aligned)
         tokens = (a, None, None) if isinstance(a, torch.Tensor) else (a._codes, a._token_scales, a._group_scales)
         inputs = (*tokens, args.b_packed._words, scales._groups, scales._rows, scales._foldable, args.ends)
         stride = args.a_stride * tokens[0].itemsize // 16
         if not summation:
-            product(grid(m), *inputs, bias, out, stride, out_stride, m, n, k, tiles, experts)
+            product(grid(m), *inputs, bias, out, residual, stride, *strides, m, n, k, tiles, experts)
             return
-        width = round_up(n, 8)  # the weight is padded that far
-        parts = out.new_empty((tiling.split_k, m, width), dtype=torch.float32)
-        product(grid(m), *inputs, None, parts, stride, width, m, width, k, tiles, experts)
-        summation[0]((m * ceil_div(n, Summation.width), 1, 1), parts, bias, out, out_stride, m, n, tiling.split_k)
+        padded = round_up(n, 8)  # The weight has that many rows.
+        parts = out.new_empty((tiling.split_k, m, padded), dtype=torch.float32)
+        product(grid(m), *inputs, None, parts, None, stride, padded, 0, m, padded, k, tiles, experts)
+        pieces = (m * ceil_div(n, Summation.width), 1, 1)
+        summation[0](pieces, parts, bias, out, residual, *strides, m, n, tiling.split_k)
 
     return launch

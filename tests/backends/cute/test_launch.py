@@ -38,6 +38,8 @@ def test_strided_tensors_and_a_workspace(launches):
     assert stream == STREAM and got.workspace != 0 and got.prefetch_tiles > 0
     assert got == KernelArgs(
         **weight_fields(*packed),
+        residual=0,
+        residual_stride=0,
         a=a.data_ptr(),
         a_stride=2 * 704,
         token_scales=0,
@@ -69,6 +71,8 @@ def test_quantized_activations_and_experts(launches):
     got = KernelArgs(*launches[0][:-1])
     assert got == KernelArgs(
         **weight_fields(*packed),
+        residual=0,
+        residual_stride=0,
         a=a._codes.data_ptr(),
         a_stride=320,
         token_scales=a._token_scales.data_ptr(),

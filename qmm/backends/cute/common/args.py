@@ -21,6 +21,8 @@ class KernelArgs(NamedTuple):
     out_stride: Wide
     workspace: Wide
     ends: Wide
+    residual: Wide
+    residual_stride: Wide
     experts: int
     m: int
     n: int

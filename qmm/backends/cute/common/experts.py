@@ -7,9 +7,9 @@ exist, and an expert whose end comes before its start has no rows, so no `ends` 
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, Uint32, cute
+from cutlass import Constexpr, Int32, Int64, Uint32, const_expr, cute
 
-from qmm.backends.cute.common import epilogue
+from qmm.backends.cute.common import epilogue, stores
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.variant import Variant
 from qmm.instructions import ptx
@@ -66,14 +66,19 @@ def find(p: KernelArgs, v: Constexpr[Variant], token_tile: Int32):
 
 
 @cute.jit
-def clear_unrouted(p: KernelArgs, v: Constexpr[Variant], thread: Int32):
-    """Write zeros to the rows past the last end. Every multiplying thread of every CTA calls this."""
-    size, first = epilogue.size_of(v.out_dtype), _clamped(p, _end(p, p.experts - 1))
+def clear_unrouted(whole: KernelArgs, v: Constexpr[Variant], thread: Int32):
+    """Write zeros, or the residual, to the rows past the last end. Every multiplying thread of every CTA calls this."""
+    p = epilogue.output_of(whole, v)
+    size, first = stores.size_of(v.out_dtype), _clamped(p, _end(p, p.experts - 1))
     for token in cutlass.range(first + cute.arch.block_idx()[0], p.m, p.grid, unroll=1):
         row, nbytes = p.out + Int64(token) * p.out_stride, Int64(p.n) * size
-        if epilogue.can_store(p, v.out_dtype, 16 // size):
-            for piece in cutlass.range(thread, Int32(nbytes >> 4), 32 * v.warps, unroll=1):
-                ptx.store("global", row + 16 * Int64(piece), [Int32(0)] * 4)
+        if const_expr(v.residual_dtype is not None):
+            for column in cutlass.range(thread, p.n, 32 * v.warps, unroll=1):
+                epilogue.finish_unrouted(p, v, token, column)
         else:
-            for half in cutlass.range(Int64(thread), nbytes >> 1, 32 * v.warps, unroll=1):
-                ptx.store_half(row + 2 * half, Int32(0), None)
+            if stores.can_store(p, v.out_dtype, 16 // size):
+                for piece in cutlass.range(thread, Int32(nbytes >> 4), 32 * v.warps, unroll=1):
+                    ptx.store("global", row + 16 * Int64(piece), [Int32(0)] * 4)
+            else:
+                for half in cutlass.range(Int64(thread), nbytes >> 1, 32 * v.warps, unroll=1):
+                    ptx.store_half(row + 2 * half, Int32(0), None)

@@ -10,6 +10,7 @@ import itertools
 from dataclasses import dataclass
 from typing import ClassVar
 
+from qmm.epilogue import PLAIN, Epilogue
 from qmm.formats import FORMATS, ceil_div
 from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
 from qmm.layouts.groups import TILE_K, Encoding
@@ -45,6 +46,8 @@ class Variant:
     grouped: bool = False  # The weight is a stack of experts (MoE).
     act_group_scales: bool = False  # Activations have a float scale for each K tile.
     scales_2d: bool = False  # The weight's float scales cover blocks of 128x128.
+    epilogue: Epilogue = PLAIN
+    residual_dtype: str | None = None
 
     def __post_init__(self) -> None:
         encoding, self.module = self.encoding, f"qmm.backends.cute.kernels.{self.name}.kernel"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cutlass import Float32, Int32, cute
 
-from qmm.backends.cute.common import epilogue, workspace
+from qmm.backends.cute.common import epilogue, stores, workspace
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.scheduler import WorkTile
 from qmm.backends.cute.common.variant import STEP_BYTES, WarpTiled
@@ -94,6 +94,6 @@ def reduce_and_finish(p: KernelArgs, v: WarpTiled, warp: Warp, work: WorkTile, a
     ]
     token, feature = _first_token(warp, work), features(v, warp, work)[0]
     if v.split:
-        epilogue.store_strips(workspace.as_output(p, work.part), v, "float32", token, feature, strips, True)
+        stores.store_strips(workspace.as_output(p, work.part), v, "float32", token, feature, strips, True)
     else:
         epilogue.finish_strips(p, v, warp.lane, token, feature, strips, biases)

@@ -40,7 +40,8 @@ def variant(problem: Problem, tiling: Tiling) -> Variant:
         shape = (tiling.tile_m, tiling.tile_n, tiling.tile_k, tiling.warps, tiling.stages, tiling.split_k > 1)
         kind, in_groups = SPECS[tiling.kernel].variant, problem.act_group and FORMATS[str(problem.act)].scale == "float"
         scales_2d = (in_groups or not kind.dequantizes) and problem.spec.group_size == BLOCK
-        variants[tiling] = kind(*(*types, *shape, problem.grouped, bool(in_groups), bool(scales_2d)))
+        fusion = (problem.epilogue, None if problem.residual_dtype is None else dtype_name(problem.residual_dtype))
+        variants[tiling] = kind(*(*types, *shape, problem.grouped, bool(in_groups), bool(scales_2d), *fusion))
     return variants[tiling]
 
 

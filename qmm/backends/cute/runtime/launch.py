@@ -31,7 +31,7 @@ def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split
         return tuple(_pack_sizes({**shape, **shares, "record_tiles": record_tiles(weight)}))
 
     def launch(args: GemmArgs) -> None:
-        a, scales, bias, out, workspace = args.a, args.scales, args.bias, args.out, None
+        a, scales, bias, out, residual, workspace = args.a, args.scales, args.bias, args.out, args.residual, None
         assert out is not None
         if isinstance(a, torch.Tensor):
             codes, a_stride, token_scales, group_scales = a, 2 * args.a_stride, None, None
@@ -54,6 +54,8 @@ def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split
             "out_stride": out_size * args.out_stride,
             "workspace": 0 if workspace is None else workspace.data_ptr(),
             "ends": 0 if args.ends is None else args.ends.data_ptr(),
+            "residual": 0 if residual is None else residual.data_ptr(),
+            "residual_stride": 0 if residual is None else residual.itemsize * residual.stride(0),
         }
         function(*_pack_tensors(tensors), *sizes(args.m), current_stream(device))
 

@@ -105,17 +105,6 @@ def _wait_for_inputs(v: tl.constexpr):
 
 
 @triton.jit
-def _store(out, out_stride, y, first_token, first_feature, stop_token, n, v: tl.constexpr):
-    y = numbers.narrow(y, out.dtype.element_ty, v.machine)
-    y = y.reshape(v.tile_n // 16, 2, 8, v.tile_m).permute(3, 0, 2, 1).reshape(v.tile_m, v.tile_n)
-    token, feature = first_token + tl.arange(0, v.tile_m), first_feature + tl.arange(0, v.tile_n)
-    if v.aligned_out:  # written so that the compiler sees it
-        out_stride, n = out_stride // 8 * 8, n // 8 * 8
-    pointers = out + token[:, None].to(tl.int64) * out_stride + feature[None, :]
-    tl.store(pointers, y, (token[:, None] < stop_token) & (feature[None, :] < n))
-
-
-@triton.jit
 def _mainloop(sums, tokens, group_scales, weights, start, stop, m, k, folded: tl.constexpr, v: tl.constexpr):
     w: tl.constexpr = v.weight
     rows, token, present = tokens
@@ -151,8 +140,10 @@ def product(
     ends,
     bias,
     out,
+    residual,
     a_stride,
     out_stride,
+    residual_stride,
     m,
     n,
     k,
@@ -175,7 +166,7 @@ def product(
         words += expert * row_blocks * k_tiles * w.tile_words
         groups += expert * row_blocks * record_tiles * (4 * w.record_bytes)
         factors += expert * row_blocks * (3 * 64 * 2)
-        if v.bias:
+        if v.output.bias:
             bias += expert * n
     else:
         tile, first_feature = scheduler.locate(tl.cdiv(m, v.tile_m), feature_tiles, v)
@@ -208,15 +199,17 @@ def product(
     if v.tokens is not None:
         sums *= tl.load(token_scales + token)[None, :]
     sums *= (tl.load(factors + 1) * pre if v.mma == "scaled" else tl.load(factors + 1))[:, None]
-    if not v.split:
-        sums = epilogue.apply(sums, bias, feature, v)
+    sums = epilogue.add_bias(sums, bias, feature, v)
     if v.grouped:
         sums = tl.where(routed, sums, 0.0)
-    _store(out, out_stride, sums, first_token, first_feature, stop_token, n, v)
+    if v.output.is_plain:  # Then less passes through shared memory to change its layout.
+        sums = numbers.narrow(sums, out.dtype.element_ty, v.machine)
+    y = sums.reshape(v.tile_n // 16, 2, 8, v.tile_m).permute(3, 0, 2, 1).reshape(v.tile_m, v.tile_n)
+    epilogue.finish(y, out, residual, (out_stride, residual_stride), first_token, first_feature, stop_token, n, v)
 
 
 @triton.jit
-def add_parts(parts, bias, out, out_stride, m, n, count, v: tl.constexpr):
+def add_parts(parts, bias, out, residual, out_stride, residual_stride, m, n, count, v: tl.constexpr):
     """Reduce split-K's partial sums in their order; `parts` is [count, M, N rounded up to 8]."""
     width = tl.cdiv(n, 8) * 8
     pieces = tl.cdiv(n, v.width)
@@ -231,5 +224,6 @@ def add_parts(parts, bias, out, out_stride, m, n, count, v: tl.constexpr):
             # One comparison, because Triton 3.9's interpreter cannot join a scalar condition to a mask.
             present = feature < tl.where(first + i < count, width, 0)
             total += tl.load(parts + ((first + i) * m + token) * width + feature, present, other=0.0)
-    total = epilogue.apply(total, bias, tl.minimum(feature, n - 1), v)
-    tl.store(out + token * out_stride + feature, numbers.narrow(total, out.dtype.element_ty, v.machine), feature < n)
+    y = epilogue.add_bias(total[:, None], bias, tl.minimum(feature, n - 1), v).T
+    first_feature = tl.program_id(0) % pieces * v.width
+    epilogue.finish(y, out, residual, (out_stride, residual_stride), token, first_feature, m, n, v)

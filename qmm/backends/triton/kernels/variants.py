@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qmm.elements import E4M3, Element
+from qmm.epilogue import Epilogue
 
 Mma = Literal["bfloat16", "float16", "int8", "fp8", "scaled"]
 
@@ -50,6 +51,20 @@ class Weight(Operand):
 
 
 @dataclass(frozen=True)
+class Output:
+    """What happens to complete sums."""
+
+    bias: bool
+    epilogue: Epilogue
+    residual: bool
+    aligned: bool  # Whether the rows of the output, and of any residual, are whole multiples of eight elements.
+
+    @property
+    def is_plain(self) -> bool:
+        return self.epilogue == Epilogue() and not self.residual
+
+
+@dataclass(frozen=True)
 class Product:
     machine: Machine
     weight: Weight
@@ -59,8 +74,7 @@ class Product:
     tile_n: int
     tile_k: int
     split: bool
-    bias: bool
-    aligned_out: bool
+    output: Output
     grouped: bool
     scale_element: Element = E4M3  # of NVFP4
 
@@ -78,7 +92,7 @@ class Product:
 @dataclass(frozen=True)
 class Summation:
     machine: Machine
-    bias: bool
+    output: Output
     width: int = 512  # features a program
 
 

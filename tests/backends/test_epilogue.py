@@ -1,0 +1,84 @@
+"""Activations, gates and residuals in every kernel. The sums are exact, so any error is the epilogue's own."""
+
+import pytest
+import torch
+
+import qmm
+from qmm.epilogue import ACTIVATIONS
+from tests import model
+from tests.exact import sizes, small_activations, small_weight
+from tests.support import BF16, DEVICE, FP16, FP32, Kind, Routing, stacked
+from tests.tilings import EPILOGUES, MMA, cute, name
+
+pytestmark = pytest.mark.small
+SWIGLU, REGLU = qmm.Epilogue("silu", gated=True), qmm.Epilogue("relu", gated=True, limit=40)
+KERNELS = [pytest.param(*x, marks=[pytest.mark.cute] * (x[2].kernel != "dot")) for x in EPILOGUES]
+
+
+def backend_of(arch, config, patch):
+    if arch != "sm_90":
+        model.install(patch, arch)
+    return {"backend": "triton" if config.kernel == "dot" else "cute", "config": config}
+
+
+def in_a_rim(values, shift):
+    """A copy with NaN all round it, whose rows start `shift` elements off their alignment, and the whole buffer."""
+    buffer = values.new_full((values.shape[0] + 2, values.shape[1] // 8 * 8 + 32), torch.nan)
+    return buffer[1:-1, 8 + shift :][:, : values.shape[1]].copy_(values), buffer
+
+
+def integers(*shape, dtype):
+    return torch.randint(-99, 99, shape).to(DEVICE, dtype)
+
+
+@pytest.mark.parametrize(("arch", "kind", "config"), KERNELS, ids=name)
+@pytest.mark.parametrize(("epilogue", "dtype"), [(REGLU, BF16), (None, FP32)], ids=["gated", "fp32-residual"])
+def test_every_kernel_rounds_once(arch, kind, config, epilogue, dtype, monkeypatch):
+    """First in place with aligned rows, then with a ragged N and a residual of its own."""
+    (m, n, k), options = sizes(config), backend_of(arch, config, monkeypatch)
+    for shift in (0, 1):
+        q = small_weight(kind, n := n - 2 * shift + 8 * (n % 16 == 8), k).to(DEVICE)
+        a, bias, width = small_activations(q, m, BF16), integers(n, dtype=BF16), n // 2 if epilogue else n
+        residual, _ = in_a_rim(integers(m, width, dtype=dtype), shift)
+        out, buffer = in_a_rim(residual.to(BF16), 0)
+        fused = {"bias": bias, "epilogue": epilogue, "residual": out if dtype == BF16 and not shift else residual}
+        exact = qmm.reference.matmul(a, q, **fused, out_dtype=torch.float64)
+        assert (exact.float() == exact).all() and (exact.to(BF16) != exact).any()
+        y = qmm.matmul(a, *qmm.pack(q), **fused, out=out, **options)
+        torch.testing.assert_close(y, exact.to(BF16), rtol=0, atol=0)
+        assert buffer.isnan().sum() == buffer.numel() - out.numel()
+
+
+@pytest.mark.parametrize(("arch", "kind", "config"), [KERNELS[i] for i in (0, 2, 4, 6, 8, 9)], ids=name)
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_experts(arch, kind, config, has_residual, monkeypatch):
+    (m, n, k), options = sizes(config), backend_of(arch, config, monkeypatch)
+    routing, q = Routing((3, 0, m), tail=2), stacked([small_weight(kind, n, k, seed) for seed in range(3)]).to(DEVICE)
+    a, residual = small_activations(q, routing.m, BF16), integers(routing.m, n // 2, dtype=FP16)
+    fused = {"bias": integers(3, n, dtype=BF16), "epilogue": REGLU, "residual": residual if has_residual else None}
+    exact = qmm.reference.grouped_matmul(a, q, routing.ends, **fused, out_dtype=torch.float64)
+    out, buffer = in_a_rim(torch.ones_like(exact, dtype=BF16), 0)
+    qmm.grouped_matmul(a, *qmm.pack(q), routing.ends, **fused, out=out, **options)
+    torch.testing.assert_close(out, exact.to(BF16), rtol=0, atol=0)
+    assert (out[-2:] == residual[-2:] * has_residual).all() and buffer.isnan().sum() == buffer.numel() - out.numel()
+
+
+@pytest.mark.parametrize(("backend", "config"), [("triton", None), cute(MMA)], ids=name)
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        *(qmm.Epilogue(activation) for activation in ACTIVATIONS if activation != "gpt_oss"),
+        *(SWIGLU, qmm.Epilogue(gated=True), qmm.Epilogue("gpt_oss", gated=True, limit=7.0)),
+    ],
+    ids=name,
+)
+def test_each_activation_over_its_range(backend, config, epilogue):
+    """With zeros for `a`, the bias is the sums."""
+    extremes = torch.tensor([0.0, 1e-20, 100, -100, 1e4, -1e4, -1e15, torch.nan, 1.0, 0.0]).repeat_interleave(2)
+    bias = torch.cat((torch.linspace(-12, 12, 236)[torch.randperm(236)], extremes, torch.tensor([1, torch.nan]))).to(
+        DEVICE
+    )
+    q, a = Kind("int4").random(258, 128), torch.zeros(2, 128, dtype=BF16, device=DEVICE)
+    fused = {"bias": bias, "epilogue": epilogue, "out_dtype": FP32}
+    y = qmm.matmul(a, *qmm.pack(q), **fused, backend=backend, config=config)
+    torch.testing.assert_close(y, qmm.reference.matmul(a, q, **fused), rtol=1e-5, atol=1e-6, equal_nan=True)
