@@ -19,7 +19,7 @@ from qmm.instructions import ptx
 from qmm.instructions.ptx import Floats
 from qmm.layouts.fragments import STRIP_ROWS
 
-_RESIDUALS_IN_FLIGHT = 32  # The registers that are loaded before a store waits for them.
+_BATCH = {True: 16, False: 2}  # The quads or runs whose residuals are in flight together, by `whole`. More would spill.
 
 
 def load_factors(p: KernelArgs, v: Variant, feature: Int32):
@@ -99,7 +99,7 @@ def _residual(p: KernelArgs, v: Variant, token: Int32, column: Int32, run: Float
 
 
 def _store_quads(p: KernelArgs, v: Variant, token: Int32, column: Int32, quads: Quads, stride: int, whole: bool):
-    count = _RESIDUALS_IN_FLIGHT // 2 if v.residual_dtype else len(quads)
+    count = _BATCH[whole or v.epilogue.gated] if v.residual_dtype else len(quads)
     for start in range(0, len(quads), count):
         first, batch = token + stride * start, [list(quad) for quad in quads[start : start + count]]
         for (i, quad), odd in itertools.product(enumerate(batch), range(2)):
@@ -136,7 +136,7 @@ def _store_runs(p: KernelArgs, v: Constexpr[Variant], place: Constexpr, runs: Qu
 
 
 def _store_runs_as(p: KernelArgs, v: Variant, place: Callable, runs: Quads, whole: bool):
-    count = _RESIDUALS_IN_FLIGHT // 2 if v.residual_dtype else 1
+    count = _BATCH[whole] if v.residual_dtype else 1
     for start in range(0, len(runs), count):
         places = {i: place(i) for i in range(start, min(start + count, len(runs)))}
         batch = [(token, _column(v, feature), runs[i]) for i, (token, feature) in places.items()]
