@@ -210,9 +210,8 @@ def test_precompile_refuses_in_a_sentence(arguments, message, model, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "backend", [pytest.param("triton", marks=pytest.mark.gpu), pytest.param("cute", marks=pytest.mark.cute)]
-)
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", pytest.param("cute", marks=pytest.mark.cute)])
 def test_a_graph_is_captured_under_cudas_own_allocator(backend):
     process = run_python("-m", "tests.first_capture", backend, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
     assert process.returncode == 0, process.stderr

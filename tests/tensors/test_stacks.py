@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import qmm
-from qmm import chunks
 from qmm.formats import BLOCK, FORMATS
+from qmm.tensors import chunks
 from tests.support import BF16, FP16, KINDS, Kind, assert_same_weight, kinds, seeds, stacked
 
 
