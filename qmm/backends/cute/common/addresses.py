@@ -36,16 +36,12 @@ def block_records(p: KernelArgs, v: Variant, block: Int32):
     return p.groups + Int64(block) * Int64(p.record_tiles) * (4 * v.encoding.record_bytes)
 
 
-def bias(p: KernelArgs, index: Int32):
-    return p.bias + Int64(index) * Int64(cutlass.select_(p.bias_kind == BIAS_KINDS["float32"], Int32(4), Int32(2)))
-
-
 def of_expert(p: KernelArgs, v: Variant, expert: Int32, stop: Int32):
     """The arguments with one expert's weight, and with M at the end of its rows."""
-    block = expert * n_blocks(p)
+    block, size = expert * n_blocks(p), cutlass.select_(p.bias_kind == BIAS_KINDS["float32"], Int32(4), Int32(2))
     words, groups = block_codes(p, v, block), block_records(p, v, block)
     rows = p.rows + Int64(block) * ((GIVEN_PLANE + 1) * BLOCK_ROWS * 8)
-    return p._replace(words=words, groups=groups, rows=rows, bias=bias(p, expert * p.n), m=stop)
+    return p._replace(words=words, groups=groups, rows=rows, bias=p.bias + Int64(expert * p.n) * Int64(size), m=stop)
 
 
 def row_factors(p: KernelArgs, v: Variant, feature: Int32):

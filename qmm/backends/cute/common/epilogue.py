@@ -1,8 +1,8 @@
 """The epilogue of every CuTe kernel, in two steps.
 
 `rescale` is linear, so under split-K it runs on each part. A `finish_` function runs once, on complete sums: it calls
-`apply`, adds any residual and stores. They differ only in which token and feature each register holds. A quad is one MMA's
-accumulator: two tokens of an even feature, then the same of the next. A run is neighbouring features of one token.
+`apply`, adds any residual and stores. They differ only in which token and feature each register holds. A quad is one
+MMA's accumulator: two tokens of an even feature, then the same of the next. A run is a token's neighbouring features.
 """
 
 import itertools
@@ -33,27 +33,20 @@ def load_token_scale(p: KernelArgs, token: Int32):
 
 
 @cute.jit
-def load_bias(p: KernelArgs, feature: Int32):
-    """The bias of an even feature and the next."""
-    first, second = Float32(0.0), Float32(0.0)
+def load_biases(p: KernelArgs, features: list):
+    """The biases of each even feature and the next."""
+    biases = [[Float32(0.0)] * 2 for _ in features]
     if p.bias_kind != 0:
-        indices = [Int64(cutlass.min(feature + i, p.n - 1)) for i in range(2)]
+        indices = [[Int64(cutlass.min(feature + i, p.n - 1)) for i in range(2)] for feature in features]
         if p.bias_kind == BIAS_KINDS["float32"]:
-            first, second = [ptx.load("global", p.bias + 4 * i, 4, Float32)[0] for i in indices]
+            biases = [[ptx.load("global", p.bias + 4 * i, 4, Float32)[0] for i in both] for both in indices]
         else:
-            halves = [ptx.load("global", p.bias + 2 * i, 2)[0] for i in indices]
-            pair = halves[0] | (halves[1] << 16)
-            first, second = ptx.from_pair("bfloat16", pair)
+            halves = [[ptx.load("global", p.bias + 2 * i, 2)[0] for i in both] for both in indices]
+            pairs = [both[0] | (both[1] << 16) for both in halves]
+            biases = [ptx.from_pair("bfloat16", pair) for pair in pairs]
             if p.bias_kind == BIAS_KINDS["float16"]:
-                first, second = ptx.from_pair("float16", pair)
-    return first, second
-
-
-def preload_bias(p: KernelArgs, v: Variant, feature: Int32):
-    """`load_bias`, unless K is split. A cluster's reduction then reads the bias, and should find it in L1."""
-    if v.cluster_split:
-        ptx.prefetch_line(addresses.bias(p, cutlass.min(feature, p.n - 1)), "L1", p.bias_kind != 0)
-    return [] if v.split else load_bias(p, feature)
+                biases = [ptx.from_pair("float16", pair) for pair in pairs]
+    return biases
 
 
 def rescale(quad: Floats, postscales: Floats, token_scales: Floats | None = None):

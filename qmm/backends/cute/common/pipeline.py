@@ -27,12 +27,11 @@ class NamedBarrier(IntEnum):
 class Pipeline(NamedTuple):
     """A stage is known by a number or by its address, and the next is `v.stage_step` further.
 
-    Its barriers are at `full` and `empty`, plus `v.barrier_step` times the stage.
+    Its full barrier is at `full` plus `v.barrier_step` times the stage, and its empty one `v.empty_offset` further.
     """
 
     first: Int32
     full: Int32
-    empty: Int32
 
 
 class State(NamedTuple):
@@ -49,7 +48,7 @@ def full(v: Variant, ring: Pipeline, stage: Int32):
 
 
 def _empty(v: Variant, ring: Pipeline, stage: Int32):
-    return ring.empty + stage * v.barrier_step
+    return full(v, ring, stage) + v.empty_offset
 
 
 def initialize(v: Variant, ring: Pipeline):

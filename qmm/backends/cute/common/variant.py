@@ -81,7 +81,7 @@ class Variant:
         self.raster_tokens = 1024  # Tiles that run together come from this many tokens, and so share operands in L2.
         self.tma_boxes: list[tuple[int, int]] = []  # The tokens and bytes of each box that TMA copies.
         self.stage_readers = self.warps  # The warps that release each stage.
-        self.stage_step, self.barrier_step = 1, 8  # See `pipeline.Pipeline`.
+        self.stage_step, self.barrier_step, self.empty_offset = 1, 8, 8 * self.stages  # See `pipeline.Pipeline`.
         self.preloads_epilogue = True  # Whether registers can hold its inputs through the mainloop.
         self.token_widths = range(self.tile_m, 0, -self.tile_m)  # The tokens that an MMA can take, from most to fewest.
         self.balances_tokens = False  # Whether a launch gives tiles even shares of M, so none is nearly empty.

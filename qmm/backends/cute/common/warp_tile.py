@@ -82,7 +82,7 @@ def load_epilogue_inputs(p: KernelArgs, v: WarpTiled, warp: Warp, work: WorkTile
         postscales = [[pre[i] * post[i] for i in range(2)] for pre, post in factors]
         tokens = [_first_token(warp, work) + octet * v.octet_stride for octet in range(v.warp_octets)]
         token_scales = [[epilogue.load_token_scale(p, token + odd) for odd in range(2)] for token in tokens]
-    return postscales, [epilogue.preload_bias(p, v, feature) for feature in features(v, warp, work)], token_scales
+    return postscales, [] if v.split else epilogue.load_biases(p, features(v, warp, work)), token_scales
 
 
 def reduce_and_finish(p: KernelArgs, v: WarpTiled, warp: Warp, work: WorkTile, acc: cute.Tensor, inputs: tuple | None):

@@ -32,7 +32,7 @@ def _reduce(p: KernelArgs, v: Constexpr[Variant]):
     rows = [first + Int64(cutlass.min(token + odd, p.m - 1)) * parts.out_stride for odd in range(2)]
     ptx.pdl_launch_dependents()
     ptx.pdl_wait()
-    quad, bias = [Float32(0.0)] * 4, epilogue.load_bias(p, feature)
+    quad, bias = [Float32(0.0)] * 4, epilogue.load_biases(p, [feature])[0]
     for part in cutlass.range(p.split_k, unroll=4):
         pairs = [ptx.load("global", row + Int64(part) * (Int64(p.m) * parts.out_stride), 8, Float32) for row in rows]
         quad = [quad[i] + pairs[i % 2][i // 2] for i in range(4)]

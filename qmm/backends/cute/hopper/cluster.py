@@ -7,12 +7,14 @@ shared memory (DSMEM), so the reduction costs one trip across the cluster.
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
-from qmm.backends.cute.common import pipeline
+from qmm.backends.cute.common import pipeline, scheduler
 from qmm.backends.cute.common.args import KernelArgs
+from qmm.backends.cute.common.scheduler import WorkTile
 from qmm.backends.cute.common.variant import QUAD_BYTES
 from qmm.backends.cute.hopper.smem import Smem
 from qmm.backends.cute.hopper.variant import Hopper
 from qmm.instructions import ptx
+from qmm.layouts.fragments import STRIP_ROWS
 
 
 def octets(p: KernelArgs, v: Hopper):
@@ -28,6 +30,19 @@ def initialize(p: KernelArgs, v: Hopper, smem: Smem):
     nbytes = _owned_quads(p, v, cute.arch.block_idx_in_cluster()) * p.split_k * QUAD_BYTES
     cute.arch.mbarrier_init(pipeline.pointer(smem.delivered), 1)
     cute.arch.mbarrier_arrive_and_expect_tx(pipeline.pointer(smem.delivered), nbytes)
+
+
+def tile_features(v: Hopper, work: WorkTile, lane: Int32):
+    """An even feature of each block. With these and the next, a warp's lanes hold a value for all of a tile's."""
+    return [scheduler.strip_of(v, work, 4 * i) * STRIP_ROWS + 2 * lane for i in range(v.n_blocks)]
+
+
+def pair_of(pairs: list, strip: Int32, index: Int32):
+    """The values of one of a strip's eight pairs of features, from the lane that has them as `tile_features` says."""
+    pair = pairs[strip >> 2 if isinstance(strip, int) else 0]
+    for block in () if isinstance(strip, int) else range(1, len(pairs)):
+        pair = [cutlass.select_(strip >> 2 == block, *both) for both in zip(pairs[block], pair, strict=True)]
+    return [cute.arch.shuffle_sync(value, 8 * (strip & 3) + index) for value in pair]
 
 
 def wait_for_room(v: Hopper):

@@ -23,6 +23,6 @@ class Smem(NamedTuple):
 
 def carve(v: Hopper):
     base = cute.arch.make_warp_uniform(addresses.shared_base())  # Or ptxas works it out again in the mainloop.
-    full, empty, delivered = (base + (v.barriers_at + 8 * v.stages * i) for i in range(3))
+    full, delivered = base + v.barriers_at, base + (v.barriers_at + 2 * v.empty_offset)
     planes = (base + start for start in (*v.planes, v.partials_at))
-    return Smem(base, (base & 0x3FFFF) >> 4, *planes, delivered, Pipeline(Int32(0), full, empty))
+    return Smem(base, (base & 0x3FFFF) >> 4, *planes, delivered, Pipeline(Int32(0), full))

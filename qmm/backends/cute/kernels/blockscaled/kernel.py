@@ -21,7 +21,7 @@ from qmm.instructions import ptx
 
 def _ring(v: BlockScaled):
     first = cute.arch.make_warp_uniform(addresses.shared_base())  # Or ptxas works it out again in the mainloop.
-    return Pipeline(first, Int32(v.stage_bytes), Int32(v.stage_bytes + 8))
+    return Pipeline(first, Int32(v.stage_bytes))
 
 
 def _end_turn(v: BlockScaled, group: Int32, has_next: Boolean):

@@ -40,7 +40,8 @@ class BlockScaled(WarpTiled):
         self._tile_warps(max(1, min(self.tile_m // 32, 4 * self.warps // groups // self.strips)), groups)
         self.persistent, self.tma_boxes = True, [(self.tile_m, self.row_bytes)]
         # A stage's two barriers follow it, and the next stage starts where the swizzle repeats.
-        self.stage_step, self.barrier_step = round_up(self.stage_bytes + 16, 8 * self.panel_bytes), 1
+        self.stage_step = round_up(self.stage_bytes + 16, 8 * self.panel_bytes)
+        self.barrier_step, self.empty_offset = 1, 8
         self.shared_bytes = self.stages * self.stage_step
 
         self.donates_registers = self.warps == 8  # The producer is then a warpgroup, which can give its registers away.

@@ -128,18 +128,15 @@ def _mainloop_starting_ahead(v: Constexpr[Direct], smem: Smem, work: WorkTile, w
 
 
 def _load_epilogue_inputs(p: KernelArgs, v: Direct, warp: Warp, work: WorkTile):
-    """A lane takes two features of each block, and `_of_strip` brings them to where they are needed."""
-    features = [scheduler.strip_of(v, work, 4 * i) * STRIP_ROWS + 2 * warp.lane for i in range(v.n_blocks)]
-    factors = [epilogue.load_factors(p, v, feature) for feature in features]
-    biases = [epilogue.preload_bias(p, v, feature) for feature in features]
+    features = cluster.tile_features(v, work, warp.lane)
+    factors, biases = [epilogue.load_factors(p, v, feature) for feature in features], epilogue.load_biases(p, features)
     tokens = [epilogue.load_token_scale(p, work.token + _token(v, warp.index, warp.lane, i)) for i in _rows(v)]
     return [[pre[i] * post[i] for i in range(2)] for pre, post in factors], biases, tokens
 
 
-def _of_strip(pairs: list, strip: int, lane: Int32):
+def _of_strip(pairs: list, strip: Int32, lane: Int32):
     """The values of the lane's four features in a strip."""
-    owners = [8 * (strip & 3) + 2 * (lane & 3) + (i >> 1) for i in range(4)]
-    return [cute.arch.shuffle_sync(pairs[strip >> 2][i & 1], owners[i]) for i in range(4)]
+    return [x for i in range(2) for x in cluster.pair_of(pairs, strip, 2 * (lane & 3) + i)]
 
 
 def _rescaled_runs(v: Direct, lane: Int32, acc: list, inputs: tuple):
@@ -158,18 +155,20 @@ def _place(v: Direct, work: WorkTile, lane: Int32, warp_index: Int32, first: Int
     return token, scheduler.strip_of(v, work, strip) * STRIP_ROWS + 4 * (lane & 3)
 
 
-def _finish_reduced(p: KernelArgs, v: Direct, work: WorkTile, lane: Int32, index: Int32, quad: ptx.Floats):
-    place = functools.partial(_place, v, work, lane, *ptx.divide(index, v.quads // v.warps))
-    epilogue.finish_runs(p, v, place, [(quad, [x for i in (0, 2) for x in epilogue.load_bias(p, place(0)[1] + i)])])
+def _finish_reduced(p: KernelArgs, v: Direct, work: WorkTile, lane: Int32, biases: list, index: Int32, run: ptx.Floats):
+    warp_index, first = ptx.divide(index, v.quads // v.warps)
+    bias = _of_strip(biases, ptx.divide(first, len(_rows(v)))[0], lane)
+    epilogue.finish_runs(p, v, functools.partial(_place, v, work, lane, warp_index, first), [(run, bias)])
 
 
 def _reduce_and_finish(p: KernelArgs, v: Direct, smem: Smem, warp: Warp, work: WorkTile, acc: list, inputs: tuple):
-    runs = _rescaled_runs(v, warp.lane, acc, inputs or _load_epilogue_inputs(p, v, warp, work))
+    inputs = inputs or _load_epilogue_inputs(p, v, warp, work)
+    runs = _rescaled_runs(v, warp.lane, acc, inputs)
     if not v.split:
         return epilogue.finish_runs(p, v, functools.partial(_place, v, work, warp.lane, warp.index, 0), runs)
-    partial_sums, finish = [run for run, _ in runs], functools.partial(_finish_reduced, p, v, work, warp.lane)
+    sums, finish = [run for run, _ in runs], functools.partial(_finish_reduced, p, v, work, warp.lane, inputs[1])
     cluster.wait_for_room(v)
-    cluster.send(p, v, smem, work.part, warp.index, warp.lane, partial_sums)
+    cluster.send(p, v, smem, work.part, warp.index, warp.lane, sums)
     cluster.reduce(p, v, smem, work.part, warp.index, warp.lane, finish)
 
 

@@ -173,7 +173,7 @@ def kernel(whole: KernelArgs, v: Constexpr[Mma], maps: list):
     postscales = [epilogue.load_factors(p, v, _feature(warp, quad // v.token_octets))[1] for quad in mine]
     prescales = [epilogue.load_factors(p, v, _feature(warp, strip))[0] for strip in range(v.strips)]
     foldable = dequant.load_foldable(p, v)
-    biases = [epilogue.load_bias(p, _feature(warp, quad // v.token_octets)) for quad in mine]
+    biases = epilogue.load_biases(p, [_feature(warp, quad // v.token_octets) for quad in mine])
     acc = cute.make_rmem_tensor((4, v.quads), Float32)
     acc.fill(0.0)
     multiply = functools.partial(_multiply, v, warp, acc, prescales)

@@ -46,16 +46,17 @@ def _load_factors(p: KernelArgs, v: Wgmma, warp: Warp, work: WorkTile):
     if v.act_quantized:  # Scales are applied in fp32, so the prescale is only there to be undone.
         unit = getattr(dequant.codec(v.encoding), "FRAGMENT_UNIT", 1.0)
         postscales = [[both[0][j] * both[1][j] * (1 / unit) for j in range(2)] for both in factors]
-    biases = [epilogue.preload_bias(p, v, feature) for feature in features]
+    # After a split, any warp may finish any of the tile's features.
+    biases = epilogue.load_biases(p, cluster.tile_features(v, work, warp.lane) if v.split else features)
     # A short tile cannot hide this load's latency later; a long one has no registers for it now.
     lane_scales = _load_token_scales(p, v, warp, work) if v.act_quantized and v.tile_m <= 128 else None
     return Factors(prescales, postscales, biases, lane_scales)
 
 
-def _finish_reduced(p: KernelArgs, v: Wgmma, work: WorkTile, lane: Int32, index: Int32, quad: ptx.Floats):
+def _finish_reduced(p: KernelArgs, v: Wgmma, work: WorkTile, lane: Int32, biases: list, index: Int32, quad: ptx.Floats):
     strip, octet = ptx.divide(index, cluster.octets(p, v))
     token, feature = work.token + 8 * octet + 2 * (lane & 3), STRIP_ROWS * (work.strip + strip) + 2 * (lane >> 2)
-    epilogue.finish_quads(p, v, token, feature, [quad], epilogue.load_bias(p, feature))
+    epilogue.finish_quads(p, v, token, feature, [quad], cluster.pair_of(biases, strip, lane >> 2))
 
 
 def _reduce_and_finish(p: KernelArgs, v: Wgmma, smem: Smem, warp: Warp, work: WorkTile, acc: list, factors: Factors):
@@ -74,7 +75,7 @@ def _reduce_and_finish(p: KernelArgs, v: Wgmma, smem: Smem, warp: Warp, work: Wo
         else:
             epilogue.finish_quads(p, v, token, _feature(work, warp, i), quads, factors.biases[i])
     if v.split:
-        finish = functools.partial(_finish_reduced, p, v, work, warp.lane)
+        finish = functools.partial(_finish_reduced, p, v, work, warp.lane, factors.biases)
         cluster.reduce(p, v, smem, work.part, warp.index, warp.lane, finish)
 
 
