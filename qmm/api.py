@@ -57,8 +57,8 @@ def _arguments(
         check_type("config", config, Config, "a qmm.Config or None")
     if out_dtype is not None and out_dtype not in FLOAT_DTYPES:
         raise ValueError(f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32, got {out_dtype!r}")
-    dtype = (out_dtype or a.dtype) if out is None else out.dtype
-    return GemmArgs(a, b_packed, scales, ends, bias, out, dtype, act, backend, config_key(config), epilogue, residual)
+    dtype, key = (out_dtype or a.dtype) if out is None else out.dtype, "" if config is None else config_key(config)
+    return GemmArgs(a, b_packed, scales, ends, bias, out, dtype, act, backend, key, epilogue, residual)
 
 
 def matmul(

@@ -47,8 +47,8 @@ FAULTS = {
     ),
     "swapped-pointers": Fault(
         _CUTE + "runtime/launch.py",
-        '"groups": scales._groups.data_ptr(),\n            "rows": scales._rows',
-        '"groups": scales._rows.data_ptr(),\n            "rows": scales._groups',
+        "= scales._groups.data_ptr(), scales._rows.data_ptr()",
+        "= scales._rows.data_ptr(), scales._groups.data_ptr()",
         "tests/backends/cute/test_launch.py",
     ),
     "truncated-output": Fault(

@@ -168,8 +168,8 @@ class Config:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in self._given().items())})"
 
 
-def config_key(config: Config | None) -> str:
-    return "" if config is None else config._key  # type: ignore[attr-defined]
+def config_key(config: Config) -> str:
+    return config._key  # type: ignore[attr-defined]
 
 
 def parse_config(key: str) -> Config:

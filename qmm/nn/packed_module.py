@@ -49,7 +49,7 @@ class PackedModule(torch.nn.Module):
 
     @property
     def weight(self) -> SealedWeight:
-        return SealedWeight(self._shape, self._dtype, self.get_buffer("_words").device)
+        return SealedWeight(self._shape, self._dtype, self._packed()[0].device)
 
     def _describe_weight(self) -> str:
         spec = self._packed()[0]._spec

@@ -1,5 +1,6 @@
 """Running one product on real tensors. Checks are made once for each kind of call, and plans for each range of M."""
 
+import ctypes
 import functools
 import math
 import os
@@ -36,6 +37,11 @@ class _Checked(NamedTuple):
 
 _routes: dict[tuple[str, str, str], dict[int, Route]] = {}  # by problem, backend and config
 _checked: dict[tuple[object, ...], _Checked] = {}
+if os.name == "posix":  # Each call reads QMM_BACKEND, and `os.environ` takes a microsecond where C takes a tenth.
+    _getenv = ctypes.PyDLL(None).getenv
+    _getenv.restype, _backend_variable = ctypes.c_char_p, functools.partial(_getenv, b"QMM_BACKEND")
+else:
+    _backend_variable = functools.partial(os.getenv, "QMM_BACKEND")
 
 
 def route(problem: Problem, backend: str, config: str, device: torch.device) -> Route:
@@ -70,16 +76,17 @@ def _sizes(shape: tuple[int, ...], n: int) -> tuple[int, int, tuple[int, ...], t
 
 def run(args: GemmArgs) -> torch.Tensor:
     """Compute the product. This lowers `args` in place into the form that a launcher takes."""
-    a, out, bias, ends, shape = args.a, args.out, args.bias, args.ends, args.a.shape
-    device, rank, residual = args.b_packed._words.device, len(shape), args.residual
+    a, out, bias, ends, residual, scales = args.a, args.out, args.bias, args.ends, args.residual, args.scales
+    shape, device = a.shape, args.b_packed._words.device
+    # This is one flat tuple, since every call builds and hashes it.
     kind = (
-        (a.layout if isinstance(a, torch.Tensor) else (a.format, a.group_size), a.dtype, a.device),
-        (rank, rank and shape[-1], args.b_packed._key, args.scales._key, device, args.scales._rows.device),
+        a.layout if isinstance(a, torch.Tensor) else (a.format, a.group_size), a.dtype, a.device, len(shape),
+        shape and shape[-1], args.b_packed._key, scales._key, device, scales._rows.get_device(),
         bias is None or (bias.layout, bias.shape, bias.dtype, bias.device),
         ends is None or (ends.layout, ends.shape, ends.dtype, ends.device),
         residual is None or residual.dtype,
-        (args.act, args.out_dtype, args.backend or os.environ.get("QMM_BACKEND"), args.config, args.epilogue),
-    )
+        args.act, args.out_dtype, args.backend or _backend_variable(), args.config, args.epilogue,
+    )  # fmt: skip
     problem, backend, routes, n, gpu = _checked.get(kind) or _checked.setdefault(kind, _check(args))
     if gpu is not None and gpu != torch_compat.current_device():
         with torch.cuda.device(gpu):

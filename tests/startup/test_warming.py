@@ -125,7 +125,7 @@ def test_a_call_that_compiles_says_so_in_one_line(tmp_path, monkeypatch, caplog)
     problem = Problem(Spec.usual("int4", 64, 128, None, BF16, None), 1, BF16, BF16, HOPPER)
     for _ in range(2):
         with pytest.raises(OSError, match="cannot load"):
-            cache.load(*cute.kernel_of(problem, backends.choose(problem, "cute", Config())))
+            cache.load.__wrapped__(*cute.kernel_of(problem, backends.choose(problem, "cute", Config())))
     (record,) = caplog.records
     assert record.levelno == logging.WARNING and "\n" not in record.message
     assert "compiling a CuTe mma kernel for int4" in record.message and "warm_up" in record.message

@@ -18,6 +18,7 @@ from tests.support import (
     activations,
     assert_within_contract,
     constant_weight,
+    forget_routes,
     guarded_matmul,
     ones,
 )
@@ -91,8 +92,9 @@ def test_the_model_with_swapped_scale_lanes_fails(kind, monkeypatch, request):
     if not request.config.getoption("--fill-cache"):  # where the reference stands in
         assert y.isfinite().all() and (y - exact).norm() > 0.1 * exact.norm()
         monkeypatch.setattr(verified, "has_passed", lambda *kernel: False)
+        forget_routes(monkeypatch)
         with pytest.raises(qmm.UnsupportedError, match="on a trial input"):
-            qmm.matmul(a[1:], *qmm.pack(q), backend="cute", config=TILE)
+            qmm.matmul(a, *qmm.pack(q), backend="cute", config=TILE)
 
 
 @pytest.mark.parametrize("config", [MMA, multistage(32, 128, 4, 3)], ids=name)
