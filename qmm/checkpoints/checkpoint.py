@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from qmm.checkpoints import calibration
 from qmm.checkpoints.documents import in_one_line, read_json
 from qmm.checkpoints.layers import Layer, blaming
-from qmm.checkpoints.settings import CONFIG_FILE
+from qmm.checkpoints.settings import CONFIG_FILE, GUARD_KEY, guarded
 from qmm.checkpoints.shards import Stored
 from qmm.tensors.quantized import Quantized
 
@@ -31,21 +32,30 @@ class Checkpoint(Mapping[str, Quantized | torch.Tensor]):
 
     @property
     def config(self) -> dict[str, Any]:
-        """The model's config.json, which is empty if there is none."""
+        """The model's config.json, less qmm's guard. It is empty if there is none."""
         file = self.folder / CONFIG_FILE
-        return read_json(file) if file.exists() else {}
+        config = read_json(file) if file.exists() else {}
+        fusions = guarded(config.pop(GUARD_KEY, None), False)
+        return config | {GUARD_KEY: fusions} if fusions else config
 
     def shape(self, key: str) -> torch.Size:
         return torch.Size(self.quantized[key].shape if key in self.quantized else self.plain[key].shape)
 
     def __getitem__(self, key: str) -> Quantized | torch.Tensor:
         if key in self.quantized:
-            return self._read_for_packing(key).to(self.device)._widened()
+            q = self._read_for_packing(key)
+            if self.quantized[key].calibrated:
+                q, has_gaps = calibration.filled(q)
+                calibration.warn(self.path, [key] * has_gaps)
+            return q.to(self.device)._widened()
         with in_one_line():
             return self.plain[key].read().to(self.device)
 
     def _read_for_packing(self, key: str) -> Quantized:
-        """A quantized weight on the CPU, as `Nibbles` if the file has two codes to a byte."""
+        """A quantized weight on the CPU, as `Nibbles` if the file has two codes to a byte.
+
+        An expert's unusable activation scale is None, or 0 in a stack.
+        """
         layer = self.quantized[key]
         with in_one_line(), blaming(f"{layer.parts[0].shard.path}: {key}"):
             return layer.read()

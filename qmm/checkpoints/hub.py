@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from qmm.checkpoints import refusals
 from qmm.checkpoints.shards import INDEX_FILE, SINGLE_FILE, read_index
 
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")  # configs and the tokenizer
@@ -35,4 +36,7 @@ def download(name: str, small_files: Sequence[str], revision: str | None = None)
         return folder
     if (folder / INDEX_FILE).exists():
         return fetch([glob.escape(file) for file in sorted(set(read_index(folder / INDEX_FILE).values()))], [])
-    return fetch(["*.safetensors"], ["*/*"])
+    folder = fetch(["*.safetensors"], ["*/*"])
+    if "gguf" in name.lower() and not any(folder.glob("*.safetensors")):
+        raise refusals.refusal(name, "gguf")
+    return folder

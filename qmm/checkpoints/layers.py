@@ -21,6 +21,7 @@ class Layer:
     parts: tuple[Stored, ...]  # the tensors that it is made of
     read: Callable[[], Quantized]
     sparse: bool = False  # as far as headers and configs tell
+    calibrated: bool = False  # whether the config promises a scale for the activations
 
     @property
     def nbytes(self) -> int:
@@ -30,7 +31,7 @@ class Layer:
 
 def untaken(tensors: Mapping[str, Stored], layers: Mapping[str, Layer]) -> dict[str, Stored]:
     taken = {part.name for layer in layers.values() for part in layer.parts}
-    return {name: stored for name, stored in tensors.items() if name not in taken}
+    return {name: stored for name, stored in tensors.items() if stored.name not in taken}
 
 
 @contextmanager
@@ -46,23 +47,32 @@ def blaming(source: object) -> Iterator[None]:
 class Parts:
     """The tensors whose names start with `prefix`. Those that are asked for are remembered as one layer's."""
 
+    is_of_stack = False
+
     def __init__(self, tensors: Mapping[str, Stored], prefix: str) -> None:
-        self._tensors, self._prefix = tensors, prefix
+        self._tensors, self.prefix = tensors, prefix
         self._taken: dict[str, Stored] = {}
 
     def __contains__(self, suffix: str) -> bool:
-        return self._prefix + suffix in self._tensors
+        return self.prefix + suffix in self._tensors
 
     @property
     def taken(self) -> tuple[Stored, ...]:
         return tuple(self._taken.values())
 
+    def peek(self, suffix: str) -> Stored:
+        if (stored := self._tensors.get(self.prefix + suffix)) is None:
+            raise ValueError(f"{self.prefix}{suffix} is missing")
+        return stored
+
+    def expert(self, index: int, count: int, transposed: bool) -> "Parts":
+        """One of a stack's `count` experts. A tensor with no entry for each is shared by all."""
+        return _ExpertParts(self, index, count, transposed)
+
     def take(self, suffix: str, dtypes: Collection[torch.dtype], *shapes: tuple[int | None, ...]) -> Stored:
         """A tensor that has one of `dtypes` and one of `shapes`, in which None is any size but zero."""
-        name = self._prefix + suffix
-        if name not in self._tensors:
-            raise ValueError(f"{name} is missing")
-        stored = self._taken[name] = self._tensors[name]
+        stored = self._taken[suffix] = self.peek(suffix)
+        name = stored.name
         if stored.dtype not in dtypes:
             raise ValueError(f"{name} must have dtype {one_of(dtypes)}, got {stored.dtype}")
         if not any(_fits(stored.shape, shape) for shape in shapes):
@@ -74,6 +84,18 @@ class Parts:
         self, suffix: str, dtypes: Collection[torch.dtype], *shapes: tuple[int | None, ...]
     ) -> Stored | None:
         return self.take(suffix, dtypes, *shapes) if suffix in self else None
+
+
+class _ExpertParts(Parts):
+    is_of_stack = True
+
+    def __init__(self, stack: Parts, index: int, count: int, transposed: bool) -> None:
+        super().__init__(stack._tensors, stack.prefix)
+        self._count, self._which = count, (index, transposed)
+
+    def peek(self, suffix: str) -> Stored:
+        stored = super().peek(suffix)
+        return stored.expert(*self._which) if stored.shape[:1] == (self._count,) else stored
 
 
 def _fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:

@@ -19,12 +19,19 @@ def load(path: str | os.PathLike[str], *, device: Device = "cpu") -> Checkpoint:
 
     A quantized layer is under `<layer>.weight`, whichever tool wrote it. Each lookup reads one entry onto `device`.
     """
-    target, path = as_device(device), locate(path)
+    return open_checkpoint(path, as_device(device))
+
+
+def open_checkpoint(path: str | os.PathLike[str], device: torch.device, wants_activations: bool = True) -> Checkpoint:
+    """Without `wants_activations`, nothing that the checkpoint says or holds about activations can stop it."""
+    path = locate(path)
     with in_one_line():
-        return _open(path, target)
+        return _open(path, device, wants_activations)
 
 
-def _open(path: Path, target: torch.device) -> Checkpoint:
+def _open(path: Path, target: torch.device, wants_activations: bool) -> Checkpoint:
+    if path.is_dir() and not any(path.glob("*.safetensors")):  # The format says more than that its files are pickles.
+        tools.find_method(path)
     tensors, shards = open_tensors(path)
     own = [shard for shard in shards if native.VERSION_KEY in shard.metadata]
     for shard in own:
@@ -35,7 +42,7 @@ def _open(path: Path, target: torch.device) -> Checkpoint:
         layers = native.find_layers(tensors)
         method, plain = "qmm" if layers else None, untaken(tensors, layers)
     else:
-        method, layers, plain = tools.read(path, tensors)
+        method, layers, plain = tools.read(path, tensors, wants_activations)
     for key in layers.keys() & plain.keys():
         raise ValueError(f"{plain[key].shard.path} holds {key} both quantized and as a plain tensor")
     return Checkpoint(path, method, layers, plain, target)

@@ -8,18 +8,17 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import BinaryIO, Self
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
-from qmm.checkpoints import native
+from qmm.checkpoints import container, native
 from qmm.checkpoints.shards import DTYPES, INDEX_FILE, SINGLE_FILE
 from qmm.errors import check_tensor, check_type
 from qmm.tensors.quantized import Quantized
 
 SHARD_BYTES = 2 << 30
+_DESCRIPTORS = "/proc/self/fd"
 _METADATA = {"format": "pt", native.VERSION_KEY: str(native.VERSION)}
 
 
@@ -63,7 +62,7 @@ class _Names:
             if name in self._owners:
                 raise ValueError(f"tensors[{self._owners[name]!r}] and tensors[{key!r}] both need the name {name!r}")
             self._owners[name] = key
-        # Copies, since safetensors refuses tensors that share memory, and a caller may reuse its own.
+        # Copies, since a caller may reuse its own tensors before their shard is written.
         return {name: _host_copy(tensor) for name, tensor in stored.items()}
 
     def check_spelled_out(self, stored: Mapping[str, torch.Tensor]) -> None:
@@ -77,27 +76,39 @@ def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
 
 
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A file to fill, which takes the place and the permissions of `path` only once it is whole and on disk."""
-    draft = path.with_name(f".qmm-{secrets.token_hex(8)}.tmp")
+def _nameless_file(folder: Path) -> int | None:
+    """A file that vanishes with the process unless it is linked. Only Linux has them, and not on every file system."""
+    if not hasattr(os, "O_TMPFILE") or not os.path.isdir(_DESCRIPTORS):
+        return None
     try:
-        draft.touch(exist_ok=False)
-        mode = (path if path.exists() else draft).stat().st_mode & 0o777
-        yield draft
-        with draft.open("r+b") as file:
+        return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    except OSError:  # Any other cause will stop the named file too, and is reported then.
+        return None
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to fill, which takes the place and the permissions of `path` only once it is whole and on disk."""
+    draft, nameless = path.with_name(f".qmm-{secrets.token_hex(8)}.tmp"), _nameless_file(path.parent)
+    try:
+        with open(draft if nameless is None else nameless, "xb") as file:
+            yield file
+            file.flush()
             os.fsync(file.fileno())
-        draft.chmod(mode)  # safetensors may have put a private file of its own there
+            if nameless is not None:  # Python follows the link only if it is also given a descriptor.
+                os.link(f"{_DESCRIPTORS}/{nameless}", draft, src_dir_fd=nameless)
+        if path.exists():
+            draft.chmod(path.stat().st_mode & 0o777)
         draft.replace(path)
-    except (SafetensorError, OSError) as error:
+    except OSError as error:
         raise OSError(f"{path} could not be written ({error})") from error
     finally:
         draft.unlink(missing_ok=True)
 
 
 def _write_tensors(path: Path, stored: dict[str, torch.Tensor]) -> None:
-    with _replacing(path) as draft:
-        save_file(stored, draft, _METADATA)
+    with _replacing(path) as file:
+        container.write(file, stored, _METADATA)
 
 
 class ShardWriter:
@@ -155,4 +166,4 @@ class ShardWriter:
             weight_map |= dict.fromkeys(names, file)
         index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
         with _replacing(self._folder / INDEX_FILE) as draft:
-            draft.write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+            draft.write(json.dumps(index, indent=2, sort_keys=True).encode() + b"\n")

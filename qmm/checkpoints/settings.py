@@ -15,6 +15,9 @@ _SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantization_config.json": None,
 }
+# transformers gives random weights for a quant_method that it does not know, but stops at an unknown fusion. So the
+# config of a model that qmm quantized asks for this one, and qmm's quantizer withdraws the request.
+GUARD_KEY, GUARD = "fusion_config", "qmm. This model is quantized: import qmm.transformers before loading it"
 _KIND_NAMES = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
 T = TypeVar("T")
 
@@ -24,6 +27,7 @@ class Settings:
 
     def __init__(self, values: dict[str, Any], file: Path) -> None:
         self.file = file
+        self.wants_activations = True  # If not, a reader passes over whatever concerns them.
         self._entries: dict[str, list[Any]] = {}
         self._fallback: Settings | None = None
         for key, value in values.items():
@@ -48,6 +52,10 @@ class Settings:
         if self._fallback is not None and (found := self._fallback._find(keys))[1] is not None:
             return found
         return names[0], None, self.file
+
+    def has(self, key: str, kind: type = object) -> bool:
+        """Whether the value is there, is not empty, and is of that `kind`."""
+        return bool(value := self._find(key)[1]) and isinstance(value, kind)
 
     def get(self, keys: str | tuple[str, ...], kind: type[T]) -> T | None:
         key, value, file = self._find(keys)
@@ -91,6 +99,12 @@ def _as_section(key: str, value: object, file: Path) -> Settings:
     if not isinstance(value, dict | None):
         raise ValueError(f"{file}: each entry of {key} must be an object, got {brief(value)}")
     return Settings(value or {}, file)
+
+
+def guarded(fusions: object, wanted: bool) -> dict[str, Any]:
+    """A config's value for `GUARD_KEY`, with or without the guard."""
+    others = {name: value for name, value in fusions.items() if name != GUARD} if isinstance(fusions, dict) else {}
+    return others | {GUARD: True} if wanted else others
 
 
 def find_settings(folder: Path) -> tuple[Settings, str | None] | None:

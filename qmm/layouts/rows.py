@@ -73,7 +73,8 @@ def pack_rows(
     if measured is not None and encoding.kind.rounded_to is None:
         exponent, moderate = measured
         if not always_foldable(encoding):
-            foldable = moderate.amin().reshape(1)
+            has_room = (channel * global_scale).abs() < 2.0 ** (127 + BF16_FOLD_EXPONENT)  # or `post` would overflow
+            foldable = (moderate * has_room).amin().reshape(1)
         # bf16 has fp32's range, so it is shifted only where a small global scale hides huge values, or at the very top.
         hidden = torch.minimum(exponent - 64, -floor_log2(global_scale.abs()))
         shifts = {torch.bfloat16: torch.maximum(hidden, exponent - 126).clamp_min(0), torch.float16: exponent - 14}

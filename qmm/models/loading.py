@@ -20,7 +20,8 @@ def load_model(
     """
     check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
     check_act(act)
-    from qmm.checkpoints.loading import as_device, load
+    from qmm.checkpoints.loading import as_device, open_checkpoint
     from qmm.transformers.building import build
 
-    return build(load(path), as_device(device), dtype, act)
+    target = as_device(device)
+    return build(open_checkpoint(path, torch.device("cpu"), act != "none"), target, dtype, act)

@@ -150,6 +150,8 @@ def _compressed_tensors(config: Any, settings: dict[str, Any], layer: Any, prefi
     plain = {key: x.model_dump(mode="json") if hasattr(x, "model_dump") else x for key, x in entry.items()}
     group = compressed_config.read_group(_settings(plain), whole)
     kind = FORMATS[group.scheme.format]
+    if group.scheme.bits not in (4, 8):
+        raise UnsupportedError(f"qmm does not read {group.scheme.bits}-bit weights in vLLM")
     packed = group.packed
     if packed is None:
         packed = kind.element.bits == 4 or (kind.element.is_integer and group.scheme.act is None)

@@ -335,7 +335,7 @@ def tensor(suffix, change):
         (GPTQ, config(quant_method="awq"), "config.json: checkpoint_format must be 'gemm'"),
         (GPTQ, config(quant_method="fp8"), "model.safetensors: .*qweight is part of a quantized weight"),
         (GPTQ, lambda copy: copy.whole.clear(), "holds the quantized .*qweight, but neither .*config.json"),
-        (GPTQ, config(bits=3), "config.json: bits must be 4 or 8"),
+        (GPTQ, config(bits=1), "config.json: bits must be 2, 3, 4, 5, 6, 7 or 8"),
         (GPTQ, config(bits=None), "config.json lacks bits"),
         (GPTQ, config(BITS=8), "config.json gives bits two values"),
         (GPTQ, config(bits=8), r"model.safetensors, read as config.json .*qweight must have shape \[96, 96\]"),

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from qmm.checkpoints import refusals
 from qmm.checkpoints.layers import Layer, untaken
-from qmm.checkpoints.settings import CONFIG_FILE, find_settings
+from qmm.checkpoints.settings import CONFIG_FILE, Settings, find_settings
 from qmm.checkpoints.shards import Stored
-from qmm.checkpoints.tools import awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt
+from qmm.checkpoints.tools import auto_round, awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt, quark, stacked
 from qmm.errors import UnsupportedError
 
 _READERS = {
@@ -16,7 +17,13 @@ _READERS = {
     "modelopt": modelopt.find_layers,
     "modelopt_fp4": modelopt.find_layers,
     "modelopt_mixed": modelopt.find_layers,
+    "modelopt_mxfp8": modelopt.find_layers,
     "fp8": fp8.find_layers,
+    "mxfp8": fp8.find_layers,
+    "fbgemm_fp8": fp8.find_layers,
+    "auto-round": auto_round.find_layers,
+    "intel/auto-round": auto_round.find_layers,
+    "quark": quark.find_layers,
     "mxfp4": gpt_oss.find_layers,
 }
 # Endings of names that only a part of a quantized weight has.
@@ -35,11 +42,27 @@ _PART_ENDINGS = (
 )
 
 
-def read(path: Path, tensors: Mapping[str, Stored]) -> tuple[str | None, dict[str, Layer], dict[str, Stored]]:
+def find_method(folder: Path) -> tuple[str, Settings] | None:
+    if (found := find_settings(folder)) is None:
+        return None
+    settings, implied = found
+    named = settings.get(("quant_method", "method"), str)
+    if named is None and (settings.has("load_in_4bit") or settings.has("load_in_8bit")):
+        raise refusals.refusal(folder, "bitsandbytes")
+    try:
+        return settings.choice(("quant_method", "method"), [*_READERS, "qmm"], implied), settings
+    except UnsupportedError as error:
+        name = refusals.FORMAT_NAMES.get(str(named).lower(), "a format that qmm lacks")
+        raise UnsupportedError(f"{error}, which is {name}: {refusals.ADVICE}") from error
+
+
+def read(
+    path: Path, tensors: Mapping[str, Stored], wants_activations: bool
+) -> tuple[str | None, dict[str, Layer], dict[str, Stored]]:
     """The quant_method, the quantized weights, and all other tensors."""
     folder = path if path.is_dir() else path.parent
-    found = find_settings(folder)
-    if found is None:
+    refusals.check_names(path, tensors)
+    if (found := find_method(folder)) is None:
         for name, stored in tensors.items():
             if name.endswith(_PART_ENDINGS):
                 raise ValueError(
@@ -48,14 +71,14 @@ def read(path: Path, tensors: Mapping[str, Stored]) -> tuple[str | None, dict[st
                 )
         return None, {}, dict(tensors)
 
-    settings, implied = found
-    method = settings.choice(("quant_method", "method"), [*_READERS, "qmm"], implied)
+    method, settings = found
+    settings.wants_activations, tensors = wants_activations, stacked.with_usual_names(tensors)
     layers = {} if method == "qmm" else _READERS[method](tensors, settings)
     plain = untaken(tensors, layers)
     for name, stored in plain.items():
         if name.endswith(_PART_ENDINGS) or _looks_like_codes(stored):
             raise UnsupportedError(
-                f"{stored.shard.path}: {name} is part of a quantized weight, but of none that qmm can read "
+                f"{stored.shard.path}: {stored.name} is part of a quantized weight, but of none that qmm can read "
                 f"under the quant_method {method!r} of {settings.file.name}"
             )
     for key in layers:
@@ -73,7 +96,9 @@ def _looks_like_codes(stored: Stored) -> bool:
 
 
 def _check_bias(bias: Stored | None, layer: Layer) -> None:
-    if bias is not None and bias.shape != layer.shape[:-1]:
+    """Only the model knows which way round a stack with one scale, or with square blocks, is."""
+    turned = layer.shape[::2] if len(layer.shape) == 3 else None
+    if bias is not None and bias.shape not in (layer.shape[:-1], turned):
         raise ValueError(
             f"{bias.shard.path}: {bias.name} must have shape {list(layer.shape[:-1])} like its weight's rows, "
             f"got {list(bias.shape)}"

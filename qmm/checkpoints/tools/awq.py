@@ -25,10 +25,10 @@ def find_layers(tensors: Mapping[str, Stored], settings: Settings) -> dict[str, 
     scheme = Scheme("int4", read_group_size(settings, ("group_size", "q_group_size")) or 128)
     # Not by substring, as the tool does before quantizing: other writers list `mlp.gate` and quantize `mlp.gate_proj`.
     excluded = Patterns(settings.file).globs(settings.strings("modules_to_not_convert"))
-    return collect(tensors, settings, (".qweight", ".qzeros"), lambda _, parts: _layer(parts, scheme), excluded)
+    return collect(tensors, settings, (".qweight", ".qzeros"), lambda _, parts: describe(parts, scheme), excluded)
 
 
-def _layer(parts: Parts, scheme: Scheme) -> Layer:
+def describe(parts: Parts, scheme: Scheme) -> Layer:
     qweight = parts.take("qweight", _WORD, (None, None))
     k, n = qweight.shape[0], 8 * qweight.shape[1]
     groups = scale_shape(scheme.group_size, n, k)[1]

@@ -1,18 +1,19 @@
 """What a compressed-tensors config says of each layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qmm.checkpoints.patterns import Matcher, Patterns
 from qmm.checkpoints.settings import Settings
-from qmm.checkpoints.tools.common import Scheme, read_block, read_group_size
+from qmm.checkpoints.tools.common import Scheme, integer_scheme, read_block, read_group_size
 from qmm.errors import UnsupportedError
-from qmm.formats import FORMATS, GroupSize, activation_group
+from qmm.formats import ACTIVATION_FORMATS, FORMATS, activation_group
 
 # Whether each `format` packs its codes into `weight_packed`. With None, the tensors tell.
 _PACKED = {
     "pack-quantized": True,
     "nvfp4-pack-quantized": True,
     "mxfp4-pack-quantized": True,
+    "mxfp6-pack-quantized": True,
     "int-quantized": False,
     "float-quantized": False,
     "naive-quantized": False,
@@ -88,21 +89,22 @@ def check_transforms(settings: Settings) -> None:
 def read_group(entry: Settings, settings: Settings) -> Group:
     weights, inputs = entry.section("weights"), entry.section("input_activations")
     layout = (entry if entry.get("format", str) else settings).choice("format", _PACKED, "mixed-precision")
-    format, group_size = _format(
-        weights, ("tensor", "channel", "group", "tensor_group", "block"), layout.startswith("mx")
-    )
-    if isinstance(group_size, tuple) and format != "fp8":
-        raise UnsupportedError(f"{entry.file}: strategy 'block' is read for 8-bit floats only, got it with {format}")
-    if entry.section("output_activations"):
+    scheme = _scheme(weights, ("tensor", "channel", "group", "tensor_group", "block"), layout.startswith("mx"))
+    if isinstance(scheme.group_size, tuple) and scheme.format != "fp8":
+        raise UnsupportedError(
+            f"{entry.file}: strategy 'block' is read for 8-bit floats only, got it with {scheme.format}"
+        )
+    if entry.section("output_activations") and settings.wants_activations:
         raise UnsupportedError(f"{entry.file}: output_activations must be null, since qmm does not quantize results")
-    act, calibrated = _activations(inputs, group_size) if inputs else (None, False)
+    if inputs and settings.wants_activations:
+        scheme = _with_activations(scheme, inputs)
     order = weights.choice("actorder", ("group", "dynamic", "weight", "static", True, False), False)
-    scheme = Scheme(format, group_size, act, calibrated)
     return Group(scheme, _PACKED[layout], weights.get("symmetric", bool), order in ("group", "dynamic", True))
 
 
-def _format(arguments: Settings, strategies: tuple[str, ...], mx: bool) -> tuple[str, GroupSize]:
-    integer, bits = arguments.choice("type", ("int", "float"), "int") == "int", arguments.choice("num_bits", (4, 8), 8)
+def _scheme(arguments: Settings, strategies: tuple[str, ...], mx: bool) -> Scheme:
+    integer = arguments.choice("type", ("int", "float"), "int") == "int"
+    bits = arguments.choice("num_bits", range(2, 9) if integer else (4, 6, 8), 8)
     size = read_group_size(arguments)
     implied = "tensor" if size is None else "channel" if size == "channel" else "group"
     strategy = arguments.choice("strategy", strategies, implied)
@@ -113,23 +115,28 @@ def _format(arguments: Settings, strategies: tuple[str, ...], mx: bool) -> tuple
     elif size is None:
         raise ValueError(f"{arguments.file} lacks group_size, which strategy {strategy!r} needs")
     if integer:
-        return f"int{bits}", size
+        return integer_scheme(bits, size)
     if bits == 4:
-        return "nvfp4" if arguments.choice("group_size", (16, 32)) == 16 else "mxfp4", size
+        return Scheme("nvfp4" if arguments.choice("group_size", (16, 32)) == 16 else "mxfp4", size)
+    if bits == 6:
+        return Scheme("mxfp6_e2m3", arguments.choice("group_size", (32,)))
     byte_scales = mx or (arguments.get("scale_dtype", str) or "").endswith("uint8")
-    return "mxfp8" if size == 32 and byte_scales else "fp8", size
+    return Scheme("mxfp8" if size == 32 and byte_scales else "fp8", size)
 
 
-def _activations(inputs: Settings, weight_group: GroupSize) -> tuple[str, bool]:
-    """The format, and whether its scale is stored. Where the tool computes one a tensor, qmm computes one a token."""
-    act, size = _format(inputs, ("tensor", "token", "group", "tensor_group"), mx=True)
+def _with_activations(weights: Scheme, inputs: Settings) -> Scheme:
+    """Where the tool computes one scale a tensor, or FP8 scales for other groups, qmm computes one a token."""
+    scheme = _scheme(inputs, ("tensor", "token", "group", "tensor_group"), mx=True)
+    act, size = f"int{scheme.bits}" if scheme.narrow_bits else scheme.format, scheme.group_size
     static = inputs.choice("dynamic", (False, True, "local"), size != "tensor" and act != "nvfp4") is not True
-    if not FORMATS[act].activations or inputs.get("symmetric", bool) is False:
-        kind = "asymmetric" if FORMATS[act].activations else act
-        raise UnsupportedError(f"{inputs.file}: input_activations are {kind}, which qmm cannot quantize to")
-    if isinstance(size, int) and size != activation_group(act, weight_group):
+    if act not in ACTIVATION_FORMATS or inputs.get("symmetric", bool) is False:
+        kind = "asymmetric" if act in ACTIVATION_FORMATS else act
+        raise UnsupportedError(
+            f'{inputs.file}: input_activations are {kind}, which qmm cannot quantize to; load_model has act="none"'
+        )
+    if isinstance(size, int) and size != activation_group(act, weights.group_size) and (act != "fp8" or static):
         raise UnsupportedError(
             f"{inputs.file}: input_activations are {act} in groups of {size}, "
-            f"which qmm does not pair with a weight of group_size {weight_group!r}"
+            f"which qmm does not pair with a weight of group_size {weights.group_size!r}"
         )
-    return act, static and FORMATS[act].scale != "e8m0"
+    return replace(weights, act=act, calibrated=static and FORMATS[act].scale != "e8m0")

@@ -24,27 +24,24 @@ _INDICES = (torch.int32, torch.int64)
 def find_layers(tensors: Mapping[str, Stored], settings: Settings) -> dict[str, Layer]:
     config = Config(settings)
 
-    def describe(name: str, parts: Parts) -> Layer:
+    def describe_named(name: str, parts: Parts) -> Layer:
         masked = config.has_bitmasks and "bitmask" in parts
-        return _layer(name, parts, config.group(name), masked, masked or config.prunes(name))
+        return describe(name, parts, config.group(name), masked, masked or config.prunes(name))
 
-    return common.collect(tensors, settings, (".weight_scale", ".weight_packed"), describe, config.ignores)
+    return common.collect(tensors, settings, (".weight_scale", ".weight_packed"), describe_named, config.ignores)
 
 
-def _layer(name: str, parts: Parts, group: Group, masked: bool, pruned: bool) -> Layer:
+def describe(name: str, parts: Parts, group: Group, masked: bool = False, pruned: bool = False) -> Layer:
     scheme = group.scheme
     (n, k), codes = _take_sparse_codes(parts, scheme) if masked else _take_codes(parts, group)
     scales = common.take_scales(parts, "weight_scale", scheme, n, k)
     zeros = _take_zeros(parts, group, scale_shape(scheme.group_size, n, k))
     g_idx = (parts.take if group.reordered else parts.take_if_there)("weight_g_idx", _INDICES, (k,))
     global_scale = _take_divisor(parts, "weight_global_scale") if scheme.format == "nvfp4" else None
-    act_scale = None
-    if scheme.calibrated:
-        nvfp4 = scheme.act == "nvfp4"
-        act_scale = (
-            _take_divisor(parts, "input_global_scale") if nvfp4 else common.take_scalar(parts, "input_scale").read
-        )
-
+    divides = scheme.act == "nvfp4"
+    act_scale = common.take_act_scale(
+        parts, scheme, "input_global_scale" if divides else "input_scale", divides=divides
+    )
     sparse = pruned and _suits_sparse_mma(scheme) and not group.reordered
 
     def read() -> Quantized:
@@ -54,17 +51,14 @@ def _layer(name: str, parts: Parts, group: Group, masked: bool, pruned: bool) ->
             group_index = None if unused else common.unless_in_order(group_index, scheme.group_size)
         if (values := codes()).dtype == torch.int8:
             _check_signed("weight", values, scheme.bits)
-        q = common.weight_from_codes(
-            scheme.format,
+        q = scheme.weight(
             values,
             k,
             scales=scales(),
-            group_size=scheme.group_size,
             zeros=zeros(),
             global_scale=global_scale() if global_scale else None,
             group_index=group_index,
-            act=scheme.act,
-            act_scale=act_scale() if act_scale else None,
+            act_scale=act_scale(),
         )
         return _as_sparse(name, q._widened()) if sparse else q
 
@@ -149,10 +143,11 @@ def _take_sparse_codes(parts: Parts, scheme: common.Scheme) -> tuple[tuple[int, 
 def _take_zeros(parts: Parts, group: Group, shape: tuple[int, int]) -> Callable[[], torch.Tensor | None]:
     """Zero points are packed along N, or signed and unpacked. Early releases stored them for symmetric weights too."""
     element, (rows, groups) = FORMATS[group.scheme.format].element, shape
+    bits = group.scheme.bits
     if "weight_zero_point" not in parts and group.symmetric is not False:
         return lambda: None
     dtypes = (torch.int32, torch.int8) if element.is_integer else (element.dtype, *FLOAT_DTYPES)
-    packed_shape = (ceil_div(rows * element.bits, 32), groups)
+    packed_shape = (ceil_div(rows * bits, 32), groups)
     plain_shapes = (shape, *common.SCALAR_SHAPES) if shape == (1, 1) else (shape,)
     packed = parts.take("weight_zero_point", dtypes, packed_shape, *plain_shapes).dtype == torch.int32
     stored = parts.take("weight_zero_point", dtypes, *([packed_shape] if packed else plain_shapes))
@@ -162,9 +157,9 @@ def _take_zeros(parts: Parts, group: Group, shape: tuple[int, int]) -> Callable[
             if stored.read().float().any():
                 raise ValueError("weight_zero_point must be zero for a float weight")
             return None
-        zeros = common.unless_central(unpack_zeros(stored.read(), element.bits, shape), element.bits)
+        zeros = common.unless_central(unpack_zeros(stored.read(), bits, shape), bits)
         if zeros is not None and group.symmetric:
             raise ValueError("symmetric is true, but weight_zero_point is not zero")
-        return zeros
+        return None if zeros is None else group.scheme.widened(zeros)
 
     return read

@@ -1,6 +1,7 @@
 """NVIDIA ModelOpt's Hugging Face export."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from qmm.checkpoints.layers import Layer, Parts
 from qmm.checkpoints.patterns import Patterns
@@ -15,6 +16,7 @@ SCHEMES = {
     "fp8": Scheme("fp8", "tensor", "fp8", calibrated=True),
     "fp8_per_channel_per_token": Scheme("fp8", "channel", "fp8"),
     "fp8_pb_wo": Scheme("fp8", BLOCK),
+    "mxfp8": Scheme("mxfp8", 32, "mxfp8"),
 }
 _MIXED = "mixed_precision"
 
@@ -31,9 +33,10 @@ def find_layers(tensors: Mapping[str, Stored], settings: Settings) -> dict[str, 
             module = module.rpartition(".")[0]
         if module not in schemes:
             raise ValueError(f"{name} is quantized, but quantized_layers does not list it")
-        return multiplying_layer(parts, schemes[module], "weight_scale")
+        scheme = schemes[module] if settings.wants_activations else replace(schemes[module], calibrated=False)
+        return multiplying_layer(parts, scheme, "weight_scale")
 
-    return collect(tensors, settings, (".weight_scale", ".weight_scale_2"), describe, excluded)
+    return collect(tensors, settings, (".weight_scale", ".weight_scale_2"), describe, excluded, transposed_stacks=True)
 
 
 def _scheme(settings: Settings) -> Scheme:
