@@ -63,7 +63,7 @@ def find_layers(tensors: Mapping[str, Stored], settings: Settings) -> dict[str, 
 def unpack_zeros(qzeros: torch.Tensor, bits: int, n: int, version: str) -> torch.Tensor:
     """The zero points as [N, groups]."""
     if version == "gptq" and bits not in _ONE_IN_EACH_FIELD:  # These straddle words, and are offset one by one.
-        return (unpack_bits(qzeros, bits, n).T.contiguous() + 1) % 2**bits
+        return (unpack_bits(qzeros, bits, n).T.contiguous() + 1).remainder(2**bits)
     # Version 1 takes 1 off each field by subtracting from the whole word, so a zero point of 0 has borrowed.
     bias = _ONE_IN_EACH_FIELD[bits] if version == "gptq" else 0
     return unpack_bits((qzeros.long() + bias).int(), bits, n).T.contiguous()
