@@ -9,7 +9,7 @@ import torch
 from qmm.checkpoints import calibration
 from qmm.checkpoints.documents import in_one_line, read_json
 from qmm.checkpoints.layers import Layer, blaming
-from qmm.checkpoints.settings import CONFIG_FILE, GUARD_KEY, guarded
+from qmm.checkpoints.settings import CONFIG_FILE, with_guard
 from qmm.checkpoints.shards import Stored
 from qmm.tensors.quantized import Quantized
 
@@ -34,9 +34,7 @@ class Checkpoint(Mapping[str, Quantized | torch.Tensor]):
     def config(self) -> dict[str, Any]:
         """The model's config.json, less qmm's guard. It is empty if there is none."""
         file = self.folder / CONFIG_FILE
-        config = read_json(file) if file.exists() else {}
-        fusions = guarded(config.pop(GUARD_KEY, None), False)
-        return config | {GUARD_KEY: fusions} if fusions else config
+        return with_guard(read_json(file), False) if file.exists() else {}
 
     def shape(self, key: str) -> torch.Size:
         return torch.Size(self.quantized[key].shape if key in self.quantized else self.plain[key].shape)

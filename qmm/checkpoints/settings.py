@@ -107,6 +107,15 @@ def guarded(fusions: object, wanted: bool) -> dict[str, Any]:
     return others | {GUARD: True} if wanted else others
 
 
+def with_guard(config: dict[str, Any], wanted: bool) -> dict[str, Any]:
+    """The contents of a config.json, with or without the guard."""
+    fusions, text = guarded(config.get(GUARD_KEY), wanted), config.get("text_config")
+    config = {key: value for key, value in config.items() if key != GUARD_KEY} | (
+        {GUARD_KEY: fusions} if fusions else {}
+    )
+    return config | {"text_config": with_guard(text, wanted)} if isinstance(text, dict) else config
+
+
 def find_settings(folder: Path) -> tuple[Settings, str | None] | None:
     """config.json's settings with their gaps filled from the side file, and the method that their place implies."""
     main = _read(folder / CONFIG_FILE)

@@ -9,19 +9,33 @@ _HARMLESS = ("dtype", "device", "shape")  # what a packed weight still answers
 
 
 @functools.cache
-def weights_read_by(kind: type) -> frozenset[str]:
-    """Each `a.b` for which `forward`, or a method that it calls, uses the values of `self.a.b.weight`."""
-    paths, methods = set(), ["forward"]
+def _chains(kind: type) -> list[list[str]]:
+    """The attributes of `self` that `forward` uses, itself or in a method that it calls."""
+    chains, methods = [], ["forward"]
     for method in methods:
         functions = [vars(base)[method] for base in kind.__mro__ if inspect.isfunction(vars(base).get(method))]
         for chain in (chain for function in functions for chain in _attribute_chains(inspect.unwrap(function))):
             if chain[0] not in methods:
                 methods.append(chain[0])
-            if "weight" in chain[1:]:
-                end = chain.index("weight", 1)
-                if not any(name in _HARMLESS for name in chain[end + 1 : end + 2]):
-                    paths.add(".".join(chain[:end]))
+            chains.append(chain)
+    return chains
+
+
+@functools.cache
+def weights_read_by(kind: type) -> frozenset[str]:
+    """Each `a.b` for which `forward`, or a method that it calls, uses the values of `self.a.b.weight`."""
+    paths = set()
+    for chain in _chains(kind):
+        if "weight" in chain[1:]:
+            end = chain.index("weight", 1)
+            if not any(name in _HARMLESS for name in chain[end + 1 : end + 2]):
+                paths.add(".".join(chain[:end]))
     return frozenset(paths)
+
+
+def layers_only_read_by(kind: type) -> frozenset[str]:
+    """Those of `weights_read_by` that are never called, so that no branch could use a quantized one."""
+    return weights_read_by(kind).difference(map(".".join, _chains(kind)))
 
 
 def _attribute_chains(function: object) -> Iterator[list[str]]:

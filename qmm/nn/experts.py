@@ -41,6 +41,8 @@ class Experts(torch.nn.Module):
     `gate_up` is [E, 2I, H], with the gate's rows first or, if `interleaved`, the even ones; `down` is [E, H, I]. An
     expert computes `down(activation(gate) * up)`, with `up + 1` under "gpt_oss". `limit` first clamps the gate from
     above and `up` from both sides. `act` overrides both weights' own.
+
+    A `gate_up` of [E, I, H] has no gate, and an expert then computes `down(activation(up))`.
     """
 
     def __init__(
@@ -58,15 +60,15 @@ class Experts(torch.nn.Module):
         _check_stack("gate_up", gate_up, gate_up_bias)
         _check_stack("down", down, down_bias)
         count, hidden, inner = down.shape
-        if gate_up.shape != (count, 2 * inner, hidden):
+        if gate_up.shape not in ((count, 2 * inner, hidden), (count, inner, hidden)):
             raise ValueError(
-                f"gate_up and down must have shapes [E, 2I, H] and [E, H, I], "
+                f"gate_up and down must have shapes [E, 2I, H] and [E, H, I], or with no gate [E, I, H] first, "
                 f"got {list(gate_up.shape)} and {list(down.shape)}"
             )
         if gate_up.device != down.device:
             raise ValueError(f"gate_up and down must be on one device, got {gate_up.device} and {down.device}")
         super().__init__()
-        self.num_experts, self._gating = count, Gating(activation, interleaved, limit)
+        self.num_experts, self._gating = count, Gating(activation, interleaved, limit, gate_up.shape[1] != inner)
         # Not transformers' names for these, or its rules for splitting float experts would cut up the saved tensors.
         self.gate_up, self.down = _Projection(gate_up, gate_up_bias, act), _Projection(down, down_bias, act)
 
@@ -100,4 +102,4 @@ class Experts(torch.nn.Module):
         check_tensor("weights", weights, FLOAT_DTYPES, shape=tuple(expert_ids.shape), device=x.device)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in vars(self._gating).items())
+        return ", ".join(f"{name}={value!r}" for name, value in vars(self._gating).items() if name != "gated")

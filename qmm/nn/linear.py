@@ -9,7 +9,9 @@ from qmm.api import matmul
 from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
 from qmm.formats import GroupSize
 from qmm.nn.packed_module import PackedModule, autocast_input
+from qmm.nn.sealed import SealedWeight
 from qmm.quantization.weights import quantize
+from qmm.reference import dequantize
 from qmm.tensors.quantized import Quantized
 
 
@@ -78,6 +80,15 @@ class Linear(PackedModule, torch.nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return matmul(autocast_input(input), *self._packed(), bias=self._parameters["bias"])
+
+    @property
+    def W_q(self) -> SealedWeight:
+        """peft's DoRA needs the weight's values, and asks a layer that has this attribute to `dequantize` itself."""
+        return self.weight
+
+    def dequantize(self) -> torch.Tensor:
+        """The weight in floats, in the layer's dtype."""
+        return dequantize(self.to_quantized(), self._dtype)
 
     def reset_parameters(self) -> None:
         raise TypeError("a qmm.nn.Linear cannot be initialised at random; quantize a torch.nn.Linear that has been")

@@ -6,15 +6,19 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from qmm.nn import stand_ins
 from qmm.nn.bytecode import weights_read_by
 from qmm.nn.experts import Experts
-from qmm.nn.linear import Linear
 from qmm.nn.packed_module import PackedModule
 
-EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")  # the parameters of transformers' fused experts
-_ROUTERS = ("gate", "router")  # beside a module called "experts"
+_ROUTERS = ("gate", "router", "shared_expert_gate")  # beside a module called "experts"
 _ROUTES = "it routes tokens to experts"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def expert_weights(module: torch.nn.Module) -> tuple[str, str]:
+    """The parameters of transformers' fused experts."""
+    return "gate_up_proj" if hasattr(module, "gate_up_proj") else "up_proj", "down_proj"
 
 
 def select(
@@ -32,7 +36,7 @@ def select(
             owners[parameter].append(name)
     labels = {module: list(names[module]) for module in names}
     for module in fused:  # "down_proj" means the same whether or not the experts are fused
-        labels[module] += [f"{name}.{field}" for name in names[module] for field in EXPERT_WEIGHTS]
+        labels[module] += [f"{name}.{field}" for name in names[module] for field in expert_weights(module)]
     for pattern in skip:
         if not any(_matches(label, pattern) for module in labels for label in labels[module]):
             raise ValueError(
@@ -57,7 +61,7 @@ def select(
     }
 
     def objection(layer: torch.nn.Module) -> str | None:
-        if isinstance(layer, Linear | Experts):
+        if isinstance(layer, PackedModule | Experts):
             return "it is quantized already"
         if any(_matches(label, pattern) for label in labels[layer] for pattern in skip):
             return "it matches skip"
@@ -67,11 +71,12 @@ def select(
             return f"{readers[layer]} reads its weight directly"
         if reason := fused.get(layer):
             return reason
-        if layer not in fused and type(layer) is not torch.nn.Linear:
+        is_known = type(layer) is torch.nn.Linear or type(layer).__module__.startswith("transformers.")
+        if layer not in fused and not (is_known and stand_ins.blocks(layer)):
             return f"its class, {type(layer).__name__}, may compute something other than torch.nn.Linear does"
         if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
             return "it has hooks, which would be lost"
-        fields = EXPERT_WEIGHTS if layer in fused else ("weight",)
+        fields = expert_weights(layer) if layer in fused else ("weight",)
         keys = [f"{name}.{field}" for name in names[layer] for field in fields]
         partners = [name for field in fields for name in owners[getattr(layer, field)] if modules[name] is not layer]
         partners += [tied[key].removesuffix(".weight") for key in keys if key in tied]
@@ -81,7 +86,8 @@ def select(
 
     verdicts: dict[str, str | None] = {}
     for name, module in modules.items():
-        if isinstance(module, torch.nn.Linear | Experts) or module in fused:
+        is_linear = isinstance(module, torch.nn.Linear | stand_ins.BlockDiagonal) or stand_ins.is_conv1d(module)
+        if is_linear or isinstance(module, Experts) or module in fused:
             verdicts[name] = objection(module)
             continue
         if isinstance(module, PackedModule):  # a part of an `Experts`

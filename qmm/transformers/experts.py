@@ -1,5 +1,6 @@
 """transformers' fused experts: which of them a `qmm.nn.Experts` can stand in for, and how."""
 
+import copy
 import inspect
 import itertools
 from pathlib import Path
@@ -12,20 +13,45 @@ from qmm.errors import UnsupportedError
 from qmm.nn.experts import Experts
 from qmm.nn.gating import ACTIVATIONS, Gating
 from qmm.nn.recipe import Recipe
-from qmm.nn.selection import EXPERT_WEIGHTS
+from qmm.nn.selection import expert_weights
+from qmm.nn.stand_ins import PresortedExperts
 from qmm.tensors.quantized import Quantized
 
-# transformers' name for each part of an `Experts`.
-PARAMETERS = dict(zip(("gate_up", "down"), EXPERT_WEIGHTS, strict=True))
+PARTS = ("gate_up", "down")
 
 
 def find(model: torch.nn.Module) -> dict[str, Any]:
-    """The modules whose forward transformers may swap for any of its own kernels, which fixes what they compute."""
+    """The modules that follow transformers' interface for experts, which fixes what they compute, or Llama 4's."""
     return {
         name: module
         for name, module in model.named_modules()
         if getattr(inspect.getattr_static(type(module), "forward"), "__globals__", None) is vars(moe)
+        or _is_presorted(module)
     }
+
+
+def _is_presorted(module: Any) -> bool:
+    """Whether these are transformers' experts that take no routing, since their rows come sorted by expert."""
+    stacks = [getattr(getattr(module, name, None), "ndim", 0) for name in ("gate_up_proj", "down_proj")]
+    is_theirs = type(module).__module__.startswith("transformers.")
+    return is_theirs and stacks == [3, 3] and len(inspect.signature(type(module).forward).parameters) == 2
+
+
+def parameters(module: Any) -> dict[str, str]:
+    """transformers' name for each part of an `Experts`."""
+    return dict(zip(PARTS, expert_weights(module), strict=True))
+
+
+def has_bias(module: Any) -> bool:
+    return getattr(module, "has_bias", False)
+
+
+def is_transposed(module: Any) -> bool:
+    return _is_presorted(module) or module.is_transposed
+
+
+def is_interleaved(module: Any) -> bool:
+    return not getattr(module, "is_concatenated", True)
 
 
 def objections(model: torch.nn.Module) -> dict[torch.nn.Module, str | None]:
@@ -37,18 +63,16 @@ def check_replaceable(path: Path, name: str, module: Any) -> None:
         raise UnsupportedError(f"{path}: {name} is quantized, but {reason}; qmm.load reads it")
 
 
-def partly_quantized(path: Path, name: str, part: str) -> UnsupportedError:
+def partly_quantized(path: Path, name: str, parameter: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{path}: every weight of {name} must be quantized if one is, got {PARAMETERS[part]} missing or in floats "
+        f"{path}: every weight of {name} must be quantized if one is, got {parameter} missing or in floats "
         "for at least one expert"
     )
 
 
 def _objection(module: Any) -> str | None:
     """Why an `Experts` would not compute what these fused experts do."""
-    if not module.has_gate:
-        return "its experts have no gate"
-    known = {name + ending for name in PARAMETERS.values() for ending in ("", "_bias")}
+    known = {name + ending for name in expert_weights(module) for ending in ("", "_bias")}
     if extra := [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in known]:
         return f"its experts have a tensor, {extra[0]}, that qmm.nn.Experts has no place for"
     return None if _gating(module) else "its experts' activation is not one that qmm.nn.Experts has"
@@ -59,35 +83,50 @@ def _gating(module: Any) -> Gating | None:
     sizes = torch.logspace(-2, 4, 32, dtype=torch.float32, device="cpu")
     values = torch.cat((sizes, -sizes))
     probe = torch.stack((values.repeat(len(values)), values.repeat_interleave(len(values))), dim=1).view(-1, 8)
-    theirs = module._apply_gate(probe.clone())
-    limits = [value for name, value in vars(module).items() if "limit" in name and type(value) in (int, float)]
-    for options in itertools.product(ACTIVATIONS, (False, True), [None, *(limit for limit in limits if limit > 0)]):
-        ours = Gating(*options).apply(probe)
+    if not (gated := hasattr(module, "gate_up_proj")):
+        theirs, choices = module.act_fn(probe.clone()), [(x, False, None) for x in ACTIVATIONS if x != "gpt_oss"]
+    else:
+        theirs = _presorted_gate(module, probe) if _is_presorted(module) else module._apply_gate(probe.clone())
+        limits = [value for name, value in vars(module).items() if "limit" in name and type(value) in (int, float)]
+        choices = list(itertools.product(ACTIVATIONS, (False, True), [None, *(x for x in limits if x > 0)]))
+    for gating in (Gating(*options, gated) for options in choices):
+        ours = gating.apply(probe)
         # Equal formulas differ by a rounding of the gate, which `up` then magnifies.
         slack = 1e-5 * ours.abs() + 1e-6 * probe.abs().amax(1, keepdim=True)
         if theirs.shape == ours.shape and ((theirs - ours).abs() <= slack).all():
-            return Gating(*options)
+            return gating
     return None
+
+
+def _presorted_gate(module: Any, probe: torch.Tensor) -> torch.Tensor:
+    """What the module's `forward` does between its products, seen through one expert whose weights are identities."""
+    trial, width = copy.copy(module), probe.shape[1]
+    identity = torch.eye(width, dtype=probe.dtype, device=probe.device)[None]
+    vars(trial).update(gate_up_proj=identity, down_proj=identity[:, : width // 2], hidden_size=width)
+    return trial.forward(probe.clone())[:, : width // 2]  # type: ignore[no-any-return]
 
 
 def as_stack(module: Any, w: torch.Tensor) -> torch.Tensor:
     """One of the module's parameters, seen as [E, N, K]."""
-    return w.mT if module.is_transposed else w
+    return w.mT if is_transposed(module) else w
 
 
 def stack_shape(module: Any, part: str) -> torch.Size:
-    return as_stack(module, torch.empty(getattr(module, PARAMETERS[part]).shape, device="meta")).shape
+    return as_stack(module, torch.empty(getattr(module, parameters(module)[part]).shape, device="meta")).shape
 
 
 def quantized(module: Any, recipe: Recipe) -> Experts:
-    stacks = {part: recipe.quantize(as_stack(module, getattr(module, name))) for part, name in PARAMETERS.items()}
+    stacks = {
+        part: recipe.quantize(as_stack(module, getattr(module, name))) for part, name in parameters(module).items()
+    }
     return replacement(module, stacks)
 
 
 def replacement(module: Any, stacks: dict[str, Quantized]) -> Experts:
     """Takes over the module's biases themselves, as `Linear._replacing` does."""
-    layer = Experts(stacks["gate_up"], stacks["down"], **vars(_gating(module)))
-    for part, name in PARAMETERS.items():
+    options = {name: value for name, value in vars(_gating(module)).items() if name != "gated"}
+    layer = (PresortedExperts if _is_presorted(module) else Experts)(stacks["gate_up"], stacks["down"], **options)
+    for part, name in parameters(module).items():
         projection = getattr(layer, part)
         projection.bias, projection._dtype = getattr(module, f"{name}_bias", None), getattr(module, name).dtype
     return layer.train(module.training)

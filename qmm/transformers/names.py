@@ -13,7 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from qmm.checkpoints.checkpoint import Checkpoint
 from qmm.errors import UnsupportedError, some_of
 from qmm.nn.recipe import Recipe
-from qmm.nn.selection import EXPERT_WEIGHTS, select
+from qmm.nn.selection import expert_weights, select
 from qmm.transformers import experts
 
 
@@ -73,7 +73,8 @@ def select_savable(model: Any, recipe: Recipe) -> dict[str, str | None]:
     shared = [reversal for reversal in reversals if len(reversal.source_patterns) > 1]
     in_fp32 = model._get_dtype_plan(torch.float16)
     for name in [name for name, reason in verdicts.items() if reason is None]:
-        rules, fields = (shared, EXPERT_WEIGHTS) if model.get_submodule(name) in fused else (reversals, ("weight",))
+        module = model.get_submodule(name)
+        rules, fields = (shared, expert_weights(module)) if module in fused else (reversals, ("weight",))
         if any(rule.rename_source_key(f"{name}.{field}")[1] is not None for rule in rules for field in fields):
             verdicts[name] = "transformers rearranges its weight between the checkpoint and the model"
         elif any(f".{part}." in f".{name}." for part in in_fp32):
@@ -83,6 +84,6 @@ def select_savable(model: Any, recipe: Recipe) -> dict[str, str | None]:
 
 def not_replaceable(path: Path, keys: list[str]) -> UnsupportedError:
     return UnsupportedError(
-        f"{path}: only the weight of a torch.nn.Linear or of fused experts can be quantized in a model, "
+        f"{path}: only the weights of linear layers and of transformers' fused experts can stay quantized, "
         f"got {some_of(keys)}; qmm.load reads them"
     )

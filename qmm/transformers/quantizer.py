@@ -4,13 +4,16 @@ While it loads, a layer stays the float module whose weights have given way to b
 transformers finds each tensor's place by name. Once all are there and on their devices, the layers are packed.
 """
 
+import copy
+import inspect
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.core_model_loading import ConversionOps
+from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
@@ -23,8 +26,9 @@ from qmm.checkpoints.shards import open_tensors
 from qmm.errors import UnsupportedError
 from qmm.formats import GroupSize
 from qmm.layouts.packing import pack
-from qmm.nn.convert import Report
-from qmm.nn.linear import Linear, is_plain_linear
+from qmm.nn import stand_ins
+from qmm.nn.convert import Report, set_guard
+from qmm.nn.packed_module import PackedModule
 from qmm.nn.recipe import Recipe
 from qmm.nn.sealed import SealedWeight
 from qmm.transformers import experts, names
@@ -76,6 +80,48 @@ def mark_quantized(model: Any, config: QmmConfig) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.config._is_quantized = True  # some models then call a layer instead of reading its weight
+    _prepare_for_saving(model)
+
+
+def _prepare_for_saving(model: Any) -> None:
+    """`save_pretrained` undoes the conversions that loaded the model, which must not cut up a quantized layer."""
+    set_guard(model.config, True)
+    keys = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, PackedModule)]
+
+    def spoils(conversion: Any) -> bool:
+        if not isinstance(conversion, WeightConverter):
+            return False
+        plain = copy.copy(conversion)
+        plain.quantization_operation = None  # which transformers refuses to reverse
+        reverse = plain.reverse_transform()
+        return any(reverse.rename_source_key(native.stored_name(key, "codes"))[1] is not None for key in keys)
+
+    if conversions := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [conversion for conversion in conversions if not spoils(conversion)]
+
+
+def narrow_norms(model: Any, dtype: torch.dtype) -> None:
+    """DeepSeek V4's norms are kept in fp32, and in transformers 5.17 they then hand fp32 to 16-bit layers."""
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm") and [*inspect.signature(module.forward).parameters][1:] == []:
+            w = module._parameters.get("weight")
+            if w is not None and w.dtype != dtype and module(w.new_ones(1, 1, *w.shape, dtype=dtype)).dtype != dtype:
+                module.to(dtype)
+
+
+def untie(model: Any, config: Any, layers: Iterable[str]) -> None:
+    """A quantized head has a weight of its own, whatever `config` or one nested in it says."""
+    keys, tied = {f"{name}.weight" for name in layers}, model.all_tied_weights_keys
+    if keys.isdisjoint({*tied, *tied.values()}):
+        return
+    model.all_tied_weights_keys = {
+        target: source for target, source in tied.items() if keys.isdisjoint((target, source))
+    }
+    configs = [config]
+    for each in configs:
+        if getattr(each, "tie_word_embeddings", False):
+            each.tie_word_embeddings = False
+        configs.extend(filter(None, (getattr(each, name, None) for name in each.sub_configs)))
 
 
 def _seal(module: torch.nn.Module, field: str) -> None:
@@ -86,7 +132,7 @@ def _seal(module: torch.nn.Module, field: str) -> None:
 
 def _stage(module: torch.nn.Module, part: str | None, stored: dict[str, torch.Tensor]) -> None:
     """For a linear layer's weight, or for a `part` of fused experts, which gets a child module of that name."""
-    _seal(module, "weight" if part is None else experts.PARAMETERS[part])
+    _seal(module, "weight" if part is None else experts.parameters(module)[part])
     if part is not None:
         module.add_module(part, torch.nn.Module())
         module = module.get_submodule(part)
@@ -96,11 +142,13 @@ def _stage(module: torch.nn.Module, part: str | None, stored: dict[str, torch.Te
 
 
 def _stage_unread(module: Any, part: str | None, key: str, layer: Layer) -> None:
-    _check_shape(key, module.weight.shape if part is None else experts.stack_shape(module, part), layer.shape)
+    shapes = stand_ins.stored_shapes(module) if part is None else [experts.stack_shape(module, part)]
+    if layer.shape not in shapes:
+        _check_shape(key, shapes[0], layer.shape)
     stored = {f"weight{each.name.removeprefix(key)}": each for each in layer.parts}
     _stage(module, part, {name: torch.empty(s.shape, dtype=s.dtype, device="meta") for name, s in stored.items()})
-    if part is not None and module.has_bias:
-        field = f"{experts.PARAMETERS[part]}_bias"
+    if part is not None and experts.has_bias(module):
+        field = f"{experts.parameters(module)[part]}_bias"
         module.get_submodule(part).bias = getattr(module, field)
         _seal(module, field)
 
@@ -114,13 +162,13 @@ def _packed(name: str, staged: Any, is_fused: bool) -> torch.nn.Module:
     """The layer that a staged module stands for."""
     buffers = dict(staged.named_buffers(name))
     if not is_fused:
-        return Linear._replacing(staged, native.unflatten(f"{name}.weight", buffers))
-    for part, field in experts.PARAMETERS.items():
+        return stand_ins.replacement(staged, native.unflatten(f"{name}.weight", buffers))
+    for part, field in experts.parameters(staged).items():
         if part not in staged._modules:
             raise ValueError(f"the checkpoint must hold both weights of {name}, got no {field}")
         if hasattr(staged._modules[part], "bias"):
             vars(staged)[f"{field}_bias"] = staged._modules[part].bias
-    stacks = {part: native.unflatten(f"{name}.{part}.weight", buffers) for part in experts.PARAMETERS}
+    stacks = {part: native.unflatten(f"{name}.{part}.weight", buffers) for part in experts.PARTS}
     return experts.replacement(staged, stacks)
 
 
@@ -133,10 +181,10 @@ class _Quantize(ConversionOps):
         (w,) = w if isinstance(w, list) else [w]
         name, _, field = key.rpartition(".")
         module = context["model"].get_submodule(name)
-        part = next((part for part, parameter in experts.PARAMETERS.items() if parameter == field), None)
+        part = next((part for part, parameter in experts.parameters(module).items() if parameter == field), None)
         if part is not None:
             _check_shape(key, getattr(module, field).shape, w.shape)
-            w = experts.as_stack(module, w)
+        w = stand_ins.as_matrix(module, w) if part is None else experts.as_stack(module, w)
         with blaming(key):
             stored = native.flatten("weight", self.recipe.quantize(w))
         _stage(module, part, stored)
@@ -156,16 +204,21 @@ class _Quantizer(HfQuantizer):
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
         if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise UnsupportedError(f"device_map must not offload a qmm model to cpu or disk, got {sorted(places)}")
+            raise UnsupportedError(
+                f"device_map must not offload a qmm model to cpu or disk, got {sorted(places)}: "
+                "spread it over more GPUs, choose a smaller format, or keep all of it on the CPU"
+            )
 
     def update_tp_plan(self, config: Any) -> Any:
         if getattr(config, "distributed_config", None) is not None:
             raise UnsupportedError(
                 "distributed_config must be None, since it cannot split qmm's layers; see qmm.parallel"
             )
+        set_guard(config, False)  # This is the only hook that runs before transformers would meet it.
         return config
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
+        self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
         self._wanted: dict[str, float] = {}  # the bytes that each element of these weights will take
         if self.pre_quantized:
             self._expect(model, checkpoint_files)
@@ -179,7 +232,7 @@ class _Quantizer(HfQuantizer):
             size = sum(half.nbytes for half in pack(self._recipe.quantize(sample))) / sample.numel()
         fused = experts.find(model)
         for name in report.quantized:
-            fields = experts.PARAMETERS.values() if name in fused else ("weight",)
+            fields = experts.parameters(fused[name]).values() if name in fused else ("weight",)
             self._wanted |= {f"{name}.{field}": size for field in fields}
         model.qmm_report = report
         logging.get_logger("transformers.quantizers.qmm").warning(str(report))
@@ -189,8 +242,8 @@ class _Quantizer(HfQuantizer):
             raise UnsupportedError(f"a qmm checkpoint must be in safetensors files, got {files or 'a state_dict'}")
         tensors = {name: stored for file in files for name, stored in open_tensors(Path(file))[0].items()}
         layers, folder, fused = native.find_layers(tensors), Path(files[0]).parent, experts.find(model)
-        parts = {f"{name}.{part}": (name, part) for name in fused for part in experts.PARAMETERS}
-        staged = defaultdict(set)
+        parts = {f"{name}.{part}": (name, part) for name in fused for part in experts.PARTS}
+        staged, linears = defaultdict(set), []
         # A key with no place, such as the head that a base model lacks, is left for transformers to report.
         for key, place in names.places(model, layers, [f"{name}.weight" for name in parts]).items():
             if place.module in parts:
@@ -204,13 +257,15 @@ class _Quantizer(HfQuantizer):
                     f"{folder}: from_pretrained reads quantized experts only as qmm saves them, got {key}; "
                     "use qmm.nn.load_model"
                 )
-            elif place.module is not None and is_plain_linear(model.get_submodule(place.module)):
+            elif place.module is not None and stand_ins.blocks(model.get_submodule(place.module)):
                 _stage_unread(model.get_submodule(place.module), None, key, layers[key])
+                linears.append(place.module)
             else:
                 raise names.not_replaceable(folder, [key])
         for name, found in staged.items():
-            for part in experts.PARAMETERS.keys() - found:
-                raise experts.partly_quantized(folder, name, part)
+            for part in set(experts.PARTS) - found:
+                raise experts.partly_quantized(folder, name, experts.parameters(fused[name])[part])
+        untie(model, model.config, linears)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._wanted
@@ -222,7 +277,13 @@ class _Quantizer(HfQuantizer):
         return _Quantize(self._recipe)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        fused = experts.find(model)
+        plan, fused = [*model._get_dtype_plan(model.config.dtype)], experts.find(model)
+        for (
+            name,
+            parameter,
+        ) in model.named_parameters():  # transformers leaves those that it renamed in the file's dtype.
+            if name in self._dtypes and not any(re.search(kept.replace("*", ".*"), name) for kept in plan):
+                parameter.data = parameter.data.to(self._dtypes[name])
         owners = [key.removesuffix(".weight") for key in native.described_keys(dict(model.named_buffers()))]
         for name in dict.fromkeys(parent if (parent := name.rpartition(".")[0]) in fused else name for name in owners):
             staged = model.get_submodule(name)
@@ -234,4 +295,6 @@ class _Quantizer(HfQuantizer):
             for module in staged.modules():
                 module._buffers.clear()
             model.set_submodule(name, layer)
+        narrow_norms(model, model.config.dtype)
+        _prepare_for_saving(model)
         return model

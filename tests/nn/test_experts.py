@@ -212,6 +212,17 @@ def test_the_host_never_waits(monkeypatch):
     assert torch.equal(y, expected)
 
 
+def test_experts_with_no_gate():
+    up, down = (qmm.quantize(torch.randn(E, *shape, device=DEVICE) / 6, "int8") for shape in ((INNER, H), (H, INNER)))
+    x, ids, weights = routed(4, dtype=FP32)
+    ids = ids.clamp(0, E - 1)
+    inner = torch.einsum("tkih,th->tki", qmm.dequantize(up)[ids], x).relu().square()
+    expected = torch.einsum("tkhi,tki,tk->th", qmm.dequantize(down)[ids], inner, weights)
+    assert (Experts(up, down, activation="relu2")(x, ids, weights) - expected).norm() < 1e-5 * expected.norm()
+    with pytest.raises(ValueError, match="need a gate"):
+        Experts(up, down, interleaved=True)
+
+
 def test_bad_arguments_are_named():
     (gate_up, down), layer, (x, ids, weights) = stacks(), build(), routed(4)
     for call, error, message in [

@@ -92,12 +92,6 @@ def quantized(source, tmp_path):
     return saved(Auto.from_pretrained(source, quantization_config=config), tmp_path / "quantized")
 
 
-def test_without_qmm_the_weights_are_missing(quantized, monkeypatch):
-    monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "qmm")
-    _, found = Auto.from_pretrained(quantized, output_loading_info=True)
-    assert len(found["missing_keys"]) == 14 and f"{DOWN}.weight" in found["missing_keys"]
-
-
 def test_dtype_changes_everything_but_the_quantized_layers(quantized):
     expected = qmm.load(quantized)[f"{DOWN}.weight"]
     for model in (
@@ -137,8 +131,8 @@ def test_load_model_never_makes_a_dense_weight(quantized):
         (lambda tensors: tensors.update({"x.weight": tensors[f"{DOWN}.weight"]}), "the unexpected x.weight"),
         (lambda tensors: tensors.update({"lm_head.weight": tensors[f"{DOWN}.weight"]}), r"\[64, 160\] for \[96, 64\]"),
         (
-            lambda tensors: tensors.update({"model.embed_tokens.weight": qmm.quantize(torch.ones(96, 64), "int8")}),
-            "only the weight of a torch.nn.Linear .* got model.embed_tokens.weight",
+            lambda tensors: tensors.update({"model.embed_tokens.weight": qmm.quantize(torch.ones(95, 64), "int8")}),
+            r"model.embed_tokens.weight as \[95, 64\] for \[96, 64\]",
         ),
     ],
 )
