@@ -214,7 +214,11 @@ class _Quantizer(HfQuantizer):
             raise UnsupportedError(
                 "distributed_config must be None, since it cannot split qmm's layers; see qmm.parallel"
             )
-        set_guard(config, False)  # This is the only hook that runs before transformers would meet it.
+        return self.update_attn_implementation(config)
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """One of these two hooks, depending on transformers' version, sees the config before the guard would raise."""
+        set_guard(config, False)
         return config
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:

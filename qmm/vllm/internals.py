@@ -151,7 +151,7 @@ def _compressed_tensors(config: Any, settings: dict[str, Any], layer: Any, prefi
     group = compressed_config.read_group(_settings(plain), whole)
     kind = FORMATS[group.scheme.format]
     if group.scheme.bits not in (4, 8):
-        raise UnsupportedError(f"qmm does not read {group.scheme.bits}-bit weights in vLLM")
+        raise UnsupportedError(f"num_bits must be 4 or 8 for qmm to read it, got {group.scheme.bits}")
     packed = group.packed
     if packed is None:
         packed = kind.element.bits == 4 or (kind.element.is_integer and group.scheme.act is None)
