@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,8 @@ from qmm.errors import FLOAT_DTYPES, HALF_DTYPES, check_choice, check_finite, ch
 from qmm.formats import Format, GroupSize, check_act, group_extent, scale_shape, weight_format
 from qmm.quantization import candidates
 from qmm.quantization.candidates import Candidate
+from qmm.quantization.feedback import round_with_feedback
+from qmm.quantization.moments import column_importance
 from qmm.quantization.scaling import NVFP4_RANGE, outer_scale, to_code_units
 from qmm.tensors.checks import as_global_scale, check_positive, check_weight_shape
 from qmm.tensors.chunks import stack_chunks
@@ -32,13 +35,39 @@ def quantize(
     global_scale: torch.Tensor | float | None = None,
     sparse: bool = False,
     act: str | None = None,
+    importance: torch.Tensor | None = None,
+    hessian: torch.Tensor | None = None,
 ) -> Quantized:
     """Quantize `w` of shape [N, K], or each expert of [E, N, K] by itself, on its device.
 
     `method` is "absmax" (the format's plain rule), "rceil" (MX only), or "search" (the least squared error among a
     fixed set of scales that includes absmax's). `symmetric=False` gives integer formats zero points. `sparse=True`
     first prunes `w` by magnitude to two of every four columns, or for FP4 of every four aligned pairs.
+
+    `importance`, [K], is the mean square of each input column, and weights the search and the pruning. `hessian`,
+    [K, K], is the inputs' second moments: it does the same, and then feeds each column's error into the rest (GPTQ).
+    A stack has one of either for each expert.
     """
+    options = (group_size, symmetric, method, scale_dtype, global_scale, sparse, act, importance, hessian)
+    return quantize_in_chunks(w, format, *options, large=hessian is not None)
+
+
+def quantize_in_chunks(
+    w: torch.Tensor,
+    format: str,
+    group_size: GroupSize | None,
+    symmetric: bool,
+    method: str,
+    scale_dtype: torch.dtype | None,
+    global_scale: torch.Tensor | float | None,
+    sparse: bool,
+    act: str | None,
+    importance: torch.Tensor | None,
+    hessian: torch.Tensor | None,
+    *,
+    large: bool,
+) -> Quantized:
+    """`quantize`. With `large`, a GPU gets chunks that outlast their launches, for some 600 MB of temporaries."""
     kind = weight_format(format)
     group = kind.resolve_group_size(group_size, sparse)
     w = check_tensor("w", w, (*FLOAT_DTYPES, torch.float64)).detach()
@@ -52,10 +81,11 @@ def quantize(
     check_act(act)
     row_amax = torch.stack(w.aminmax(dim=-1)).abs().amax(0).float()
     check_finite("w", row_amax)
-    source = _Source(w if w.ndim == 3 else w[None], kind if sparse else None)
+    roots = None if importance is None and hessian is None else column_importance(w, importance, hessian).sqrt()
+    source = _Source(w if w.ndim == 3 else w[None], kind if sparse else None, roots, large and w.is_cuda)
     if sparse and kind.scale == "e4m3":  # the largest value may be in a pair that is pruned
-        chunks = stack_chunks(source.count, *w.shape[-2:], meta=w.is_meta)
-        row_amax = torch.cat([source.read(*chunk).abs().amax(-1).flatten() for chunk in chunks]).view(w.shape[:-1])
+        tops = [source.read(*chunk).abs().amax(-1).flatten() for chunk in source.chunks()]
+        row_amax = torch.cat(tops).view(w.shape[:-1])
 
     if global_scale is not None:
         if global_scale.numel() > source.count and group_extent(group, *w.shape[-2:])[0] > 1:
@@ -77,13 +107,18 @@ def quantize(
             raise ValueError(f"scale_dtype must be torch.bfloat16 or torch.float32 for values of {row_amax.max():.3g}")
     if w.ndim == 2:
         codes, scales, zeros = codes[0], scales[0], None if zeros is None else zeros[0]
-    return Quantized(
-        format, codes, scales, group_size=group, zeros=zeros, global_scale=global_scale, sparse=sparse, act=act
-    )
+    fields: dict[str, Any] = {"zeros": zeros, "global_scale": global_scale, "sparse": sparse, "act": act}
+    q = Quantized(format, codes, scales, group_size=group, **fields)
+    if hessian is None or w.is_meta:
+        return q
+    hessians = hessian.detach() if w.ndim == 3 else hessian.detach()[None]
+    with torch.autocast(w.device.type, enabled=False):
+        round_with_feedback(q, source.w, hessians, source.kept() if sparse else None)
+    return Quantized(format, q.codes, scales, group_size=group, **fields)
 
 
-def _prune(x: torch.Tensor, kind: Format) -> torch.Tensor:
-    """Keep the two largest units of every four, and the earlier of equals."""
+def _pruned(x: torch.Tensor, kind: Format) -> torch.Tensor:
+    """A mask of all but the two largest units of every four, and the earlier of equals."""
     units = fours(x, kind)
     sizes = units[..., 0].abs() if kind.sparse_unit == 1 else units.double().square().sum(-1)
     larger_ones = torch.zeros_like(sizes, dtype=torch.uint8)
@@ -91,7 +126,7 @@ def _prune(x: torch.Tensor, kind: Format) -> torch.Tensor:
         first_wins = sizes[..., first] >= sizes[..., second]
         larger_ones[..., second] += first_wins
         larger_ones[..., first] += ~first_wins
-    return units.masked_fill(larger_ones[..., None] >= 2, 0).flatten(-3)[..., : x.shape[-1]]
+    return (larger_ones[..., None] >= 2).expand(units.shape).flatten(-3)[..., : x.shape[-1]]
 
 
 @dataclass
@@ -100,6 +135,8 @@ class _Source:
 
     w: torch.Tensor
     pruned_for: Format | None
+    roots: torch.Tensor | None  # of each column's importance, [E, K]
+    large: bool
 
     @property
     def count(self) -> int:
@@ -107,7 +144,20 @@ class _Source:
 
     def read(self, experts: slice, rows: slice) -> torch.Tensor:
         x = self.w[experts, rows].float()
-        return x if self.pruned_for is None else _prune(x, self.pruned_for)
+        return x if self.pruned_for is None else x.masked_fill(self._mask(x, experts), 0)
+
+    def chunks(self, multiple: int = 1) -> list[tuple[slice, slice]]:
+        count, n, k = self.w.shape
+        columns = 2 * k if self.large else k  # This halves `pack`'s large chunks, since these are in fp32.
+        return stack_chunks(count, n, columns, multiple, meta=self.w.is_meta, large=self.large)
+
+    def kept(self) -> torch.Tensor:
+        masks = [self._mask(self.w[experts, rows].float(), experts).flatten() for experts, rows in self.chunks()]
+        return ~torch.cat(masks).view(self.w.shape)
+
+    def _mask(self, x: torch.Tensor, experts: slice) -> torch.Tensor:
+        assert self.pruned_for is not None
+        return _pruned(x if self.roots is None else x * self.roots[experts, None], self.pruned_for)
 
 
 @dataclass
@@ -133,19 +183,32 @@ class _Groups:
         x = F.pad(x, (0, -x.shape[2] % width, 0, -x.shape[1] % height))
         return x.reshape(len(x), x.shape[1] // height, height, -1, width).transpose(2, 3).flatten(3)
 
+    @functools.cached_property
+    def _roots(self) -> torch.Tensor:
+        assert self.source.roots is not None
+        roots = self.source.roots[self.experts]
+        return F.pad(roots, (0, -roots.shape[1] % self.group_columns)).view(len(roots), 1, -1, 1, self.group_columns)
+
+    def norm(self, errors: torch.Tensor) -> torch.Tensor:
+        """Of each group, with its columns weighted. It overwrites `errors`."""
+        if self.source.roots is not None:
+            errors.unflatten(3, (-1, self.group_columns)).mul_(self._roots)
+        norms: torch.Tensor = torch.linalg.vector_norm(errors, dim=-1, keepdim=True)
+        return norms
+
     def write(self, codes: torch.Tensor, rows: slice, grouped: torch.Tensor) -> None:
         stack = grouped.unflatten(3, (-1, self.group_columns)).transpose(2, 3).flatten(3).flatten(1, 2)
         codes[self.experts, rows] = stack[:, : rows.stop - rows.start, : codes.shape[2]]
 
 
 def _batches(source: _Source, group: GroupSize) -> Iterator[_Groups]:
-    count, n, k = source.w.shape
+    n, k = source.w.shape[1:]
     if group == "tensor":
-        for experts, chunks in itertools.groupby(stack_chunks(count, n, k), key=lambda chunk: chunk[0]):
+        for experts, chunks in itertools.groupby(source.chunks(), key=lambda chunk: chunk[0]):
             yield _Groups(source, experts, [rows for _, rows in chunks], None, k)
     else:
         height, width = group_extent(group, n, k)
-        for experts, rows in stack_chunks(count, n, k, height, meta=source.w.is_meta):
+        for experts, rows in source.chunks(height):
             yield _Groups(source, experts, [rows], height, min(width, k))
 
 
@@ -196,7 +259,7 @@ def _least_error(groups: _Groups, kind: Format, outer: torch.Tensor, tries: Iter
             kept = kind.element.nearest(units, zeros)
             if kind.rounded_to is not None:
                 kept = kind.rounded_to.nearest(kept.mul_(scale)).div_(scale)
-            norms.append(torch.linalg.vector_norm(kept.sub_(units), dim=-1, keepdim=True))
+            norms.append(groups.norm(kept.sub_(units)))
         # In units of the plain scale, so that squares neither overflow nor vanish.
         error = functools.reduce(torch.hypot, norms) * (scale / plain_scale).abs()
         better = (error < least * _CLEARLY_LESS) & (scale != 0)
