@@ -14,7 +14,8 @@ from tests.support import ROOT
 # From the bottom up. `qmm` and `qmm.nn` also offer names from above them, but do nothing else in their `__init__`.
 LAYERS = [
     *("errors", "elements", "formats", "tensors", "instructions", "layouts", "quantization", "reference"),
-    *("backends", "ops", "api", "checkpoints", "startup", "nn", "parallel", "transformers", "models", "vllm", "cli"),
+    *("backends", "ops", "api", "checkpoints", "startup", "nn", "parallel", "transformers", "models", "export"),
+    *("vllm", "cli"),
 ]
 FACES = ("qmm", "qmm.__main__", "qmm.nn")
 MODULES = {

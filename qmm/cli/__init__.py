@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import qmm
-from qmm.cli import demo, info, inspect, precompile, quantize, selftest
+from qmm.cli import demo, export, info, inspect, precompile, quantize, selftest
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,6 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in (
         ("demo", demo),
+        ("export", export),
         ("info", info),
         ("inspect", inspect),
         ("precompile", precompile),

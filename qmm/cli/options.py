@@ -1,7 +1,10 @@
 """Arguments and output that the commands share."""
 
 import argparse
+import importlib
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -33,6 +36,27 @@ def shape(text: str) -> tuple[int, int]:
 
 def group_size(text: str) -> GroupSize:
     return int(text) if text.isdecimal() else shape(text) if text[:1].isdecimal() else text
+
+
+def override(text: str) -> tuple[str, dict[str, Any]]:
+    pattern, _, change = text.partition("=")
+    format, _, group = change.partition(":")
+    if not pattern or format not in FORMATS:
+        raise argparse.ArgumentTypeError(
+            f"must be PATTERN=FORMAT[:GROUP_SIZE], such as down_proj=int8 or layers.0=int4:32, got {text!r}"
+        )
+    return pattern, {"format": format} | ({"group_size": group_size(group)} if group else {})
+
+
+def require_transformers() -> None:
+    try:
+        importlib.import_module("qmm.transformers")
+    except ModuleNotFoundError as error:
+        raise ValueError(error) from error
+
+
+def add_output_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
 
 
 def add_weight_arguments(parser: argparse.ArgumentParser, default_format: str | None, required: bool = False) -> None:

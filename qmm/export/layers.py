@@ -1,0 +1,109 @@
+"""A checkpoint's entries as other engines want them: a layer for each expert, and one global scale for fused layers."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+
+from qmm.checkpoints.checkpoint import Checkpoint
+from qmm.errors import UnsupportedError
+from qmm.export.schemes import global_scale, rebase
+from qmm.formats import BLOCK
+from qmm.nn.recipe import FUSED_SIBLINGS
+from qmm.tensors.quantized import Quantized
+from qmm.tensors.regroup import regroup
+from qmm.transformers import experts, names
+
+Entry = tuple[str, Quantized | torch.Tensor]
+
+
+def fused_sets(keys: list[str]) -> list[list[str]]:
+    """`keys`, with the weights of layers that engines multiply as one in one list."""
+    sets = defaultdict(list)
+    for key in keys:
+        parent, _, layer = key.removesuffix(".weight").rpartition(".")
+        sets[parent, next((each for each in FUSED_SIBLINGS if layer in each), layer)].append(key)
+    return list(sets.values())
+
+
+def entries(checkpoint: Checkpoint, model: Any, warnings: dict[str, list[str]]) -> Iterator[Entry]:
+    """`warnings` gathers, for each thing that the user should know, the layers that it concerns."""
+    spellings = {
+        f"{name}.{stored}.{field}": (name, part, field)
+        for name in experts.find(model)
+        for part, parameter in experts.PARAMETERS.items()
+        for stored in (part, parameter)
+        for field in ("weight", "bias")
+    }
+    places = names.places(model, checkpoint, spellings)
+    for keys in fused_sets(list(checkpoint)):
+        values = {key: checkpoint[key] for key in keys}
+        weights = {key: q for key, q in values.items() if isinstance(q, Quantized)}
+        if len(weights) > 1 and all(q.format == "nvfp4" for q in weights.values()):
+            values |= _sharing(weights, warnings)
+        for key, value in values.items():
+            if key in places and places[key].parameter in spellings:
+                yield from _split(model, *spellings[places[key].parameter], value)
+            elif key in weights and len(value.shape) == 3:
+                raise UnsupportedError(f"{key} is a stack, but not of any experts that {type(model).__name__} has")
+            else:
+                yield key, value
+
+
+def _sharing(weights: dict[str, Quantized], warnings: dict[str, list[str]]) -> dict[str, Quantized]:
+    """vLLM takes one of the layers' global scales for all."""
+    scales = torch.stack([global_scale(q) for q in weights.values()])
+    if len(torch.frexp(scales).mantissa.unique()) > 1:
+        warnings[
+            "vLLM will compute these wrongly, since it needs one global scale for layers that it fuses; "
+            "quantize them again with the default method"
+        ].extend(weights)
+        return weights
+    shared = {}
+    for key, q in weights.items():
+        shared[key], changed = rebase(q, scales.max())
+        if changed:
+            warnings["Values under 1/28,000 of the fused layer's range were rounded, to share its global scale"].append(
+                key
+            )
+    return shared
+
+
+def _split(model: Any, name: str, part: str, field: str, stack: Quantized | torch.Tensor) -> Iterator[Entry]:
+    for layer, expert, rows in _pieces(model, name, part):
+        value = stack[expert]
+        if isinstance(value, torch.Tensor):
+            yield f"{layer}.{field}", value[rows]
+            continue
+        group = "channel" if value.group_size == "tensor" else value.group_size
+        if group == BLOCK and (rows.step > 1 or rows.start % BLOCK[0]):
+            group = BLOCK[1]
+        fields = regroup(value, group, range(rows.start, rows.stop), range(value.shape[1]))
+        fields = {name: x[:: rows.step] for name, x in fields.items()} | {"codes": value.codes[rows]}
+        if value.global_scale is not None and value.global_scale.ndim:
+            fields["global_scale"] = value.global_scale[rows]
+        yield f"{layer}.{field}", value._replace(group_size=group, _shape=tuple(fields["codes"].shape), **fields)
+
+
+def _pieces(model: Any, name: str, part: str) -> Iterator[tuple[str, int, slice]]:
+    """The name, the expert and the rows of each layer in a stack.
+
+    Row numbers go through transformers' own saving rules. Where those keep the stack, the names are llm-compressor's.
+    """
+    module, parameter = model.get_submodule(name), experts.PARAMETERS[part]
+    count, n, _ = experts.stack_shape(module, part)
+    numbers = torch.arange(count * n).view(count, n, 1)
+    saved = revert_weight_conversion(model, {f"{name}.{parameter}": experts.as_stack(module, numbers)})
+    if any(rows.ndim != 2 for rows in saved.values()):
+        parent, layers = (
+            next(iter(saved)).rpartition(".")[0],
+            ("gate_proj", "up_proj") if part == "gate_up" else (parameter,),
+        )
+        step = len(layers)
+        pieces = numbers.chunk(step, 1) if module.is_concatenated else [numbers[:, i::step] for i in range(step)]
+        saved = {f"{parent}.{e}.{layer}": x[e] for layer, x in zip(layers, pieces, strict=True) for e in range(count)}
+    for key, piece in saved.items():
+        expert, rows = int(piece.min()) // n, (piece.flatten() % n).tolist()
+        yield key.removesuffix(".weight"), expert, slice(rows[0], rows[-1] + 1, rows[1] - rows[0] if rows[1:] else 1)
