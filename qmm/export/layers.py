@@ -96,7 +96,7 @@ def _pieces(model: Any, name: str, part: str) -> Iterator[tuple[str, int, slice]
     count, n, _ = experts.stack_shape(module, part)
     numbers = torch.arange(count * n).view(count, n, 1)
     saved = revert_weight_conversion(model, {f"{name}.{parameter}": experts.as_stack(module, numbers)})
-    if any(rows.ndim != 2 for rows in saved.values()):
+    if len(saved) < count:
         parent, layers = (
             next(iter(saved)).rpartition(".")[0],
             ("gate_proj", "up_proj") if part == "gate_up" else (parameter,),

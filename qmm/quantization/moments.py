@@ -7,6 +7,7 @@ from qmm.errors import FLOAT_DTYPES, check_finite, check_tensor
 # A column that the calibration hardly lit may be lit in use. Both are shares of what a few massive columns cannot move.
 _FLOOR = 0.5  # of the median column's mean square, added to every column's
 _DAMPING = 0.1  # of each column's own mean square
+_CEILING = 256  # times the median column's. A heavier column's error would push the light ones out of their range.
 _CORRECTION = 0.5  # All of the least-squares correction would fit the calibration's noise too.
 _SMALLEST = 2.0**-60  # of the largest importance, which keeps every weighted square inside fp32
 
@@ -36,23 +37,24 @@ def _floored(squares: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (shares + _FLOOR * median).clamp_min(_SMALLEST), top
 
 
-def factor(hessian: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def factor(hessian: torch.Tensor, ceiling: float = _CEILING) -> tuple[torch.Tensor, torch.Tensor]:
     """For [E, K, K]: the columns by rising importance, and the lower Cholesky factor of the damped Hessian so sorted.
 
     The Hessian is taken in units of its largest diagonal entry.
     """
     importance, top = _floored(hessian.diagonal(dim1=-2, dim2=-1))
     importance, order = importance.sort(stable=True)
-    experts, roots = torch.arange(len(hessian), device=hessian.device)[:, None, None], importance.sqrt()
+    experts = torch.arange(len(hessian), device=hessian.device)[:, None, None]
     # Correlations are factored, so that no column's scale costs another its precision.
-    sizes = roots * top.sqrt()
+    sizes = importance.sqrt() * top.sqrt()
     matrix = hessian[experts, order[:, :, None], order[:, None, :]].to(sizes.dtype)
     matrix = matrix.div_(sizes[:, :, None]).div_(sizes[:, None, :]).float()
     for damping in (_DAMPING, 10 * _DAMPING):  # A Hessian that was rounded to 16 bits may need the second.
         matrix.diagonal(dim1=-2, dim2=-1).fill_(1 + damping)
         lower, failures = torch.linalg.cholesky_ex(matrix)
         if not failures.any():
-            return order, lower.mul_(roots[:, :, None])
+            highest = importance.median(-1, keepdim=True).values * ceiling
+            return order, lower.mul_(importance.minimum(highest).sqrt()[:, :, None])
     raise ValueError("hessian must be positive semidefinite, as x.T @ x is, got one that is far from it")
 
 
@@ -61,7 +63,7 @@ def corrected(w: torch.Tensor, hessian: torch.Tensor, drift: torch.Tensor) -> to
 
     `hessian` is `x.T @ x`, and `drift` is `w @ (exact - x).T @ x`.
     """
-    (order,), (lower,) = factor(hessian[None])
+    (order,), (lower,) = factor(hessian[None], torch.inf)
     unit = hessian.diagonal().max().clamp_min(torch.finfo(torch.float32).tiny)
     step = torch.linalg.solve_triangular(lower.mT, drift[:, order].div_(unit), upper=True, left=False)
     step = torch.linalg.solve_triangular(lower, step, upper=False, left=False)
