@@ -84,7 +84,9 @@ def replacement(module: Any, q: Quantized) -> torch.nn.Module:
     if (count := blocks(module)) == 1:
         return Linear._replacing(module, q)
     if len(q.shape) == 2:
-        q = join_experts([take_rows(q, rows) for rows in torch.arange(q.shape[0], device="cpu").chunk(count)])
+        q = join_experts(
+            [take_rows(q._widened(), rows) for rows in torch.arange(q.shape[0], device="cpu").chunk(count)]
+        )
     layer = BlockDiagonal(q, None, None)
     layer._dtype = module.weight.dtype
     return layer.train(module.training)
