@@ -1,6 +1,7 @@
 """A whole checkpoint as compressed-tensors."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -60,10 +61,10 @@ def _config(model: Any, matrices: dict[str, str | None]) -> dict[str, Any]:
     linears = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     ignored = by_scheme.pop(None, set()) | linears.difference(*by_scheme.values())  # A tied head is in no file.
     groups = [
-        json.loads(str(scheme)) | {"targets": sorted(targets)}
-        for scheme, targets in sorted(by_scheme.items(), key=lambda item: len(item[1]))
+        json.loads(str(scheme)) | {"targets": sorted(set(map(_target, targets)))}
+        for scheme, targets in sorted(by_scheme.items(), key=lambda item: -len(item[1]))
     ]
-    groups[-1]["targets"] = ["Linear"]  # A name beats a class.
+    groups[0]["targets"] = ["Linear"]  # A name or a pattern beats a class.
     return {
         "quant_method": "compressed-tensors",
         "format": groups[0]["format"] if len({group["format"] for group in groups}) == 1 else "mixed-precision",
@@ -71,6 +72,12 @@ def _config(model: Any, matrices: dict[str, str | None]) -> dict[str, Any]:
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": sorted(ignored),
     }
+
+
+def _target(name: str) -> str:
+    """transformers finds the scheme of experts only under a pattern."""
+    found = re.fullmatch(r"(.*\.experts\.)\d+(\.\w+)", name)
+    return rf"re:{re.escape(found[1])}\d+{re.escape(found[2])}$" if found else name
 
 
 def _write_shards(folder: Path, parts: Iterable[dict[str, torch.Tensor]]) -> None:

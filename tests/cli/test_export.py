@@ -121,3 +121,11 @@ def test_a_shared_global_scale_changes_only_groups_that_are_nearly_zero():
     shared, changed = schemes.rebase(q, torch.tensor(2.0**-5))
     difference = (qmm.dequantize(shared) - qmm.dequantize(q)).abs()
     assert changed == 1 and not difference[:2].any() and 0 < difference.max() <= 6 * 2.0 ** (-10 - 5)
+
+
+def test_experts_in_a_format_of_their_own_are_targeted_by_pattern(tmp_path):
+    model = tiny("mixtral", num_experts_per_tok=2, **MIXTURES["mixtral"])
+    assert export(quantized("int4", model, group_size=32, overrides={"0.mlp.experts": "mxfp4"}), tmp_path) == 0
+    groups = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["config_groups"]
+    assert groups["group_1"]["targets"][0] == r"re:model\.layers\.0\.block_sparse_moe\.experts\.\d+\.w1$"
+    torch.testing.assert_close(values(qmm.nn.load_model(tmp_path / "out")), values(model), rtol=0, atol=0)

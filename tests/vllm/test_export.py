@@ -1,6 +1,7 @@
 """What `qmm export` writes, as compressed-tensors and vLLM's own classes read it."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,10 +9,14 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+from vllm.model_executor.kernels.linear.mixed_precision import triton_w4a16
+from vllm.model_executor.layers.quantization.compressed_tensors import schemes
+from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import dequantize_to_dtype
 
 from tests.cli.test_export import MIXTURES, SCHEMES, export, quantized, values
 from tests.transformers.support import tiny
-from tests.vllm.support import IS_OLD
+from tests.vllm.support import IS_OLD, engine_config, load
+from tests.vllm.test_layers import LAYERS
 
 # The package dequantizes in bf16, which rounds a scale and then the product.
 ROUNDING = {"rtol": 2**-6, "atol": 0, "check_dtype": False}
@@ -23,11 +28,14 @@ def test_transformers_reads_it_through_compressed_tensors(scheme, tmp_path):
     format, options = EXPORTED[scheme]
     model = quantized(format, **options)
     assert export(model, tmp_path) == 0
-    config = CompressedTensorsConfig(run_compressed=False)
+    # While loading, the package cannot keep zero points packed, and transformers cannot dequantize several schemes.
+    config = CompressedTensorsConfig(run_compressed=scheme == "mixed")
     theirs, found = AutoModelForCausalLM.from_pretrained(
         tmp_path / "out", quantization_config=config, output_loading_info=True
     )
     assert not any(found.values())
+    if scheme == "mixed":
+        theirs.hf_quantizer.compressor.decompress_model(theirs)
     torch.testing.assert_close(values(theirs), values(model), **ROUNDING)
 
 
@@ -40,3 +48,34 @@ def test_compressed_tensors_reads_the_experts(tmp_path):
     own = {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
     found = BaseCompressor.get_value_from_registry(config["format"]).decompress(own, scheme)["weight"]
     torch.testing.assert_close(found, values(model)["model.layers.0.mlp.experts.gate_up.weight"][1, 96:], **ROUNDING)
+
+
+def use_kernels_that_need_no_gpu(monkeypatch):
+    """vLLM's own Triton kernel for int4, in the interpreter, and its own decoder for NVFP4."""
+
+    def multiply(layer, x, bias):
+        return (
+            x @ dequantize_to_dtype(layer.weight, layer.weight_scale, layer.weight_global_scale, x.dtype, 16, False).T
+        )
+
+    nvfp4 = SimpleNamespace(process_weights_after_loading=id, apply_weights=multiply, input_quant_key=lambda: None)
+    int4 = triton_w4a16.TritonW4A16LinearKernel
+    monkeypatch.setattr(schemes.compressed_tensors_w4a4_nvfp4, "init_nvfp4_linear_kernel", lambda **options: nvfp4)
+    monkeypatch.setattr(schemes.compressed_tensors_wNa16, "choose_mp_linear_kernel", lambda config: int4)
+    monkeypatch.setattr(int4, "can_implement", lambda self, config: (True, None))
+    monkeypatch.setattr(triton_w4a16, "triton_w4a16_gemm", triton_w4a16._triton_w4a16_gemm_impl)
+
+
+@pytest.mark.skipif(IS_OLD, reason="vLLM 0.26 runs no Triton kernel on a CPU")
+@pytest.mark.parametrize("options", [{}, {"symmetric": False}, {"overrides": {"self_attn": "nvfp4"}}], ids=str)
+def test_stock_vllm_multiplies_by_the_same_weights(options, tmp_path, monkeypatch):
+    use_kernels_that_need_no_gpu(monkeypatch)
+    model = quantized("int4", tiny(num_hidden_layers=1, hidden_size=192, intermediate_size=256, head_dim=64), **options)
+    assert (model.model.layers[0].mlp.up_proj.to_quantized().scales < 0).any() == ("symmetric" not in options)
+    assert export(model, tmp_path) == 0
+    block = load(engine_config(tmp_path / "out", quantization=None, dtype="float16")).model.layers[0]
+    for name, parts in LAYERS.items():
+        layer, w = block.get_submodule(name), torch.cat([values(model)[f"model.layers.0.{x}.weight"] for x in parts])
+        assert type(layer.quant_method).__name__ == "CompressedTensorsLinearMethod"
+        found = layer.quant_method.apply(layer, torch.eye(w.shape[1], dtype=torch.float16))
+        torch.testing.assert_close(found.T.float(), w, rtol=2**-10, atol=0)
