@@ -1,20 +1,22 @@
 """A calibration file as windows of tokens."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from qmm.checkpoints.layers import blaming
+from qmm.formats import ceil_div
 
 WINDOW, WINDOWS = 2048, 128
-FEWEST_TOKENS = 2048
+FEWEST_TOKENS = 512
 _DOCUMENT_FORMS = 'an object with "text", or with "messages" that each have a "role" and a "content"'
 
 
 def read_windows(file: Path, model: Path, length: int, most: int) -> torch.Tensor:
-    """Up to `most` windows of `length` tokens, spread evenly over the file."""
+    """Up to `most` windows of up to `length` tokens, spread evenly over the file."""
     import transformers
 
     with blaming(f"{file} must be UTF-8 text"):
@@ -28,7 +30,7 @@ def read_windows(file: Path, model: Path, length: int, most: int) -> torch.Tenso
         tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has none")
-    if file.suffix.lower() in (".jsonl", ".ndjson", ".json") or next(iter(lines.values())).lstrip().startswith('{"'):
+    if file.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
         documents = [_document(f"{file}, line {number}", line, tokenizer) for number, line in lines.items()]
     else:
         documents = [_plain("\n".join(lines.values()))]
@@ -36,12 +38,13 @@ def read_windows(file: Path, model: Path, length: int, most: int) -> torch.Tenso
     pieces = [document[start : start + 2**16] for document in documents for start in range(0, len(document), 2**16)]
     encoded = tokenizer(pieces, add_special_tokens=False, verbose=False).input_ids if pieces else []
     tokens = torch.tensor([token for ids in encoded for token in ids], dtype=torch.long)
-    if len(tokens) < (fewest := max(length, min(FEWEST_TOKENS, length * most))):
+    if len(tokens) < (fewest := min(FEWEST_TOKENS, length * most)):
         raise ValueError(
             f"{file} is too short to calibrate on: it must hold {fewest} tokens or more, got {len(tokens)}"
         )
+    count = min(most, ceil_div(len(tokens), length))
+    length = min(length, len(tokens) // count)  # All of a short file is used.
     windows = tokens[: len(tokens) // length * length].view(-1, length)
-    count = min(most, len(windows))
     windows = windows[torch.arange(count) * len(windows) // count]
     if tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id:
         windows[:, 0] = tokenizer.bos_token_id  # Such a model has never seen a text that starts otherwise.

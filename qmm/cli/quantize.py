@@ -142,13 +142,13 @@ def _read_windows(arguments: argparse.Namespace, model: Any, checkpoint: Checkpo
     longest = getattr(config, "max_position_embeddings", None) or calibration.WINDOW
     # RoBERTa's positions start after the padding's.
     longest -= (getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None) or -1) + 1
-    if (length := arguments.window or min(longest, calibration.WINDOW)) > max(longest, 0):
+    if (length := arguments.window or min(longest, calibration.WINDOW)) > longest:
         raise ValueError(f"--window must be at most the model's {longest} positions, got {length}")
     most = arguments.windows or calibration.WINDOWS
     windows = calibration.read_windows(arguments.calibration.expanduser(), checkpoint.folder, length, most)
     if windows.max() >= (size := model.get_input_embeddings().weight.shape[0]):
         raise ValueError(f"{checkpoint.folder}: its tokenizer must give ids below {size}, got {windows.max()}")
-    print(f"Calibrating on {len(windows)} window{'s' * (len(windows) != 1)} of {length} tokens.")
+    print(f"Calibrating on {len(windows)} window{'s' * (len(windows) != 1)} of {windows.shape[1]} tokens.")
     return windows
 
 

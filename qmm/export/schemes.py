@@ -121,5 +121,6 @@ def rebase(q: Quantized, shared: torch.Tensor) -> tuple[Quantized, int]:
     scales = E4M3.encode(wanted)
     rounded = E4M3.decode(scales) != wanted
     assert not (rounded & (wanted >= _SMALLEST_NORMAL)).any()
-    used = (q.codes & 7).reshape(*scales.shape, -1).any(-1)
+    assert isinstance(q.group_size, int)
+    used = F.pad(q.codes & 7, (0, -q.shape[1] % q.group_size)).view(*scales.shape, -1).any(-1).bool()
     return q._replace(scales=scales, global_scale=shared), int((rounded & used).sum())

@@ -48,7 +48,8 @@ def outline(checkpoint: Checkpoint) -> Any:
         raise ValueError(f"{fault}: it lacks {some_of(sorted(found['missing_keys']))}")
     # A tensor that the model has no use for is copied as it is, unless it shows that the config counts too few layers.
     forms = {re.sub(r"\d+", "", name) for name in model.state_dict()}
-    if extra := sorted(key for key in found["unexpected_keys"] if re.sub(r"\d+", "", key) in forms):
+    extra = sorted(key for key in found["unexpected_keys"] if re.sub(r"\d+", "", key) in forms)
+    if extra and not getattr(config.get_text_config(), "num_nextn_predict_layers", 0):  # Those follow the last layer.
         raise ValueError(f"{fault}: it has {some_of(extra)}, beyond the layers that config.json counts")
     return model
 

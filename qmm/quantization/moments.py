@@ -65,7 +65,7 @@ def corrected(w: torch.Tensor, hessian: torch.Tensor, drift: torch.Tensor) -> to
     """
     (order,), (lower,) = factor(hessian[None], torch.inf)
     unit = hessian.diagonal().max().clamp_min(torch.finfo(torch.float32).tiny)
-    step = torch.linalg.solve_triangular(lower.mT, drift[:, order].div_(unit), upper=True, left=False)
+    step = torch.linalg.solve_triangular(lower.mT, drift[:, order].float().div_(unit), upper=True, left=False)
     step = torch.linalg.solve_triangular(lower, step, upper=False, left=False)
     moved = w.to(torch.float32, copy=True).index_add_(1, order, step, alpha=_CORRECTION)
     return moved.half() if w.dtype == torch.float16 else moved  # The dtype decides that of the scales.

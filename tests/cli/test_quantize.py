@@ -92,6 +92,9 @@ def test_how_a_file_was_saved_changes_nothing(source, tmp_path):
         (tmp_path / name).write_bytes(content.encode())
         found.append(read_windows(tmp_path / name, source, 16, 3).tolist())
     lines = [[int(word[1:]) for word in LINES[line].split()] + [2] for line in (0, 4, 8)]
+    assert read_windows(tmp_path / "clean.txt", source, 100, 1).shape == (1, 100)
+    (tmp_path / "long.txt").write_text(3 * TEXT)
+    assert read_windows(tmp_path / "long.txt", source, 500, 128).shape == (2, 288)
     assert found[:3] == [lines] * 3 and found[3][0][:15] == lines[0][:15]
 
 
