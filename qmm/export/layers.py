@@ -97,10 +97,9 @@ def _pieces(model: Any, name: str, part: str) -> Iterator[tuple[str, int, slice]
     numbers = torch.arange(count * n).view(count, n, 1)
     saved = revert_weight_conversion(model, {f"{name}.{parameter}": experts.as_stack(module, numbers)})
     if len(saved) < count:
-        parent, layers = (
-            next(iter(saved)).rpartition(".")[0],
-            ("gate_proj", "up_proj") if part == "gate_up" else (parameter,),
-        )
+        (key,) = saved
+        parent = key.removesuffix(f".{parameter}") if key.endswith(parameter) else name
+        layers = ("gate_proj", "up_proj") if parameter == "gate_up_proj" else (parameter,)
         step = len(layers)
         pieces = numbers.chunk(step, 1) if module.is_concatenated else [numbers[:, i::step] for i in range(step)]
         saved = {f"{parent}.{e}.{layer}": x[e] for layer, x in zip(layers, pieces, strict=True) for e in range(count)}
