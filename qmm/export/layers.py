@@ -12,6 +12,7 @@ from qmm.errors import UnsupportedError
 from qmm.export.schemes import global_scale, rebase
 from qmm.formats import BLOCK
 from qmm.nn.recipe import FUSED_SIBLINGS
+from qmm.nn.stand_ins import is_conv1d
 from qmm.tensors.quantized import Quantized
 from qmm.tensors.regroup import regroup
 from qmm.transformers import experts, names
@@ -32,8 +33,8 @@ def entries(checkpoint: Checkpoint, model: Any, warnings: dict[str, list[str]]) 
     """`warnings` gathers, for each thing that the user should know, the layers that it concerns."""
     spellings = {
         f"{name}.{stored}.{field}": (name, part, field)
-        for name in experts.find(model)
-        for part, parameter in experts.PARAMETERS.items()
+        for name, module in experts.find(model).items()
+        for part, parameter in experts.parameters(module).items()
         for stored in (part, parameter)
         for field in ("weight", "bias")
     }
@@ -48,6 +49,8 @@ def entries(checkpoint: Checkpoint, model: Any, warnings: dict[str, list[str]]) 
                 yield from _split(model, *spellings[places[key].parameter], value)
             elif key in weights and len(value.shape) == 3:
                 raise UnsupportedError(f"{key} is a stack, but not of any experts that {type(model).__name__} has")
+            elif key in weights and key in places and is_conv1d(model.get_submodule(places[key].module or "")):
+                raise UnsupportedError(f"{key} belongs to a Conv1D, which compressed-tensors cannot quantize")
             else:
                 yield key, value
 
@@ -92,7 +95,8 @@ def _pieces(model: Any, name: str, part: str) -> Iterator[tuple[str, int, slice]
 
     Row numbers go through transformers' own saving rules. Where those keep the stack, the names are llm-compressor's.
     """
-    module, parameter = model.get_submodule(name), experts.PARAMETERS[part]
+    module = model.get_submodule(name)
+    parameter = experts.parameters(module)[part]
     count, n, _ = experts.stack_shape(module, part)
     numbers = torch.arange(count * n).view(count, n, 1)
     saved = revert_weight_conversion(model, {f"{name}.{parameter}": experts.as_stack(module, numbers)})
@@ -101,7 +105,9 @@ def _pieces(model: Any, name: str, part: str) -> Iterator[tuple[str, int, slice]
         parent = key.removesuffix(f".{parameter}") if key.endswith(parameter) else name
         layers = ("gate_proj", "up_proj") if parameter == "gate_up_proj" else (parameter,)
         step = len(layers)
-        pieces = numbers.chunk(step, 1) if module.is_concatenated else [numbers[:, i::step] for i in range(step)]
+        pieces = (
+            [numbers[:, i::step] for i in range(step)] if experts.is_interleaved(module) else numbers.chunk(step, 1)
+        )
         saved = {f"{parent}.{e}.{layer}": x[e] for layer, x in zip(layers, pieces, strict=True) for e in range(count)}
     for key, piece in saved.items():
         expert, rows = int(piece.min()) // n, (piece.flatten() % n).tolist()

@@ -7,19 +7,22 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from qmm.nn import stand_ins
+from qmm.nn.selection import expert_weights
+
 Layer = torch.nn.Module
 Inputs = list[Any]
 
 
 def fields(layer: Layer) -> tuple[str, ...]:
     """The names of its weights, of which fused experts have two."""
-    return ("weight",) if isinstance(layer, torch.nn.Linear) else ("gate_up_proj", "down_proj")
+    return ("weight",) if hasattr(layer, "weight") else expert_weights(layer)
 
 
 def as_weight(layer: Layer, parameter: torch.Tensor) -> torch.Tensor:
     """A view of [N, K] or [E, N, K]."""
-    if isinstance(layer, torch.nn.Linear):
-        return parameter
+    if len(fields(layer)) == 1:
+        return stand_ins.as_matrix(layer, parameter)
     from qmm.transformers import experts
 
     return experts.as_stack(layer, parameter)
@@ -78,9 +81,18 @@ class Hessians:
         sums = [total for takers, total in self._sums.items() if (layer, field) in takers]
         return sum(sums[1:], sums[0]) if sums else None
 
-    def _see_experts(self, layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
+    def _see_experts(self, layer: Any, x: torch.Tensor, *routing: torch.Tensor) -> None:
         """A token counts as much as the router weights it."""
-        x, ids, weights = (rows(each, self.real) for each in (x, ids, weights))
+        from qmm.transformers.experts import _gating
+
+        real, gating = self.real, _gating(layer)
+        assert gating is not None
+        if not routing:  # Llama 4 gives each expert every token, already weighted.
+            x, count = x.reshape(-1, x.shape[-1]), len(layer.down_proj)
+            owners = torch.arange(len(x), device=x.device)[:, None] // (len(x) // count)
+            routing = (torch.where(x.any(1, keepdim=True), owners, -1), torch.ones_like(owners))
+            real = None if real is None else real.repeat(count)
+        x, ids, weights = (rows(each, real) for each in (x, *routing))
         totals, (first, _) = [], fields(layer)
         for field in fields(layer):
             count, _, k = as_weight(layer, getattr(layer, field)).shape
@@ -93,6 +105,6 @@ class Hessians:
         for expert, slots in zip(chosen, order.split(counts), strict=True):
             if 0 <= expert < count:
                 taken, share = x[slots // ids.shape[1]], weights.flatten()[slots, None].float()
-                inner = layer._apply_gate(F.linear(taken, gate_up[expert], None if bias is None else bias[expert]))
+                inner = gating.apply(F.linear(taken, gate_up[expert], None if bias is None else bias[expert]))
                 add_product(totals[0][expert], taken * share)
                 add_product(totals[1][expert], inner * share)
