@@ -48,6 +48,7 @@ def full(v: Variant, ring: Pipeline, stage: Int32):
 
 
 def _empty(v: Variant, ring: Pipeline, stage: Int32):
+    """This is counted from the full barrier, since racecheck loses a gather's arrival at a negative offset."""
     return full(v, ring, stage) + v.empty_offset
 
 
