@@ -25,7 +25,7 @@ from tools.timings import Cell
 
 _SHAPES = (*cases.SHAPES, *timings.HELD_OUT_SHAPES)
 _TOKENS = (1, 16, 32, 64, 128, 256, 512, 1024, 4096)
-_CASES = ("int4", "nvfp4", "fp8*fp8", "fp8-blocks*fp8", "int4_fp8*fp8", "int4-sparse")
+_CASES = ("int4", "fp8*fp8", "fp8-blocks*fp8", "int4_fp8*fp8", "nvfp4", "int4-sparse")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--shape", nargs="+", type=options.shape, default=_SHAPES, metavar="NxK")
     parser.add_argument("--m", nargs="+", type=options.positive, default=_TOKENS)
-    parser.add_argument("--top", type=options.positive, default=6, help="how many of the best-rated tilings to time")
+    parser.add_argument("--top", type=options.positive, default=5, help="how many of the best-rated tilings to time")
     parser.add_argument("--out", type=Path, default=timings.FILE, help="cells that it already has are replaced")
     parser.add_argument("--compile-only", action="store_true", help="fill the kernel cache for an H100, with no GPU")
     matmul.add_jobs_argument(parser)
@@ -42,13 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _cells(arguments: argparse.Namespace) -> Iterator[Cell]:
     """`int4` also stands for the experts, and for the kernel that Hopper runs only when asked."""
-    for case in arguments.case:
-        for n, k in arguments.shape:
-            yield from (Cell(case, "", "", n, k, m) for m in arguments.m)
-            if case == "int4":
-                yield from (Cell(case, "", "multistage", n, k, m) for m in arguments.m if m in (32, 128, 1024))
     for name, layer in experts.LAYERS.items() if "int4" in arguments.case else ():
         yield from (Cell("int4", name, "", layer.n, layer.k, tokens * layer.top) for tokens in arguments.m)
+    for case, (n, k) in itertools.product(arguments.case, arguments.shape):
+        yield from (Cell(case, "", "", n, k, m) for m in arguments.m)
+        yield from (
+            Cell(case, "", "multistage", n, k, m) for m in arguments.m if case == "int4" and m in (32, 128, 1024)
+        )
 
 
 def _tilings(cell: Cell, top: int) -> list[Tiling]:
@@ -59,7 +59,7 @@ def _tilings(cell: Cell, top: int) -> list[Tiling]:
         model, table, work, _ = planner.describe(cell.problem, tiling)
         return float(model.microseconds(work, planner.PRICES[table]))
 
-    return list(dict.fromkeys(ranked[:top] + sorted(ranked, key=without_traits)[: top // 2]))
+    return list(dict.fromkeys(ranked[:top] + sorted(ranked, key=without_traits)[:3]))
 
 
 def _compile(work: dict[Cell, list[Tiling]], jobs: int) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from transformers.integrations import moe
 
+from qmm.epilogue import ACTIVATIONS
 from qmm.errors import UnsupportedError
 from qmm.nn.experts import Experts
-from qmm.nn.gating import ACTIVATIONS, Gating
+from qmm.nn.gating import Gating
 from qmm.nn.recipe import Recipe
 from qmm.nn.selection import expert_weights
 from qmm.nn.stand_ins import PresortedExperts
