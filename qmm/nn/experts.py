@@ -83,11 +83,15 @@ class Experts(torch.nn.Module):
         ends = torch.searchsorted(sorted_ids, each, right=True, out_int32=True)
 
         rows = x.reshape(-1, hidden)[order // top_k]
-        rows = self.down(self._gating.apply(self.gate_up(rows, ends)), ends)
+        rows = self._project("down", self._gating.apply(self._project("gate_up", rows, ends)), ends)
 
         # Each result goes back to a slot of its own, since adding into its token's row would take atomics.
         slots = torch.empty_like(rows).index_copy_(0, order, rows).view(*ids.shape, hidden)
         return (slots * weights.masked_fill(ids == count, 0).unsqueeze(-1)).sum(-2).to(x.dtype)
+
+    def _project(self, part: str, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        y: torch.Tensor = getattr(self, part)(rows, ends)
+        return y
 
     def _check_routing(self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> None:
         check_tensor("x", x, FLOAT_DTYPES)

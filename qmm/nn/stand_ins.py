@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from qmm.checkpoints.joining import join_experts, take_rows
-from qmm.nn.experts import Experts, _Projection
+from qmm.nn.adapters import AdaptableExperts
+from qmm.nn.experts import _Projection
 from qmm.nn.linear import Linear, is_plain_linear
 from qmm.nn.packed_module import autocast_input
 from qmm.tensors.quantized import Quantized
@@ -23,7 +24,7 @@ class BlockDiagonal(_Projection):
         return y.view(*rows.shape[:-1], self.out_features).movedim(0, -2)
 
 
-class PresortedExperts(Experts):
+class PresortedExperts(AdaptableExperts):
     """For Llama 4, which hands each expert every token, as zeros if it was routed elsewhere. Those rows are skipped."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]

@@ -9,8 +9,8 @@ from qmm.checkpoints.checkpoint import Checkpoint
 from qmm.layouts.packing import describe
 from qmm.tensors.packed import Spec
 
-_EXPERT = re.compile(r"(.*\bexperts)\.\d+\.(\w+)")
-_GATE_AND_UP = ("gate_proj", "up_proj", "w1", "w3")
+_EXPERT = re.compile(r"(.*\bexperts)\.(?:\d+\.(\w+)|(\w+?)s?\.\d+)")  # The number may come first or last.
+_PARTNERS = {"gate_proj": "up_proj", "up_proj": "gate_proj", "w1": "w3", "w3": "w1"}
 
 
 def layer_specs(checkpoint: Checkpoint) -> dict[str, Spec]:
@@ -30,9 +30,9 @@ def loaded_specs(layers: Mapping[str, Spec]) -> Iterator[Spec]:
     stacks = defaultdict(list)
     for name, spec in layers.items():
         if expert := _EXPERT.fullmatch(name):
-            stacks[expert[1], expert[2]].append(spec)
+            stacks[expert[1], expert[2] or expert[3]].append(spec)
         else:
             yield spec
-    for (_, role), (spec, *others) in stacks.items():
-        parts = 2 if role in _GATE_AND_UP else 1
+    for (owner, role), (spec, *others) in stacks.items():
+        parts = 1 + ((owner, _PARTNERS.get(role)) in stacks)
         yield dataclasses.replace(spec, n=parts * spec.n, experts=1 + len(others))

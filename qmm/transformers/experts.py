@@ -11,6 +11,7 @@ from transformers.integrations import moe
 
 from qmm.epilogue import ACTIVATIONS
 from qmm.errors import UnsupportedError
+from qmm.nn.adapters import AdaptableExperts
 from qmm.nn.experts import Experts
 from qmm.nn.gating import Gating
 from qmm.nn.recipe import Recipe
@@ -126,7 +127,10 @@ def quantized(module: Any, recipe: Recipe) -> Experts:
 def replacement(module: Any, stacks: dict[str, Quantized]) -> Experts:
     """Takes over the module's biases themselves, as `Linear._replacing` does."""
     options = {name: value for name, value in vars(_gating(module)).items() if name != "gated"}
-    layer = (PresortedExperts if _is_presorted(module) else Experts)(stacks["gate_up"], stacks["down"], **options)
+    kind = PresortedExperts if _is_presorted(module) else AdaptableExperts
+    layer = kind(stacks["gate_up"], stacks["down"], **options)
+    layer._parts = {name: part for part, name in parameters(module).items()}
+    layer._stacks_are_transposed, layer.is_transposed = is_transposed(module), getattr(module, "is_transposed", False)
     for part, name in parameters(module).items():
         projection = getattr(layer, part)
         projection.bias, projection._dtype = getattr(module, f"{name}_bias", None), getattr(module, name).dtype

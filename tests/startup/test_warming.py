@@ -21,6 +21,7 @@ from qmm.backends.triton import programs
 from qmm.cli import main
 from qmm.ops import dispatch, operands
 from qmm.startup import compiling, kernels
+from qmm.startup.checkpoints import loaded_specs
 from qmm.tensors.packed import Spec
 from tests.support import (
     BF16,
@@ -215,3 +216,18 @@ def test_precompile_refuses_in_a_sentence(arguments, message, model, capsys):
 def test_a_graph_is_captured_under_cudas_own_allocator(backend):
     process = run_python("-m", "tests.first_capture", backend, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
     assert process.returncode == 0, process.stderr
+
+
+@pytest.mark.parametrize(
+    ("names", "n"),
+    [
+        (("{}.gate_proj", "{}.up_proj"), 128),
+        (("{}.w1", "{}.w3"), 128),
+        (("{}.up_proj",), 64),
+        (("gate_up_projs.{}",), 64),
+    ],
+)
+def test_the_stacks_of_a_checkpoints_experts(names, n):
+    spec = Spec.usual("int4", 64, 128, None, BF16, None)
+    layers = {f"mlp.experts.{name.format(expert)}": spec for name in names for expert in range(3)}
+    assert {x.shape for x in loaded_specs(layers)} == {(3, n, 128)}

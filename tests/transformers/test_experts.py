@@ -14,6 +14,7 @@ from qmm.cli import main
 from qmm.nn import Experts, Linear, load_model, quantize_model
 from tests.support import FP16, FP32, assert_same_weight, shared
 from tests.transformers.support import (
+    TOKENS,
     Auto,
     QmmConfig,
     as_gptq,
@@ -244,3 +245,25 @@ def test_the_command_refuses_a_source_that_lacks_experts(tmp_path, capsys):
         rewrite(source, {key: w.clone() for key, w in tensors.items() if lost not in key}, None)
         assert main(["quantize", str(source), "-o", str(tmp_path / "out"), "--format", "int8"]) == 2
         assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_an_adapter_on_the_float_models_experts(model_type, tmp_path):
+    peft, dense = pytest.importorskip("peft"), mixture(model_type).float()
+    quantize_model(model := copy.deepcopy(dense), "int8")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["gate_up_proj", "down_proj"])
+    twin, keys, before = peft.get_peft_model(twin_of(model, dense), config), set(model.state_dict()), logits(model)
+    for name, parameter in twin.named_parameters():
+        if "experts.lora_" in name or "experts.base_layer.lora_" in name:
+            parameter.data.normal_(std=0.1)
+    twin.save_pretrained(tmp_path)
+    adapted = peft.PeftModel.from_pretrained(model, tmp_path, is_trainable=True)
+    assert (logits(adapted) - before).norm() > 0.05 * before.norm()
+    torch.testing.assert_close(logits(copy.deepcopy(adapted).float()), logits(twin), rtol=1e-4, atol=1e-4)
+    for one in (twin, adapted):
+        one(TOKENS, labels=TOKENS).loss.backward()
+    gradients = ({name: x.grad for name, x in one.named_parameters() if "lora_" in name} for one in (adapted, twin))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+    with pytest.raises(TypeError, match="cannot be merged into packed experts"):
+        next(x for x in adapted.modules() if type(x).__name__ == "ParamWrapper").merge(safe_merge=True)
+    assert set(adapted.unload().state_dict()) == keys
