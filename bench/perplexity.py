@@ -13,6 +13,7 @@ import torch
 
 import qmm
 from qmm.cli import options
+from qmm.cli.calibration import read_windows
 from qmm.formats import ACTIVATION_FORMATS, FORMATS, SPARSE_FORMATS
 
 _PAIRS = (
@@ -40,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", nargs="+", type=_case, metavar="FORMAT[:ACT]")
     parser.add_argument("--method", choices=("search", "absmax"), default="search", help="default: search")
     parser.add_argument("--sparse", action="store_true", help="prune to 2:4 by magnitude too")
+    parser.add_argument("--zeros", action="store_true", help="with zero points")
+    parser.add_argument("--calibration", type=Path, metavar="FILE", help="on 16 windows of 512 tokens of this text")
     parser.add_argument("--window", type=options.positive, default=2048, help="tokens of context (default: 2048)")
     parser.add_argument("--windows", type=options.positive, default=2, help="from the text's start (default: 2)")
 
@@ -68,12 +71,14 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"(SHA-256 {hashlib.sha256(text.encode()).hexdigest()[:12]})\n")
     print("| Weights | `act` | Perplexity | Against bf16 |\n|---|---|---|---|")
     print(f"| bf16 | | {baseline:.2f} | |", flush=True)
-    formats = SPARSE_FORMATS if arguments.sparse else FORMATS
+    calibration = arguments.calibration and read_windows(arguments.calibration, arguments.model, 512, 16)
+    rule = {"method": arguments.method, "sparse": arguments.sparse, "symmetric": not arguments.zeros}
+    formats = ("int4", "int8") if arguments.zeros else SPARSE_FORMATS if arguments.sparse else FORMATS
     for case in arguments.case or [case for case in (*FORMATS, *_PAIRS) if case.partition(":")[0] in formats]:
         format, _, act = case.partition(":")
         model = copy.deepcopy(dense)
-        qmm.nn.quantize_model(model, format, method=arguments.method, sparse=arguments.sparse, act=act or None)
+        qmm.nn.quantize_model(model, format, act=act or None, calibration=calibration, **rule)
         value = perplexity(model, windows)
-        weights = "sparse " * arguments.sparse + f"`{format}`"
+        weights = "sparse " * arguments.sparse + f"`{format}`" + " with zero points" * arguments.zeros
         print(f"| {weights} | {f'`{act}` ' * bool(act)}| {value:.2f} | {value / baseline - 1:+.1%} |", flush=True)
     return 0

@@ -15,7 +15,7 @@ from qmm.checkpoints import hub
 from qmm.checkpoints.checkpoint import Checkpoint
 from qmm.checkpoints.layers import blaming
 from qmm.checkpoints.loading import load, locate
-from qmm.checkpoints.settings import CONFIG_FILE
+from qmm.checkpoints.settings import CONFIG_FILE, with_guard
 
 _COPIED = (*hub.SMALL_FILES, "*.tiktoken", "*.spm", "LICENSE*", "NOTICE*")
 _OUTDATED = (
@@ -58,7 +58,9 @@ def write_rest(source: Checkpoint, folder: Path, quantization_config: dict[str, 
         (folder / part).mkdir(parents=True, exist_ok=True)  # A module without settings has no folder on the Hub.
         for file in filter(Path.is_file, (source.folder / part).glob("*")):
             shutil.copyfile(file, folder / part / file.name)
-    config = source.config | {"quantization_config": quantization_config}
+    config = with_guard(source.config, quantization_config["quant_method"] == "qmm") | {
+        "quantization_config": quantization_config
+    }
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
 
 

@@ -18,6 +18,7 @@ from qmm.checkpoints.saving import ShardWriter
 from qmm.cli import calibration, folders, options
 from qmm.models import calibrating, replay
 from qmm.models.quantizing import as_config
+from qmm.nn import stand_ins
 from qmm.nn.convert import Report
 from qmm.nn.recipe import Recipe, Recipes
 from qmm.tensors.quantized import Quantized
@@ -56,11 +57,15 @@ class _Weight:
     read: Callable[[], torch.Tensor]
 
 
+def _read_matrix(model: Any, checkpoint: Checkpoint, key: str, name: str | None) -> torch.Tensor:
+    return stand_ins.as_matrix(model.get_submodule(name), checkpoint.plain[key].read())
+
+
 def _read_stack(model: Any, checkpoint: Checkpoint, sources: dict[str, Any], name: str, part: str) -> torch.Tensor:
     from qmm.transformers import experts, names
 
     module, w = model.get_submodule(name), names.assemble(model, checkpoint, sources)
-    if w.shape != (shape := getattr(module, experts.PARAMETERS[part]).shape):
+    if w.shape != (shape := getattr(module, experts.parameters(module)[part]).shape):
         raise ValueError(f"its experts must have shape {list(shape)}, got {list(w.shape)}")
     return experts.as_stack(module, w)
 
@@ -70,9 +75,10 @@ def _plan(checkpoint: Checkpoint, recipe: Recipe) -> tuple[Report, dict[str, _We
 
     Only the model's code knows which matrices belong to linear layers, and which to experts.
     """
-    from qmm.transformers import building, experts, names
+    from qmm.transformers import experts, names
+    from qmm.transformers.architecture import architecture, skeleton
 
-    model = building.skeleton(*building.architecture(checkpoint))
+    model = skeleton(*architecture(checkpoint))
     verdicts, places, fused = names.select_savable(model, recipe), names.places(model, checkpoint), experts.find(model)
     sources: dict[str, dict[str, Any]] = defaultdict(dict)
     renamed: dict[str, str] = {}
@@ -85,13 +91,14 @@ def _plan(checkpoint: Checkpoint, recipe: Recipe) -> tuple[Report, dict[str, _We
             report.skipped[key] = reason
         else:
             report.quantized.append(key)
-            weights[key] = _Weight(places[key].parameter, [key], checkpoint.plain[key].read)
+            read = functools.partial(_read_matrix, model, checkpoint, key, places[key].module)
+            weights[key] = _Weight(places[key].parameter, [key], read)
     for name in dict.fromkeys(parameter.rpartition(".")[0] for parameter in sources):
         if reason := verdicts[name]:
             report.skipped[name] = reason
             continue
         report.quantized.append(name)
-        for part, field in experts.PARAMETERS.items():
+        for part, field in experts.parameters(fused[name]).items():
             if not (found := sources.get(f"{name}.{field}")):
                 raise ValueError(f"MODEL must hold both weights of {name}, got no {field} in {checkpoint.path}")
             read = functools.partial(_read_stack, model, checkpoint, found, name, part)

@@ -32,8 +32,8 @@ def entries(checkpoint: Checkpoint, model: Any, warnings: dict[str, list[str]]) 
     """`warnings` gathers, for each thing that the user should know, the layers that it concerns."""
     spellings = {
         f"{name}.{stored}.{field}": (name, part, field)
-        for name in experts.find(model)
-        for part, parameter in experts.PARAMETERS.items()
+        for name, module in experts.find(model).items()
+        for part, parameter in experts.parameters(module).items()
         for stored in (part, parameter)
         for field in ("weight", "bias")
     }
@@ -92,7 +92,8 @@ def _pieces(model: Any, name: str, part: str) -> Iterator[tuple[str, int, slice]
 
     Row numbers go through transformers' own saving rules. Where those keep the stack, the names are llm-compressor's.
     """
-    module, parameter = model.get_submodule(name), experts.PARAMETERS[part]
+    module = model.get_submodule(name)
+    parameter = experts.parameters(module)[part]
     count, n, _ = experts.stack_shape(module, part)
     numbers = torch.arange(count * n).view(count, n, 1)
     saved = revert_weight_conversion(model, {f"{name}.{parameter}": experts.as_stack(module, numbers)})
@@ -101,7 +102,9 @@ def _pieces(model: Any, name: str, part: str) -> Iterator[tuple[str, int, slice]
         parent = key.removesuffix(f".{parameter}") if key.endswith(parameter) else name
         layers = ("gate_proj", "up_proj") if parameter == "gate_up_proj" else (parameter,)
         step = len(layers)
-        pieces = numbers.chunk(step, 1) if module.is_concatenated else [numbers[:, i::step] for i in range(step)]
+        pieces = (
+            numbers.chunk(step, 1) if not experts.is_interleaved(module) else [numbers[:, i::step] for i in range(step)]
+        )
         saved = {f"{parent}.{e}.{layer}": x[e] for layer, x in zip(layers, pieces, strict=True) for e in range(count)}
     for key, piece in saved.items():
         expert, rows = int(piece.min()) // n, (piece.flatten() % n).tolist()

@@ -20,7 +20,8 @@ from qmm.errors import some_of
 from qmm.export import layers, schemes
 from qmm.layouts.packing import with_act
 from qmm.tensors.quantized import Quantized
-from qmm.transformers import building, names
+from qmm.transformers import names
+from qmm.transformers.architecture import architecture, skeleton
 
 
 def write(checkpoint: Checkpoint, folder: Path, act: str | None) -> tuple[dict[str, Any], list[str]]:
@@ -28,7 +29,7 @@ def write(checkpoint: Checkpoint, folder: Path, act: str | None) -> tuple[dict[s
     for key, layer in checkpoint.quantized.items():  # Headers show most refusals, before any work.
         with blaming(key):
             schemes.check_equivalent(layer.format, act or layer.act, {"act_scale"})
-    model = building.skeleton(*building.architecture(checkpoint))
+    model = skeleton(*architecture(checkpoint))
     warnings: dict[str, list[str]] = defaultdict(list)
     matrices: dict[str, str | None] = {}  # each one's scheme as JSON, or None if it is in floats
 

@@ -11,8 +11,8 @@ from qmm.formats import FORMATS, GroupSize
 from qmm.models import calibrating
 from qmm.models.replay import Sample
 from qmm.models.statistics import as_weight, fields
+from qmm.nn import stand_ins
 from qmm.nn.convert import Report, replace_layers
-from qmm.nn.linear import Linear
 from qmm.nn.recipe import Overrides, Recipe, Recipes
 from qmm.nn.selection import select
 from qmm.tensors.nibbles import Nibbles, join_nibbles
@@ -69,10 +69,7 @@ def as_config(recipes: Recipes) -> Any:
     """The `QmmConfig` that records them."""
     from qmm.transformers import QmmConfig
 
-    config = QmmConfig(**vars(recipes.usual))
-    if recipes.record:
-        vars(config)["overrides"] = recipes.record
-    return config
+    return QmmConfig(**vars(recipes.usual), overrides=dict(recipes.record))
 
 
 def _convert(
@@ -91,10 +88,10 @@ def _convert(
             for key, field in zip(keys[first_names[id(dense)]], fields(dense), strict=True)
         ]
         if len(parts) == 1:
-            return Linear._replacing(dense, _for_packing(parts[0]))
+            return stand_ins.replacement(dense, _for_packing(parts[0]))
         from qmm.transformers import experts
 
-        return experts.replacement(dense, dict(zip(("gate_up", "down"), parts, strict=True)))
+        return experts.replacement(dense, dict(zip(experts.PARTS, parts, strict=True)))
 
     def quantize(key: str, w: torch.Tensor, hessian: torch.Tensor) -> Quantized:
         return ready.setdefault(key, recipes.quantize(key, w, hessian))

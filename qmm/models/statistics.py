@@ -7,19 +7,23 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from qmm.nn import stand_ins
+from qmm.nn.gating import Gating
+from qmm.nn.selection import expert_weights
+
 Layer = torch.nn.Module
 Inputs = list[Any]
 
 
 def fields(layer: Layer) -> tuple[str, ...]:
     """The names of its weights, of which fused experts have two."""
-    return ("weight",) if isinstance(layer, torch.nn.Linear) else ("gate_up_proj", "down_proj")
+    return ("weight",) if "weight" in layer._parameters else expert_weights(layer)
 
 
 def as_weight(layer: Layer, parameter: torch.Tensor) -> torch.Tensor:
     """A view of [N, K] or [E, N, K]."""
-    if isinstance(layer, torch.nn.Linear):
-        return parameter
+    if len(fields(layer)) == 1:
+        return stand_ins.as_matrix(layer, parameter)
     from qmm.transformers import experts
 
     return experts.as_stack(layer, parameter)
@@ -48,18 +52,25 @@ def add_product(total: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
     return (x.new_zeros(x.shape[1], x.shape[1]) if total is None else total).addmm_(x.T, x)
 
 
+def _routing(layer: Any, x: torch.Tensor) -> Inputs:
+    """Llama 4 hands each expert every token, already weighted, and as zeros if it was routed elsewhere."""
+    experts = torch.arange(len(layer.down_proj), device=x.device).repeat_interleave(len(x) // len(layer.down_proj))
+    return [x, torch.where(x.any(-1), experts, -1)[:, None], x.new_ones(len(x), 1)]
+
+
 class Hessians:
     """Of any layers, however often they are called. Layers that take one tensor in a row share a sum."""
 
     def __init__(self) -> None:
         self.real: torch.Tensor | None = None  # of the sample that is running
         self._sums: dict[tuple[tuple[Layer, str], ...], torch.Tensor] = {}
+        self._gatings: dict[Layer, Gating | None] = {}
         self._takers: list[tuple[Layer, str]] = []
         self._input = self._copy = torch.empty(0)
 
     def see(self, layer: Layer, inputs: Inputs) -> None:
         if len(fields(layer)) > 1:
-            self._see_experts(layer, *inputs)
+            self._see_experts(layer, *(inputs if len(inputs) > 1 else _routing(layer, inputs[0])))
             return
         x = inputs[0]
         if x is not self._input or (layer, "weight") in self._takers or not torch.equal(x, self._copy):
@@ -80,6 +91,10 @@ class Hessians:
 
     def _see_experts(self, layer: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
         """A token counts as much as the router weights it."""
+        from qmm.transformers import experts
+
+        gating = self._gatings[layer] = self._gatings.get(layer) or experts._gating(layer)
+        assert gating is not None
         x, ids, weights = (rows(each, self.real) for each in (x, ids, weights))
         totals, (first, _) = [], fields(layer)
         for field in fields(layer):
@@ -93,6 +108,6 @@ class Hessians:
         for expert, slots in zip(chosen, order.split(counts), strict=True):
             if 0 <= expert < count:
                 taken, share = x[slots // ids.shape[1]], weights.flatten()[slots, None].float()
-                inner = layer._apply_gate(F.linear(taken, gate_up[expert], None if bias is None else bias[expert]))
+                inner = gating.apply(F.linear(taken, gate_up[expert], None if bias is None else bias[expert]))
                 add_product(totals[0][expert], taken * share)
                 add_product(totals[1][expert], inner * share)

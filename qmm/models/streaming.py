@@ -14,7 +14,8 @@ import transformers
 from qmm.checkpoints.checkpoint import Checkpoint
 from qmm.checkpoints.layers import blaming
 from qmm.errors import UnsupportedError, some_of
-from qmm.transformers import building, names
+from qmm.transformers import names
+from qmm.transformers.architecture import architecture
 
 
 @dataclass
@@ -32,7 +33,7 @@ class _Header:
 
 def outline(checkpoint: Checkpoint) -> Any:
     """The model with meta tensors for all that is stored, or a `ValueError` if the checkpoint does not fit it."""
-    kind, config = building.architecture(checkpoint)
+    kind, config = architecture(checkpoint)
     headers = {key: torch.empty(x.shape, dtype=x.dtype, device="meta") for key, x in checkpoint.plain.items()}
     dtype = config.dtype or next(x.dtype for x in headers.values() if x.is_floating_point())
     options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False, "dtype": dtype}

@@ -12,7 +12,6 @@ from transformers.integrations import moe
 from qmm.errors import UnsupportedError
 from qmm.nn.experts import Experts
 from qmm.nn.gating import ACTIVATIONS, Gating
-from qmm.nn.recipe import Recipe
 from qmm.nn.selection import expert_weights
 from qmm.nn.stand_ins import PresortedExperts
 from qmm.tensors.quantized import Quantized
@@ -113,13 +112,6 @@ def as_stack(module: Any, w: torch.Tensor) -> torch.Tensor:
 
 def stack_shape(module: Any, part: str) -> torch.Size:
     return as_stack(module, torch.empty(getattr(module, parameters(module)[part]).shape, device="meta")).shape
-
-
-def quantized(module: Any, recipe: Recipe) -> Experts:
-    stacks = {
-        part: recipe.quantize(as_stack(module, getattr(module, name))) for part, name in parameters(module).items()
-    }
-    return replacement(module, stacks)
 
 
 def replacement(module: Any, stacks: dict[str, Quantized]) -> Experts:

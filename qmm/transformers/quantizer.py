@@ -29,7 +29,7 @@ from qmm.layouts.packing import pack
 from qmm.nn import stand_ins
 from qmm.nn.convert import Report, set_guard
 from qmm.nn.packed_module import PackedModule
-from qmm.nn.recipe import Recipe
+from qmm.nn.recipe import Overrides, Recipe, Recipes
 from qmm.nn.sealed import SealedWeight
 from qmm.transformers import experts, names
 
@@ -38,7 +38,7 @@ _METHOD = "qmm"
 
 @register_quantization_config(_METHOD)
 class QmmConfig(QuantizationConfigMixin):
-    """For `from_pretrained(..., quantization_config=...)`, with the options of `qmm.nn.quantize_model`.
+    """For `from_pretrained(..., quantization_config=...)`, with `qmm.nn.quantize_model`'s options but calibration.
 
     Each saved layer describes itself, so a quantized checkpoint's config is only a record, and may have no `format`.
     """
@@ -54,16 +54,20 @@ class QmmConfig(QuantizationConfigMixin):
         act: str | None = None,
         skip: Sequence[str] = (),
         quantize_head: bool = False,
+        overrides: Overrides | None = None,
     ) -> None:
         self.quant_method: Any = _METHOD
         self.format, self.group_size, self.symmetric, self.method = format, group_size, symmetric, method
         self.act, self.skip, self.quantize_head, self.sparse = act, skip, quantize_head, sparse
         if format is not None:
             self.skip = list(self._recipe().skip)
+        if overrides is not None and (record := Recipes(self._recipe(), overrides).record):
+            self.overrides = record  # Absent otherwise, as in the configs and pickles of earlier releases.
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         known = {name: value for name, value in config_dict.items() if name in Recipe.__dataclass_fields__}
+        known["overrides"] = dict(config_dict.get("overrides") or ()) or None
         return super().from_dict(known, return_unused_kwargs, **kwargs)  # type: ignore[no-untyped-call]
 
     def __eq__(self, other: object) -> bool:
@@ -72,6 +76,9 @@ class QmmConfig(QuantizationConfigMixin):
 
     def _recipe(self) -> Recipe:
         return Recipe(**{name: getattr(self, name) for name in Recipe.__dataclass_fields__})
+
+    def _recipes(self) -> Recipes:
+        return Recipes(self._recipe(), dict(getattr(self, "overrides", ())))
 
 
 def mark_quantized(model: Any, config: QmmConfig) -> None:
@@ -173,8 +180,8 @@ def _packed(name: str, staged: Any, is_fused: bool) -> torch.nn.Module:
 
 
 class _Quantize(ConversionOps):
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, recipes: Recipes) -> None:
+        self.recipes = recipes
 
     def convert(self, input_dict: dict[str, Any], *patterns: Any, **context: Any) -> dict[str, Any]:
         (w,), key = input_dict.values(), context["full_layer_name"]
@@ -186,7 +193,7 @@ class _Quantize(ConversionOps):
             _check_shape(key, getattr(module, field).shape, w.shape)
         w = stand_ins.as_matrix(module, w) if part is None else experts.as_stack(module, w)
         with blaming(key):
-            stored = native.flatten("weight", self.recipe.quantize(w))
+            stored = native.flatten("weight", self.recipes.quantize(key, w))
         _stage(module, part, stored)
         context["missing_keys"].discard(key)
         return {}
@@ -231,13 +238,18 @@ class _Quantizer(HfQuantizer):
         verdicts = names.select_savable(model, self._recipe)
         report = Report(skipped={name: reason for name, reason in verdicts.items() if reason is not None})
         report.quantized.extend(name for name, reason in verdicts.items() if reason is None)
-        with torch.device("cpu"):
-            sample = torch.ones(64, 1024)
-            size = sum(half.nbytes for half in pack(self._recipe.quantize(sample))) / sample.numel()
         fused = experts.find(model)
         for name in report.quantized:
             fields = experts.parameters(fused[name]).values() if name in fused else ("weight",)
-            self._wanted |= {f"{name}.{field}": size for field in fields}
+            self._wanted |= {f"{name}.{field}": 0 for field in fields}
+        recipes, sizes = self.quantization_config._recipes(), dict[int, float]()
+        recipes.check(self._wanted)
+        for key in self._wanted:
+            if id(recipe := recipes.of(key)) not in sizes:
+                with torch.device("cpu"):
+                    sample = torch.ones(64, 1024)
+                    sizes[id(recipe)] = sum(half.nbytes for half in pack(recipe.quantize(sample))) / sample.numel()
+            self._wanted[key] = sizes[id(recipe)]
         model.qmm_report = report
         logging.get_logger("transformers.quantizers.qmm").warning(str(report))
 
@@ -278,7 +290,7 @@ class _Quantizer(HfQuantizer):
         return self._wanted.get(param_name, param.element_size())
 
     def get_quantize_ops(self) -> ConversionOps:
-        return _Quantize(self._recipe)
+        return _Quantize(self.quantization_config._recipes())
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         plan, fused = [*model._get_dtype_plan(model.config.dtype)], experts.find(model)

@@ -49,6 +49,7 @@ SHARED_KEYS = {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 96, "hid
         ("llama", {}),
         ("gemma4_text", GEMMA | SHARED_KEYS | {"num_hidden_layers": 4, "global_head_dim": 32}),
         ("bloom", {}),
+        ("gpt2", {}),
     ],
 )
 def test_each_layer_is_calibrated_on_what_it_gets_in_the_quantized_model(model_type, fields, hessians):
@@ -163,3 +164,11 @@ def test_the_first_override_that_fits_counts():
     quantize_model(model, "int4", group_size=32, symmetric=False, overrides=overrides)
     for name, q in expected.items():
         assert_same_weight(q, getattr(model, name).to_quantized())
+
+
+def test_presorted_experts_are_calibrated_on_their_own_rows(hessians):
+    model = tiny("llama4_text", num_hidden_layers=1, num_local_experts=3, intermediate_size_mlp=64, head_dim=32).float()
+    name, ids = "model.layers.0.feed_forward.experts", torch.randint(1, 96, (1, 9))
+    quantize_model(model, "int4", calibration=[ids])
+    x = inputs_of(model, [name], [ids])[name].view(3, 9, -1)
+    torch.testing.assert_close(hessians[f"{name}.gate_up_proj"], x.mT @ x, rtol=1e-3, atol=1e-4)

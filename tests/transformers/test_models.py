@@ -86,6 +86,18 @@ def source(tmp_path):
     return saved(tiny(), tmp_path / "source")
 
 
+def test_the_config_gives_layers_their_own_formats(source, tmp_path):
+    overrides = {"o_proj": "int8", "layers.1": {"format": "int4", "group_size": 32}}
+    expected, config = Auto.from_pretrained(source), QmmConfig("nvfp4", overrides=overrides)
+    quantize_model(expected, "nvfp4", overrides=overrides)
+    model = Auto.from_pretrained(source, quantization_config=config)
+    assert_same_model(expected, model)
+    assert model.model.layers[1].self_attn.o_proj.to_quantized().format == "int8"
+    assert Auto.from_pretrained(saved(expected, tmp_path / "out")).config.quantization_config == config
+    with pytest.raises(ValueError, match="'o_porj', which fits none"):
+        Auto.from_pretrained(source, quantization_config=QmmConfig("nvfp4", overrides={"o_porj": "int8"}))
+
+
 @pytest.fixture
 def quantized(source, tmp_path):
     config = QmmConfig("int4", group_size=32, method="absmax", act="fp8")
