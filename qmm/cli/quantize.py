@@ -57,8 +57,8 @@ class _Weight:
     read: Callable[[], torch.Tensor]
 
 
-def _read_matrix(layer: torch.nn.Module, checkpoint: Checkpoint, key: str) -> torch.Tensor:
-    return stand_ins.as_matrix(layer, checkpoint.plain[key].read())
+def _read_matrix(model: Any, checkpoint: Checkpoint, key: str, name: str | None) -> torch.Tensor:
+    return stand_ins.as_matrix(model.get_submodule(name), checkpoint.plain[key].read())
 
 
 def _read_stack(model: Any, checkpoint: Checkpoint, sources: dict[str, Any], name: str, part: str) -> torch.Tensor:
@@ -75,9 +75,10 @@ def _plan(checkpoint: Checkpoint, recipe: Recipe) -> tuple[Report, dict[str, _We
 
     Only the model's code knows which matrices belong to linear layers, and which to experts.
     """
-    from qmm.transformers import building, experts, names
+    from qmm.transformers import experts, names
+    from qmm.transformers.architecture import architecture, skeleton
 
-    model = building.skeleton(*building.architecture(checkpoint))
+    model = skeleton(*architecture(checkpoint))
     verdicts, places, fused = names.select_savable(model, recipe), names.places(model, checkpoint), experts.find(model)
     sources: dict[str, dict[str, Any]] = defaultdict(dict)
     renamed: dict[str, str] = {}
@@ -90,7 +91,7 @@ def _plan(checkpoint: Checkpoint, recipe: Recipe) -> tuple[Report, dict[str, _We
             report.skipped[key] = reason
         else:
             report.quantized.append(key)
-            read = functools.partial(_read_matrix, model.get_submodule(places[key].module), checkpoint, key)
+            read = functools.partial(_read_matrix, model, checkpoint, key, places[key].module)
             weights[key] = _Weight(places[key].parameter, [key], read)
     for name in dict.fromkeys(parameter.rpartition(".")[0] for parameter in sources):
         if reason := verdicts[name]:

@@ -69,10 +69,7 @@ def as_config(recipes: Recipes) -> Any:
     """The `QmmConfig` that records them."""
     from qmm.transformers import QmmConfig
 
-    config = QmmConfig(**vars(recipes.usual))
-    if recipes.record:
-        vars(config)["overrides"] = recipes.record
-    return config
+    return QmmConfig(**vars(recipes.usual), overrides=dict(recipes.record))
 
 
 def _convert(
@@ -94,7 +91,7 @@ def _convert(
             return stand_ins.replacement(dense, _for_packing(parts[0]))
         from qmm.transformers import experts
 
-        return experts.replacement(dense, dict(zip(("gate_up", "down"), parts, strict=True)))
+        return experts.replacement(dense, dict(zip(experts.PARTS, parts, strict=True)))
 
     def quantize(key: str, w: torch.Tensor, hessian: torch.Tensor) -> Quantized:
         return ready.setdefault(key, recipes.quantize(key, w, hessian))

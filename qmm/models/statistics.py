@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from qmm.nn import stand_ins
+from qmm.nn.gating import Gating
 from qmm.nn.selection import expert_weights
 
 Layer = torch.nn.Module
@@ -16,7 +17,7 @@ Inputs = list[Any]
 
 def fields(layer: Layer) -> tuple[str, ...]:
     """The names of its weights, of which fused experts have two."""
-    return ("weight",) if hasattr(layer, "weight") else expert_weights(layer)
+    return ("weight",) if "weight" in layer._parameters else expert_weights(layer)
 
 
 def as_weight(layer: Layer, parameter: torch.Tensor) -> torch.Tensor:
@@ -57,6 +58,7 @@ class Hessians:
     def __init__(self) -> None:
         self.real: torch.Tensor | None = None  # of the sample that is running
         self._sums: dict[tuple[tuple[Layer, str], ...], torch.Tensor] = {}
+        self._gatings: dict[Layer, Gating | None] = {}
         self._takers: list[tuple[Layer, str]] = []
         self._input = self._copy = torch.empty(0)
 
@@ -85,7 +87,8 @@ class Hessians:
         """A token counts as much as the router weights it."""
         from qmm.transformers.experts import _gating
 
-        real, gating = self.real, _gating(layer)
+        gating = self._gatings[layer] = self._gatings.get(layer) or _gating(layer)
+        real = self.real
         assert gating is not None
         if not routing:  # Llama 4 gives each expert every token, already weighted.
             x, count = x.reshape(-1, x.shape[-1]), len(layer.down_proj)
