@@ -101,14 +101,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.compile_only:
         return 0
     found = timings.read(arguments.out) if arguments.out.exists() else {}
-    try:
-        for cell, tilings in tqdm(work.items(), "timing", disable=None):
-            timer, times = _timer(cell), {}
-            for tiling in tilings:
-                times[tiling], error = timer(tiling.config)
+    for _, cells in itertools.groupby(tqdm(work, "timing", disable=None), lambda cell: (cell.case, cell.n, cell.k)):
+        for cell in cells:
+            timer, found[cell] = _timer(cell), {}
+            for tiling in work[cell]:
+                found[cell][tiling], error = timer(tiling.config)
                 if not error <= timing.CONTRACT_ERROR:
                     raise SystemExit(f"{tiling.config} is off by {error:.2g} for {cell}")
-            found[cell] = times
-    finally:  # An interrupted run keeps what it has timed.
-        timings.write(found, arguments.out)
+        timings.write(found, arguments.out)  # An interrupted run then keeps the weights that it has timed.
     return 0
