@@ -15,7 +15,7 @@ from tools.timings import Timings
 
 _STEPS = 1500
 _HESITATION = 0.02  # Estimates this close count as a coin toss.
-_INERTIA = 2e-3  # A price stays where it is unless the timings speak against it, since they cover few of the formats.
+_INERTIA = 0.05  # A price stays put unless the timings speak against it. With less, the fit learns their few shapes.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

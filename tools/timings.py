@@ -1,4 +1,4 @@
-"""The H100 timings that the CuTe planner's prices are fitted to, and the regret of its picks among them."""
+"""The timings that the CuTe planner's prices are fitted to, and the regret of its picks among them."""
 
 import csv
 import dataclasses

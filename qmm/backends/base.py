@@ -169,7 +169,7 @@ class Config:
 
 
 def config_key(config: Config) -> str:
-    return config._key  # type: ignore[attr-defined]
+    return config._key  # type: ignore[attr-defined, no-any-return]
 
 
 def parse_config(key: str) -> Config:

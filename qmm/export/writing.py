@@ -58,7 +58,8 @@ def _config(model: Any, matrices: dict[str, str | None]) -> dict[str, Any]:
     """A layer goes by its name in the checkpoint, which vLLM matches, and in the model, which transformers does."""
     places, by_scheme = names.places(model, matrices), defaultdict[str | None, set[str]](set)
     for key, scheme in matrices.items():
-        by_scheme[scheme] |= {key.removesuffix(".weight"), *filter(None, [key in places and places[key].module])}
+        stored = key.removesuffix(".weight")
+        by_scheme[scheme] |= {stored, (places[key].module if key in places else None) or stored}
     linears = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     ignored = by_scheme.pop(None, set()) | linears.difference(*by_scheme.values())  # A tied head is in no file.
     groups = [

@@ -1,6 +1,6 @@
 """An estimate of the time of a kernel on `mma.sync`. `workload` counts what a launch does; `microseconds` prices it.
 
-The prices are an H100's. The other architectures' rates are their cards' nominal ones, and none has been timed.
+The prices are Hopper's. The other architectures' rates are their cards' nominal ones, and none has been timed.
 """
 
 import functools

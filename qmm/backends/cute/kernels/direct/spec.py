@@ -21,6 +21,5 @@ class DirectSpec(HopperSpec):
         require(tiling, "warps", (12,) if tiling.tile_m == 192 else (8,), f" with tile_m={tiling.tile_m}")
 
     def traits(self, kernel: Direct) -> list[str]:
-        if kernel.mma_n < min(kernel.tile_n, 128):  # Each narrow half of the tile reads the tokens again.
-            return ["narrow_scaled_halves" if kernel.mma_n < 96 and kernel.act_group_scales else "narrow_halves"]
-        return ["square_tile"] * (kernel.tile_m == kernel.tile_n == 128 and not kernel.split)
+        name = "narrow_scaled_halves" if kernel.mma_n < 96 and kernel.act_group_scales else "narrow_halves"
+        return [name] * (kernel.mma_n < min(kernel.tile_n, 128))  # Each half of such a tile reads the tokens again.

@@ -1,0 +1,34 @@
+"""The planner's picks, replayed against the committed timings."""
+
+import statistics
+
+import pytest
+
+import qmm
+from qmm.backends.cute.planning import planner
+from tools import timings
+
+TIMINGS = timings.read()
+HELD_OUT = {cell: times for cell, times in TIMINGS.items() if cell.is_held_out}
+
+
+def regrets(case):
+    return [timings.regret(cell, times) for cell, times in HELD_OUT.items() if cell.case == case and not cell.only]
+
+
+@pytest.mark.parametrize("case", sorted({cell.case for cell in HELD_OUT}))
+def test_regret_on_shapes_that_the_fit_never_saw(case):
+    assert len(regrets(case)) >= 20
+    assert statistics.geometric_mean(regrets(case)) < (1.06 if case == "fp8-blocks*fp8" else 1.03)
+    assert max(regrets(case)) < (1.5 if case == "fp8-blocks*fp8" else 1.2)
+
+
+def test_a_wrong_price_shows_as_regret(monkeypatch):
+    monkeypatch.setitem(planner.PRICES["hopper"], "tensor", planner.PRICES["hopper"]["tensor"] / 10)
+    assert statistics.geometric_mean(regrets("int4")) > 1.03
+
+
+def test_the_picks_are_among_the_timed_tilings():
+    """Or the regret would be that of other picks than users get. If this fails, run `python -m tools tune`."""
+    picks = {cell: planner.rank(cell.problem, qmm.Config(kernel=cell.only or None))[0] for cell in TIMINGS}
+    assert sum(pick in TIMINGS[cell] for cell, pick in picks.items()) >= 0.98 * len(picks)
