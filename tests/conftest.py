@@ -1,3 +1,4 @@
+import collections
 import os
 import sys
 
@@ -45,7 +46,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "cute: runs a CuTe kernel, and so needs a Hopper GPU")
-    config.addinivalue_line("markers", "small: with no GPU, runs its CuTe kernel on `tests.simulator`")
+    config.addinivalue_line("markers", "small(every): with no GPU, runs its CuTe kernel on `tests.simulator`")
     config.addinivalue_line("markers", "cute_binary: reads a compiled CuTe kernel")
 
 
@@ -54,11 +55,24 @@ def _is_simulated(item):
     return wanted and item.get_closest_marker("cute") and not HAS_GPU and not item.config.getoption("--fill-cache")
 
 
+def _keep_a_sample(config, items):
+    """A simulated kernel takes a second or more, so a test marked `small(every=n)` runs one case in `n`."""
+    seen, left_out = collections.Counter(), []
+    for item in items:
+        every = getattr(item.get_closest_marker("small"), "kwargs", {}).get("every", 1)
+        left_out += [item] * (seen[item.function] % every != 0)
+        seen[item.function] += 1
+    items[:] = [item for item in items if item not in left_out]
+    config.hook.pytest_deselected(items=left_out)
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--fill-cache"):
         items[:] = [item for item in items if item.get_closest_marker("cute") or item.get_closest_marker("cute_binary")]
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]  # these use the others' kernels
         return
+    if not (HAS_GPU or config.getoption("--every-tile") or config.getoption("--simulate")):
+        _keep_a_sample(config, items)
     for item in items:
         if item.get_closest_marker("cute") and not HOPPER and not _is_simulated(item):
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))

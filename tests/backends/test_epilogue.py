@@ -33,6 +33,7 @@ def integers(*shape, dtype):
 
 @pytest.mark.parametrize(("arch", "kind", "config"), KERNELS, ids=name)
 @pytest.mark.parametrize(("epilogue", "dtype"), [(REGLU, BF16), (None, FP32)], ids=["gated", "fp32-residual"])
+@pytest.mark.small(every=2)
 def test_every_kernel_rounds_once(arch, kind, config, epilogue, dtype, monkeypatch):
     """First in place with aligned rows, then with a ragged N and a residual of its own."""
     (m, n, k), options = sizes(config), backend_of(arch, config, monkeypatch)
@@ -51,6 +52,7 @@ def test_every_kernel_rounds_once(arch, kind, config, epilogue, dtype, monkeypat
 
 @pytest.mark.parametrize(("arch", "kind", "config"), [KERNELS[i] for i in (0, 2, 4, 6, 8, 9)], ids=name)
 @pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.small(every=5)
 def test_experts(arch, kind, config, has_residual, monkeypatch):
     (m, n, k), options = sizes(config), backend_of(arch, config, monkeypatch)
     routing, q = Routing((3, 0, m), tail=2), stacked([small_weight(kind, n, k, seed) for seed in range(3)]).to(DEVICE)

@@ -46,6 +46,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(("arch", "kind", "config"), GROUPED[:: 1 if everything else 3], ids=name)
 
 
+@pytest.mark.small(every=3)
 @pytest.mark.parametrize(("backend", "config"), TILINGS, ids=name)
 def test_every_tiling(backend, config):
     check(Kind("int4", global_scale="rows"), config, backend)
@@ -57,6 +58,7 @@ def test_zero_points(backend, config, dtype):
     check(Kind("int4", 16, FP16, zeros=True, global_scale="rows"), config, backend, dtype)
 
 
+@pytest.mark.small(every=6)
 @pytest.mark.parametrize(("backend", "config"), PAIR_TILINGS, ids=name)
 @pytest.mark.parametrize(("kind", "act"), CUTE_PAIRS, ids=str)
 def test_pairs_on_8_bit_mma(backend, config, kind, act):
@@ -67,17 +69,20 @@ def test_pairs_on_8_bit_mma(backend, config, kind, act):
 @pytest.mark.parametrize(
     ("kind", "dtype", "config"), [(x, BF16, y) for x, y in DIRECT + UNFILLED] + HOPPER_SPARSE, ids=name
 )
+@pytest.mark.small(every=5)
 def test_hopper_tiles(kind, dtype, config):
     check(kind, config, dtype=dtype)
 
 
 @pytest.mark.cute
+@pytest.mark.small(every=4)
 def test_sm120_tiles(kind, tile, monkeypatch):
     model.install(monkeypatch, "sm_120", processors=1)
     check(kind, dataclasses.replace(tile, split_k=1))
 
 
 @pytest.mark.cute
+@pytest.mark.small(every=2)
 def test_experts(arch, kind, config, monkeypatch):
     if arch != "sm_90":
         model.install(monkeypatch, arch)

@@ -29,12 +29,13 @@ def test_transformers_reads_it_through_compressed_tensors(scheme, tmp_path):
     model = quantized(format, **options)
     assert export(model, tmp_path) == 0
     # While loading, the package cannot keep zero points packed, and transformers cannot dequantize several schemes.
-    config = CompressedTensorsConfig(run_compressed=scheme == "mixed")
+    groups = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["config_groups"]
+    config = CompressedTensorsConfig(run_compressed=len(groups) > 1)
     theirs, found = AutoModelForCausalLM.from_pretrained(
         tmp_path / "out", quantization_config=config, output_loading_info=True
     )
     assert not any(found.values())
-    if scheme == "mixed":
+    if len(groups) > 1:
         theirs.hf_quantizer.compressor.decompress_model(theirs)
     torch.testing.assert_close(values(theirs), values(model), **ROUNDING)
 
