@@ -12,14 +12,7 @@ from qmm.ops import checks, dispatch, library, operands
 from qmm.quantization.activations import check_arguments
 from qmm.tensors.activations import Activations
 from qmm.tensors.packed import Packed, Scales, Spec
-from qmm.tensors.torch_compat import may_intercept_operators
-
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-
-
-def _is_observed(x: torch.Tensor) -> bool:
-    """Whether something traces or intercepts torch's operators. If not, going round them saves host time."""
-    return torch.compiler.is_compiling() or type(x) not in _PLAIN_TYPES or x.is_meta or may_intercept_operators()
+from qmm.tensors.torch_compat import PLAIN_TYPES, is_observed
 
 
 def _arguments(
@@ -123,9 +116,9 @@ def _product(args: GemmArgs) -> torch.Tensor:
     )
     if out is not None and (wants_gradient or (out.requires_grad and torch.is_grad_enabled())):
         raise ValueError("out must be None when a gradient is wanted, got a tensor; drop it or use torch.no_grad()")
-    if wants_gradient or _is_observed(x) or type(args.b_packed._words) not in _PLAIN_TYPES:
+    if wants_gradient or is_observed(x) or type(args.b_packed._words) not in PLAIN_TYPES:
         return library.call(args, wants_gradient)
-    if residual is not None and type(residual) not in _PLAIN_TYPES:
+    if residual is not None and type(residual) not in PLAIN_TYPES:
         return library.call(args, False)
     return dispatch.run(args)
 
@@ -194,7 +187,7 @@ def quantize_activations(
     default group of NVFP4 and MX formats.
     """
     group, natural, scale = check_arguments(a, format, group_size, global_scale, sparse)
-    if not _is_observed(a):
+    if not is_observed(a):
         return operands.quantize_activations(a.detach(), format, group, natural, scale, backends.requested(None))
     tensors = torch.ops.qmm.quantize_activations(a.detach(), format, group or 0, natural, scale)
     fields = dict(zip(Activations._tensor_fields, tensors, strict=False))

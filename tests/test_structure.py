@@ -48,13 +48,13 @@ def test_private_names_are_in_one_module():
 
 def test_each_private_name_exists_today_and_has_a_fallback(monkeypatch):
     functions = ("current_device", "current_stream", "empty_on_current_gpu", "may_autocast")
-    assert not torch_compat.may_intercept_operators() and not torch_compat.may_autocast()
+    assert not torch_compat.is_observed(torch.ones(1)) and not torch_compat.may_autocast()
     bare = importlib.util.module_from_spec(torch_compat.__spec__)
     with monkeypatch.context() as patch:
         patch.setattr(torch, "_C", types.SimpleNamespace())
         torch_compat.__spec__.loader.exec_module(bare)
     assert all(getattr(bare, name) is not getattr(torch_compat, name) for name in functions)
-    assert bare.may_intercept_operators() and bare.may_autocast() and bare.current_device is torch.cuda.current_device
+    assert bare.is_observed(torch.ones(1)) and bare.may_autocast() and bare.current_device is torch.cuda.current_device
     if torch.cuda.is_available():
         assert bare.current_stream(0) == torch_compat.current_stream(0)
         assert bare.empty_on_current_gpu((2, 3), (3, 1), torch.half).stride() == (3, 1)

@@ -68,6 +68,9 @@ class AdaptableExperts(Experts):
             self._hold_zeros()
         return self
 
+    def _can_fuse(self, x: torch.Tensor, weights: torch.Tensor) -> bool:
+        return "parametrizations" not in self._modules and super()._can_fuse(x, weights)
+
     def _project(self, part: str, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         y = super()._project(part, rows, ends)
         for name in self._parts if "parametrizations" in self._modules else ():

@@ -1,12 +1,19 @@
 """A mixture-of-experts layer: everything that comes after the router."""
 
+import dataclasses
+from typing import Any
+
 import torch
 
 from qmm.api import grouped_matmul
 from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
 from qmm.nn.gating import Gating
 from qmm.nn.packed_module import PackedModule, autocast_input
+from qmm.ops.layer import Projection, expert_layer
+from qmm.tensors import halves
+from qmm.tensors.packed import Packed, Scales, Spec
 from qmm.tensors.quantized import Quantized
+from qmm.tensors.routing import sort_by_expert
 
 
 class _Projection(PackedModule):
@@ -20,11 +27,44 @@ class _Projection(PackedModule):
     def _shape(self) -> tuple[int, ...]:
         return self.num_experts, self.out_features, self.in_features
 
+    def _operands(self) -> Projection:
+        """With the bias in the order of the packed rows."""
+        return Projection(*self._packed(), self._parameters["bias"])
+
     def forward(self, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        return grouped_matmul(rows, *self._packed(), ends, bias=self._parameters["bias"])
+        b_packed, scales, bias = self._operands()
+        return grouped_matmul(rows, b_packed, scales, ends, bias=bias)
 
     def extra_repr(self) -> str:
         return f"shape={list(self._shape)}, bias={self.bias is not None}, {self._describe_weight()}"
+
+
+class _Halves(_Projection):
+    """A gate above `up`. Its rows are packed in turns, so that a kernel finds each pair in one thread."""
+
+    @property
+    def _spec(self) -> Spec:
+        return dataclasses.replace(super()._spec, group_size=self._group_size)
+
+    def _pack(self, q: Quantized, **options: Any) -> tuple[Packed, Scales]:
+        self._group_size = q.group_size
+        return super()._pack(halves.interleaved(q), **options)
+
+    def to_quantized(self) -> Quantized:
+        return halves.restored(super().to_quantized(), self._group_size)
+
+    def _operands(self) -> Projection:
+        bias = self._parameters["bias"]
+        return Projection(*self._packed(), None if bias is None else halves.alternate(bias, -1))
+
+    def forward(self, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        return halves.separate(super().forward(rows, ends), -1)
+
+
+def _is_bare(part: torch.nn.Module) -> bool:
+    """Whether nothing has hooked or replaced a projection, as offloading does, so that its call can be left out."""
+    hooked = part._forward_pre_hooks or part._forward_hooks or "forward" in part.__dict__
+    return type(part) in (_Projection, _Halves) and not hooked
 
 
 def _check_stack(name: str, q: Quantized, bias: torch.Tensor | None) -> None:
@@ -70,24 +110,38 @@ class Experts(torch.nn.Module):
         super().__init__()
         self.num_experts, self._gating = count, Gating(activation, interleaved, limit, gate_up.shape[1] != inner)
         # Not transformers' names for these, or its rules for splitting float experts would cut up the saved tensors.
-        self.gate_up, self.down = _Projection(gate_up, gate_up_bias, act), _Projection(down, down_bias, act)
+        first = _Halves if self._gating.gated and not interleaved else _Projection
+        self.gate_up, self.down = first(gate_up, gate_up_bias, act), _Projection(down, down_bias, act)
 
     def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """`x` is [..., H], and the others are [..., top_k]. An id outside 0..E-1 adds nothing, whatever its weight."""
         x = autocast_input(x)
         self._check_routing(x, expert_ids, weights)
-        count, top_k, hidden = self.num_experts, expert_ids.shape[-1], self.gate_up.in_features
-        ids = expert_ids.clamp(-1, count) % (count + 1)  # every "no expert" becomes E, and so sorts past the last end
-        sorted_ids, order = ids.flatten().sort(stable=True)
-        each = torch.arange(count, dtype=ids.dtype, device=ids.device)
-        ends = torch.searchsorted(sorted_ids, each, right=True, out_int32=True)
+        top_k = expert_ids.shape[-1]
+        flat = x.reshape(-1, x.shape[-1]), expert_ids.reshape(-1, top_k), weights.reshape(-1, top_k)
+        if self._can_fuse(x, weights):
+            y = expert_layer(*flat, self.gate_up._operands(), self.down._operands(), self._gating.epilogue)
+        else:
+            y = self._step_by_step(*flat)
+        return y.view(x.shape)
 
-        rows = x.reshape(-1, hidden)[order // top_k]
+    def _can_fuse(self, x: torch.Tensor, weights: torch.Tensor) -> bool:
+        first, second, gating = self.gate_up, self.down, self._gating
+        if not (_is_bare(first) and _is_bare(second)):
+            return False
+        if gating.gated and not gating.interleaved and type(first) is not _Halves:  # Release 0.1 pickled it so.
+            return False
+        inputs = (x, weights, first.bias, second.bias)
+        return not (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs))
+
+    def _step_by_step(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """The layer from operators that have gradients."""
+        order, ends, is_routed = sort_by_expert(ids, self.num_experts)
+        rows = x[order // ids.shape[1]]
         rows = self._project("down", self._gating.apply(self._project("gate_up", rows, ends)), ends)
-
         # Each result goes back to a slot of its own, since adding into its token's row would take atomics.
-        slots = torch.empty_like(rows).index_copy_(0, order, rows).view(*ids.shape, hidden)
-        return (slots * weights.masked_fill(ids == count, 0).unsqueeze(-1)).sum(-2).to(x.dtype)
+        slots = torch.empty_like(rows).index_copy_(0, order, rows).view(*ids.shape, x.shape[1])
+        return (slots * weights.where(is_routed, 0).unsqueeze(-1)).sum(-2).to(x.dtype)
 
     def _project(self, part: str, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         y: torch.Tensor = getattr(self, part)(rows, ends)

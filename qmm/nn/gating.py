@@ -25,9 +25,12 @@ class Gating:
         if not self.gated and (self.interleaved or self.limit is not None or self.activation == "gpt_oss"):
             raise ValueError("interleaved, limit and 'gpt_oss' need a gate, got a gate_up of shape [E, I, H]")
 
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.activation, gated=self.gated, limit=None if self.limit == math.inf else self.limit)
+
     def apply(self, both: torch.Tensor) -> torch.Tensor:
         """[rows, 2I] to [rows, I], or with no gate [rows, I]."""
-        own = Epilogue(self.activation, gated=self.gated, limit=None if self.limit == math.inf else self.limit)
         if self.gated and not self.interleaved:
-            return epilogue.gate(own, *both.chunk(2, dim=1))
-        return epilogue.apply(own, both, None)
+            return epilogue.gate(self.epilogue, *both.chunk(2, dim=1))
+        return epilogue.apply(self.epilogue, both, None)

@@ -11,7 +11,7 @@ from qmm.checkpoints import native
 from qmm.errors import FLOAT_DTYPES
 from qmm.layouts.packing import describe, pack, unpack
 from qmm.nn.sealed import SealedWeight
-from qmm.tensors.packed import Packed, Scales
+from qmm.tensors.packed import Packed, Scales, Spec
 from qmm.tensors.quantized import Quantized
 from qmm.tensors.torch_compat import is_unread, may_autocast
 
@@ -37,11 +37,19 @@ class PackedModule(torch.nn.Module):
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(bias.detach().clone())
         self.register_parameter("bias", bias)
-        self._hold(*pack(q, act=act))
+        self._hold(*self._pack(q, act=act))
 
     @property
     def _shape(self) -> tuple[int, ...]:
         raise NotImplementedError
+
+    @property
+    def _spec(self) -> Spec:
+        """Of the weight as it was given."""
+        return self._packed()[0]._spec
+
+    def _pack(self, q: Quantized, **options: Any) -> tuple[Packed, Scales]:
+        return pack(q, **options)
 
     def to_quantized(self) -> Quantized:
         """The weight, exactly as it was given."""
@@ -52,7 +60,7 @@ class PackedModule(torch.nn.Module):
         return SealedWeight(self._shape, self._dtype, self._packed()[0].device)
 
     def _describe_weight(self) -> str:
-        spec = self._packed()[0]._spec
+        spec = self._spec
         return (
             f"format={spec.format!r}, group_size={spec.group_size!r}, act={spec.act!r}" + ", sparse=True" * spec.sparse
         )
@@ -107,7 +115,7 @@ class PackedModule(torch.nn.Module):
     def _buffers(self) -> dict[str, torch.Tensor | None]:  # type: ignore[override]
         """The buffers of an unpickled layer. Any other layer has them from the start."""
         vars(self)["_buffers"], *portable = vars(self).pop("_portable")
-        self._hold(*pack(native.from_tensors(*portable)))
+        self._hold(*self._pack(native.from_tensors(*portable)))
         return self._buffers
 
     def __copy__(self) -> Self:
@@ -160,11 +168,11 @@ class PackedModule(torch.nn.Module):
         if q.shape != self.weight.shape:
             raise ValueError(f"{key} must have shape {list(self.weight.shape)}, got {list(q.shape)}")
         if assign:
-            self._hold(*pack(q))
+            self._hold(*self._pack(q))
             return
         if self.weight.device.type == "meta" or q.device.type == "meta":
             raise ValueError(f"{key} cannot be copied to or from the meta device; pass assign=True")
-        held, q = self._packed()[0]._spec, q.to(self.weight.device)
+        held, q = self._spec, q.to(self.weight.device)
         if (q.act or "none") == (held.act or "none"):
             q = q._replace(act=held.act)
         if describe(q) != held:
@@ -173,4 +181,4 @@ class PackedModule(torch.nn.Module):
                 "pass assign=True to replace the layer's"
             )
         with torch.inference_mode(self._packed()[0]._words.is_inference()):  # the views must be of the buffers' sort
-            pack(q, out=self._packed())
+            self._pack(q, out=self._packed())

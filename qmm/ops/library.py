@@ -12,7 +12,7 @@ from qmm.ops import checks, dispatch, gradients, operands
 from qmm.tensors.activations import Activations, empty_activations
 from qmm.tensors.packed import Packed, Scales, Spec
 
-_WEIGHT = (
+WEIGHT = (
     "Tensor words, Tensor groups, Tensor rows, Tensor foldable, "
     "Tensor? columns, Tensor? group_index, Tensor? act_scale, str key"
 )
@@ -59,7 +59,7 @@ def call(args: GemmArgs, wants_gradient: bool) -> torch.Tensor:
     return args.out
 
 
-def _weight(arguments: tuple[Any, ...]) -> tuple[Packed, Scales]:
+def parse_weight(arguments: tuple[Any, ...]) -> tuple[Packed, Scales]:
     words, *tensors, key = arguments
     fields = dict(zip(Scales._tensor_fields, tensors, strict=True))
     return Packed._build(_key=key, _words=words), Scales._build(_key=key, **fields)
@@ -67,7 +67,7 @@ def _weight(arguments: tuple[Any, ...]) -> tuple[Packed, Scales]:
 
 def _plain_arguments(a: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> GemmArgs:
     act, out_dtype, backend, config = rest[_WEIGHT_ARGUMENTS:]
-    return GemmArgs(a, *_weight(rest[:_WEIGHT_ARGUMENTS]), ends, bias, None, out_dtype, act, backend, config)
+    return GemmArgs(a, *parse_weight(rest[:_WEIGHT_ARGUMENTS]), ends, bias, None, out_dtype, act, backend, config)
 
 
 def _activations(
@@ -79,7 +79,7 @@ def _activations(
 
 
 def _quantized_arguments(bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> GemmArgs:
-    (*parts, out_dtype, backend, config), weight = rest[_WEIGHT_ARGUMENTS:], _weight(rest[:_WEIGHT_ARGUMENTS])
+    (*parts, out_dtype, backend, config), weight = rest[_WEIGHT_ARGUMENTS:], parse_weight(rest[:_WEIGHT_ARGUMENTS])
     return GemmArgs(_activations(*parts), *weight, ends, bias, None, out_dtype, None, backend, config)
 
 
@@ -94,7 +94,7 @@ def _result_shape(args: GemmArgs) -> torch.Tensor:
 
 
 def _dequantize(dtype: torch.dtype, *weight: Any) -> torch.Tensor:
-    return reference.dequantize(unpack(*_weight(weight)), dtype)
+    return reference.dequantize(unpack(*parse_weight(weight)), dtype)
 
 
 def _dequantize_shape(dtype: torch.dtype, *weight: Any) -> torch.Tensor:
@@ -102,7 +102,7 @@ def _dequantize_shape(dtype: torch.dtype, *weight: Any) -> torch.Tensor:
 
 
 def _grouped_input_gradient(grad: torch.Tensor, ends: torch.Tensor, *weight: Any) -> torch.Tensor:
-    return gradients.grouped_input(grad, ends, *_weight(weight))
+    return gradients.grouped_input(grad, ends, *parse_weight(weight))
 
 
 def _grouped_input_gradient_shape(grad: torch.Tensor, ends: torch.Tensor, *weight: Any) -> torch.Tensor:
@@ -168,7 +168,7 @@ def _gradient_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | Non
     return _only(ctx, torch.ops.qmm.matmul(grad, None, *ctx.saved_tensors, ctx.key, "none", grad.dtype, "auto", ""))
 
 
-def _define(schema: str, real: Any, shape: Any, backward: Any = None, save: Any = None) -> None:
+def define(schema: str, real: Any, shape: Any, backward: Any = None, save: Any = None) -> None:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qmm::{name}", shape, lib=_library)
@@ -184,17 +184,17 @@ def _define_product(schema: str, parse: Callable[..., GemmArgs], backward: Any, 
         args.residual, args.epilogue = residual, epilogue.Epilogue(activation, gated=gated, limit=limit)
         return args
 
-    _define(schema, lambda *x: dispatch.run(parse(*x)), lambda *x: _result_shape(parse(*x)), backward, save)
+    define(schema, lambda *x: dispatch.run(parse(*x)), lambda *x: _result_shape(parse(*x)), backward, save)
     schema = "fused_" + schema.replace("(", f"({_FUSION}, ", 1)
-    _define(schema, lambda *x: dispatch.run(fused(*x)), lambda *x: _result_shape(fused(*x)))
+    define(schema, lambda *x: dispatch.run(fused(*x)), lambda *x: _result_shape(fused(*x)))
 
 
-_schema = f"matmul(Tensor a, Tensor? bias, Tensor? ends, {_WEIGHT}, str? act, {_OPTIONS}) -> Tensor"
+_schema = f"matmul(Tensor a, Tensor? bias, Tensor? ends, {WEIGHT}, str? act, {_OPTIONS}) -> Tensor"
 _define_product(_schema, _plain_arguments, _matmul_backward, _save_matmul)
-_schema = f"matmul_quantized(Tensor? bias, Tensor? ends, {_WEIGHT}, {_QUANTIZED}, {_OPTIONS}) -> Tensor"
+_schema = f"matmul_quantized(Tensor? bias, Tensor? ends, {WEIGHT}, {_QUANTIZED}, {_OPTIONS}) -> Tensor"
 _define_product(_schema, _quantized_arguments, _matmul_quantized_backward, _save_matmul_quantized)
-_schema = f"grouped_input_gradient(Tensor grad, Tensor ends, {_WEIGHT}) -> Tensor"
-_define(_schema, _grouped_input_gradient, _grouped_input_gradient_shape, _gradient_backward, _save_gradient)
+_schema = f"grouped_input_gradient(Tensor grad, Tensor ends, {WEIGHT}) -> Tensor"
+define(_schema, _grouped_input_gradient, _grouped_input_gradient_shape, _gradient_backward, _save_gradient)
 _schema = "quantize_activations(Tensor a, str format, int group_size, bool natural, Tensor? scale) -> Tensor[]"
-_define(_schema, _quantize, _quantize_shape)
-_define(f"dequantize(ScalarType dtype, {_WEIGHT}) -> Tensor", _dequantize, _dequantize_shape)
+define(_schema, _quantize, _quantize_shape)
+define(f"dequantize(ScalarType dtype, {WEIGHT}) -> Tensor", _dequantize, _dequantize_shape)

@@ -43,3 +43,11 @@ def row_bounds(ends: torch.Tensor, m: int) -> torch.Tensor:
 def row_experts(ends: torch.Tensor, m: int) -> torch.Tensor:
     """The expert of each row, or E for none."""
     return torch.searchsorted(ends, torch.arange(m, dtype=ends.dtype, device=ends.device), right=True)
+
+
+def sort_by_expert(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The flattened ids' places in order of expert, their `ends`, and which ids name an expert at all."""
+    ids = ids.clamp(-1, experts) % (experts + 1)  # Every "no expert" becomes E, and so sorts past the last end.
+    sorted_ids, order = ids.flatten().sort(stable=True)
+    each = torch.arange(experts, dtype=ids.dtype, device=ids.device)
+    return order, torch.searchsorted(sorted_ids, each, right=True, out_int32=True), ids != experts

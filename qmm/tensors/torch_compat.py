@@ -41,8 +41,13 @@ _functorch_transforms = _private("_are_functorch_transforms_active", _maybe)
 _jit_tracing = _private("_is_tracing", _maybe)
 
 
-def may_intercept_operators() -> bool:
-    """Whether a dispatch mode, a functorch transform or torch.jit may be watching operators."""
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_observed(x: torch.Tensor) -> bool:
+    """Whether something may trace or intercept torch's operators. If not, going round them saves host time."""
+    if torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES or x.is_meta:
+        return True
     return _dispatch_modes() or _functorch_transforms() or _jit_tracing()
 
 
