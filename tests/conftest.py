@@ -46,7 +46,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "cute: runs a CuTe kernel, and so needs a Hopper GPU")
-    config.addinivalue_line("markers", "small(every): with no GPU, runs its CuTe kernel on `tests.simulator`")
+    config.addinivalue_line("markers", "small(every, first): with no GPU, runs its CuTe kernel on `tests.simulator`")
     config.addinivalue_line("markers", "cute_binary: reads a compiled CuTe kernel")
 
 
@@ -56,11 +56,14 @@ def _is_simulated(item):
 
 
 def _keep_a_sample(config, items):
-    """A simulated kernel takes a second or more, so a test marked `small(every=n)` runs one case in `n`."""
+    """A simulated kernel takes a second or more, so a test marked `small(every=n)` runs one case in `n`.
+
+    With `small(first=n)` it runs its first `n`.
+    """
     seen, left_out = collections.Counter(), []
     for item in items:
-        every = getattr(item.get_closest_marker("small"), "kwargs", {}).get("every", 1)
-        left_out += [item] * (seen[item.function] % every != 0)
+        sample, index = getattr(item.get_closest_marker("small"), "kwargs", {}), seen[item.function]
+        left_out += [item] * (index % sample.get("every", 1) != 0 or index >= sample.get("first", index + 1))
         seen[item.function] += 1
     items[:] = [item for item in items if item not in left_out]
     config.hook.pytest_deselected(items=left_out)

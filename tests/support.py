@@ -212,6 +212,19 @@ def quantize_on_the_reference(patch):
         patch.setattr(operands, "quantize_activations", lambda *arguments: quantize(*arguments[:-1], "reference"))
 
 
+def error_bound(a, q, y, act=None):
+    quantized = isinstance(a, qmm.Activations) or (act or q.act or "none") != "none"
+    return 2.0**-7 if quantized or BF16 in (a.dtype, y.dtype) else 2.0**-10
+
+
+def assert_fused_within_contract(y, sums, epilogue, residual, bound):
+    """Each row, allowing for what the activation makes of the error that the contract allows the float64 `sums`."""
+    step = bound * sums.square().mean(1, keepdim=True).sqrt()
+    exact, above, below = (qmm.epilogue.apply(epilogue, sums + sign * step, residual) for sign in (0, 1, -1))
+    errors, allowed = (y - exact).norm(dim=1), bound * exact.norm(dim=1) + (above - below).norm(dim=1) / 2
+    assert (errors <= allowed).all(), f"the worst row has {(errors / allowed).max():.3g} times the error allowed"
+
+
 def assert_within_contract(y, a, q, *, bias=None, act=None):
     """Each row's relative norm, and each element's error, since one wrong feature of thousands barely moves a norm.
 
@@ -220,8 +233,7 @@ def assert_within_contract(y, a, q, *, bias=None, act=None):
     """
     exact = qmm.reference.matmul(a, q, bias=bias, act=act, out_dtype=torch.float64)
     assert y.shape == exact.shape
-    quantized = isinstance(a, qmm.Activations) or (act or q.act or "none") != "none"
-    bound = 2.0**-7 if quantized or BF16 in (a.dtype, y.dtype) else 2.0**-10
+    bound = error_bound(a, q, y, act)
     x = qmm.dequantize(a, torch.float64) if isinstance(a, qmm.Activations) else a.double()
     spread = (x.square() @ qmm.dequantize(q, torch.float64).square().mT).sqrt()
     size, errors = exact.norm(dim=-1), (y - exact).norm(dim=-1)

@@ -216,5 +216,30 @@ EPILOGUES = [
 ]
 
 
+_FP8_BLOCKS = Kind("fp8", BLOCK, FP32, act="fp8")
+_DOT = qmm.Config(kernel="dot", tile_m=16, tile_n=64, tile_k=128, warps=4, stages=2, split_k=1)
+# An expert layer with both products on one tiling, and whether its slots are sorted: every way to gather and to add.
+LAYERS = [
+    ("sm_90", Kind("int4"), _DOT, True),
+    ("sm_90", _FP8_BLOCKS, _DOT, False),
+    ("sm_90", Kind("int4", global_scale="rows"), MMA, True),
+    ("sm_90", Kind("mxfp4"), qmm.Config(kernel="mma", tile_m=2, tile_n=32, warps=8, stages=2), False),
+    ("sm_90", Kind("int4"), wgmma(144, 128, 8, 3), True),
+    ("sm_90", _FP8_BLOCKS, wgmma(16, 64, 4, 4, 2), False),
+    ("sm_120", SM120_PAIRS[0], blockscaled(64, 128, 128), True),
+    ("sm_90", Kind("nvfp4", global_scale="scalar"), wgmma(48, 64, 4, 3, 2), True),
+    ("sm_90", Kind("nvfp4", global_scale="rows", act="nvfp4"), _DOT, True),
+    ("sm_90", Kind("int4", 64, FP16, zeros=True, group_index="even"), wgmma(8, 64, 4, 4), True),
+    ("sm_90", _SPARSE_INT4, wgmma(256, 128, 8, 3), True),
+    ("sm_90", Kind("int4_fp8", act="fp8"), wgmma(80, 192, 12, 3), True),
+    ("sm_90", _FP8_BLOCKS, wgmma(112, 128, 8, 3), True),
+    ("sm_90", Kind("fp8", scales=FP32, act="fp8"), direct(128, 96, 8, 4), True),
+    ("sm_80", Kind("int4"), multistage(64, 128, 4, 3), True),
+    ("sm_120", SM120_PAIRS[1], blockscaled(128, 128, 64), True),
+    ("sm_120", SM120_PAIRS[2], blockscaled(16, 64, 256), False),
+    ("sm_120", _FP8_BLOCKS, blockscaled(32, 128, 128), True),
+]
+
+
 def name(value):
     return str(value).removeprefix("torch.").replace(" ", "")

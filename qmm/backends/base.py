@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -17,6 +17,7 @@ from qmm.layouts.columns import sorted_spec
 from qmm.layouts.groups import Encoding
 from qmm.tensors.activations import Activations
 from qmm.tensors.packed import Packed, Scales, Spec
+from qmm.tensors.routing import named_experts, row_experts
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,19 @@ _KNOWN_TARGETS = {
 
 
 @dataclass(frozen=True)
+class Routing:
+    """A product's part in a layer of experts. Its M counts slots, of which a token has one for each expert it chose.
+
+    The first product sorts the slots by expert, and `gathers` each one's token. The second adds up each token's
+    weighted rows. A few slots are not worth sorting, and each is then a tile of its own.
+    """
+
+    gathers: bool
+    by_slot: bool
+    top_k: int = 0  # It is given only where a plan depends on it, which is in a second product by slot.
+
+
+@dataclass(frozen=True)
 class Problem:
     spec: Spec
     m: int
@@ -83,6 +97,7 @@ class Problem:
     act_group: int | None = None
     epilogue: Epilogue = PLAIN
     residual_dtype: torch.dtype | None = None
+    routing: Routing | None = None
 
     @functools.cached_property
     def weight(self) -> Spec:
@@ -93,7 +108,7 @@ class Problem:
     def for_any_m(self) -> str:
         """A key for what holds at every M. It is a string, which is hashed once."""
         types = f"{self.dtype} {self.out_dtype} {self.act} {self.act_group} {self.residual_dtype}"
-        return f"{self.spec.key} {self.target.key} {types} {self.epilogue}"
+        return f"{self.spec.key} {self.target.key} {types} {self.epilogue} {self.routing}"
 
     @functools.cached_property
     def encoding(self) -> Encoding:
@@ -110,12 +125,20 @@ class Problem:
         """Whether the M rows are shared out among a stack of experts."""
         return self.spec.experts is not None
 
+    @property
+    def by_slot(self) -> bool:
+        return self.routing is not None and self.routing.by_slot
+
     def most_token_tiles(self, tile_m: int) -> int:
         """Under any routing. Each expert's rows start a tile."""
+        if self.by_slot:
+            return self.m
         return (self.m + min(self.spec.experts or 1, self.m) * (tile_m - 1)) // tile_m
 
     def token_tiles(self, tile_m: int) -> int:
         """Those to expect if rows go to experts at random."""
+        if self.by_slot:
+            return self.m
         if self.spec.experts in (None, 1):
             return ceil_div(self.m, tile_m)
         return _expected_tiles(self.m, self.spec.experts, tile_m)
@@ -202,6 +225,15 @@ def announce_compile(kernel: str) -> None:
 Input = torch.Tensor | Activations
 
 
+class Slots(NamedTuple):
+    """A router's choices, as contiguous [tokens, top_k]."""
+
+    routing: Routing
+    ids: torch.Tensor
+    weights: torch.Tensor
+    table: torch.Tensor | None  # A first product writes each expert's end, each row's token and each slot's row here.
+
+
 @dataclass(slots=True)
 class GemmArgs:
     """The arguments of one product, from `matmul` down to the launcher.
@@ -210,6 +242,9 @@ class GemmArgs:
     and any `residual`, which is a matrix that is either `out` or apart from it.
     `bias` and `ends` are contiguous, and `ends` is present for any stack. The rows of a tensor `a` start on 16 bytes
     and have zeros up to a multiple of 8 elements. The tensors' device is current.
+
+    An expert layer's products have `slots` in place of `ends`. The first's `a` and the second's `out` then have a row
+    for each token. The rows between them that have no expert may hold anything.
     """
 
     a: Input
@@ -224,10 +259,20 @@ class GemmArgs:
     config: str = ""  # as `config_key` gives it
     epilogue: Epilogue | None = None
     residual: torch.Tensor | None = None
+    slots: Slots | None = None
     # Lowering sets these. Strides are from row to row, in elements.
     m: int = 0
     a_stride: int = 0
     out_stride: int = 0
+
+    def owners(self) -> torch.Tensor:
+        """The expert of each row of a stack's `a`, or E for none. If `a` is gathered, these are of its slots."""
+        experts, slots = self.b_packed.shape[0], self.slots
+        if slots is not None and (slots.table is None or slots.routing.gathers):
+            return named_experts(slots.ids, experts).flatten()
+        ends = self.ends if slots is None else slots.table
+        assert ends is not None
+        return row_experts(ends[:experts], self.m)
 
 
 Launcher = Callable[[GemmArgs], None]

@@ -3,13 +3,13 @@
 import torch
 
 from qmm import epilogue, reference
-from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem, Target
+from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem, Slots, Target
 from qmm.errors import UnsupportedError
 from qmm.layouts.columns import sorted_spec
 from qmm.layouts.packing import unpack, unpack_experts
 from qmm.reference.product import widened
 from qmm.tensors.packed import Packed, Scales
-from qmm.tensors.routing import row_experts, row_ranges
+from qmm.tensors.routing import named_experts, row_ranges, sort_by_expert
 
 
 def unavailable(target: Target) -> str | None:
@@ -44,31 +44,53 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
     def launch(args: GemmArgs) -> None:
         assert args.out is not None
         b_packed, scales = args.b_packed._replace(_key=key), args.scales._replace(_key=key, _columns=None)
-        x = widened(args.a).reshape(args.m, -1)
+        x, slots = widened(args.a).reshape(-1, problem.weight.k), args.slots
         dtype = args.out_dtype if args.epilogue is None and args.residual is None else x.dtype
-        if args.ends is None:
+        if not problem.grouped:
             y = reference.matmul(x, unpack(b_packed, scales), bias=args.bias, act="none", out_dtype=dtype)
         else:
-            y = _grouped(x, b_packed, scales, args.bias, args.ends, dtype)
-        args.out.copy_(epilogue.apply(problem.epilogue, y, args.residual).view(args.out.shape))
+            x, owners = _gathered(x, args, slots) if slots and slots.routing.gathers else (x, args.owners())
+            y = _grouped(x, b_packed, scales, args, owners, dtype)
+        y = epilogue.apply(problem.epilogue, y, args.residual)
+        if slots and not slots.routing.gathers:
+            y = _combined(y, slots, b_packed.shape[0])
+        args.out.copy_(y.view(args.out.shape))
 
     return launch
 
 
 def _grouped(
-    x: torch.Tensor, b_packed: Packed, scales: Scales, bias: torch.Tensor | None, ends: torch.Tensor, dtype: torch.dtype
+    x: torch.Tensor, b_packed: Packed, scales: Scales, args: GemmArgs, owners: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    def product(expert: int, rows: slice) -> torch.Tensor:
+    def product(expert: int, rows: torch.Tensor) -> torch.Tensor:
         q = unpack_experts(b_packed, scales, slice(expert, expert + 1))[0]
-        return reference.matmul(x[rows], q, bias=None if bias is None else bias[expert], act="none", out_dtype=dtype)
+        bias = None if args.bias is None else args.bias[expert]
+        return reference.matmul(rows, q, bias=bias, act="none", out_dtype=dtype)
 
-    y = x.new_zeros((len(x), b_packed.shape[1]), dtype=dtype)
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():  # `ends` cannot be read, so every expert takes every row
-        owners = row_experts(ends, len(x))[:, None]
-        for expert in range(len(ends)):
-            y = torch.where(owners == expert, product(expert, slice(None)), y)
+    y, experts = x.new_zeros((len(x), b_packed.shape[1]), dtype=dtype), range(b_packed.shape[0])
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():  # Nothing can be read, so every expert takes every row.
+        for expert in experts:
+            y = torch.where(owners[:, None] == expert, product(expert, x), y)
         return y
-    for expert, rows in enumerate(row_ranges(ends, len(x))):
-        if rows.stop > rows.start:
-            y[rows] = product(expert, rows)
+    if args.ends is not None:
+        row_ranges(args.ends, len(x))  # This refuses ends that go back.
+    for expert in set(owners.tolist()).intersection(experts):
+        y[owners == expert] = product(expert, x[owners == expert])
     return y
+
+
+def _gathered(x: torch.Tensor, args: GemmArgs, slots: Slots) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's token and expert. This fills the table."""
+    order, top_k = torch.arange(args.m, device=x.device), slots.ids.shape[1]
+    if slots.table is not None:
+        order, ends, _ = sort_by_expert(slots.ids, args.b_packed.shape[0])
+        slots.table.copy_(torch.cat((ends, order // top_k, order.argsort())))
+    return x[order // top_k], args.owners()[order]
+
+
+def _combined(y: torch.Tensor, slots: Slots, experts: int) -> torch.Tensor:
+    is_routed = named_experts(slots.ids, experts) < experts
+    if slots.table is not None:
+        y = y[slots.table[-len(y) :].where(is_routed.flatten(), 0)]
+    weighted = y.view(*slots.ids.shape, -1) * slots.weights.float().unsqueeze(-1)
+    return weighted.where(is_routed.unsqueeze(-1), 0).sum(1)

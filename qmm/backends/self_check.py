@@ -6,11 +6,13 @@ import math
 import torch
 
 from qmm import epilogue, reference
-from qmm.backends.base import Backend, GemmArgs, Input, Plan, Problem
+from qmm.backends import reference as oracle
+from qmm.backends.base import Backend, GemmArgs, Input, Launcher, Plan, Problem, Slots
 from qmm.backends.candidates import Tiling
 from qmm.layouts.packing import describe, pack
 from qmm.tensors.packed import Spec
 from qmm.tensors.quantized import Quantized
+from qmm.tensors.routing import sort_by_expert
 
 _EXPERTS = 4
 
@@ -60,6 +62,8 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
     m, n, k = tiling.tile_m + 3, max(tiling.tile_n, 64) + 24, max(steps * tiling.tile_k, 256) + 32
     q, ends = _weight(generator, problem.weight, n, k), None
     bias = _values(generator, 1, 16 * n)[0, : math.prod(q.shape[:-1])].reshape(q.shape[:-1]).clone()
+    if problem.routing is not None:
+        return _routed_error(backend, problem, dataclasses.replace(plan, config=tiling.config), q, bias, device)
     if problem.grouped:
         ends, m = torch.tensor([m, m, m + 1, m + 6], dtype=torch.int32, device="cpu"), m + 8
     x = _values(generator, m, k).to(problem.dtype)
@@ -88,10 +92,54 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
         args = GemmArgs(*tensors, out.dtype, epilogue=problem.epilogue, m=m, a_stride=stride, out_stride=width)
         args.residual = None if residual is None else residual.to(device)
         launch(args)
+    return _worst_row(problem, out.cpu(), exact, residual)
+
+
+def _routed_error(
+    backend: Backend, problem: Problem, plan: Plan, q: Quantized, bias: torch.Tensor, device: torch.device
+) -> float:
+    """`error` for an expert layer's product. One expert is crowded, one is empty, and some ids are out of range."""
+    assert problem.routing is not None
+    tiling, generator = Tiling.of(plan.config), torch.Generator().manual_seed(0)
+    gathers, top_k = problem.routing.gathers, min(2, tiling.warps)
+    owners = torch.tensor([0] * (3 if problem.by_slot else tiling.tile_m + 3) + [2, 3, 3, -1, _EXPERTS], device="cpu")
+    ids, m = owners[torch.randperm(len(owners), generator=generator, device="cpu")].view(-1, top_k), len(owners)
+    order, ends, is_routed = sort_by_expert(ids, _EXPERTS)
+    table = None if problem.by_slot else torch.cat((ends, order // top_k, order.argsort())).int()
+    routing = dataclasses.replace(problem.routing, top_k=problem.routing.top_k and top_k)
+    weights, x = _values(generator, len(ids), 16)[:, :top_k].contiguous(), _values(generator, m, q.shape[-1])
+    x = x[: len(ids) if gathers else m].to(problem.dtype)
+    a: Input = x
+    if problem.act is not None:
+        a = reference.quantize_activations(x, problem.act, group_size=problem.act_group, sparse=q.sparse)
+    one_sm = dataclasses.replace(problem.target, processors=1)
+    small = dataclasses.replace(problem, spec=describe(q), m=m, target=one_sm, routing=routing)
+
+    def run(launch: Launcher, own: epilogue.Epilogue, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        width, stride = (
+            epilogue.width(own, q.shape[1]),
+            x.shape[1] if isinstance(a, torch.Tensor) else a._codes.shape[1],
+        )
+        out = torch.full((m if gathers else len(ids), width), torch.nan, dtype=dtype, device=device)
+        slots = Slots(routing, ids.to(device), weights.to(device), None if table is None else table.to(device))
+        tensors = (a.to(device), *pack(q.to(device)), None, bias.to(device), out)
+        launch(GemmArgs(*tensors, dtype, epilogue=own, slots=slots, m=m, a_stride=stride, out_stride=width))
+        has_expert = is_routed.flatten() if problem.by_slot else is_routed.flatten()[order]
+        return out.cpu()[has_expert] if gathers else out.cpu()
+
+    plain = dataclasses.replace(small, epilogue=epilogue.PLAIN)
+    exact = run(oracle.launcher(plain, plan), plain.epilogue, torch.float64, x.device)
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        return _worst_row(
+            problem, run(backend.launcher(small, plan), problem.epilogue, problem.out_dtype, device), exact, None
+        )
+
+
+def _worst_row(problem: Problem, out: torch.Tensor, exact: torch.Tensor, residual: torch.Tensor | None) -> float:
     wanted = epilogue.apply(problem.epilogue, exact, residual)
     sizes = wanted.norm(dim=1) + _magnified(problem, exact)
     # Rows of no expert must be exactly zero.
-    return float(((out.cpu() - wanted).norm(dim=1) / sizes.clamp_min(torch.finfo(torch.float64).tiny)).max())
+    return float(((out - wanted).norm(dim=1) / sizes.clamp_min(torch.finfo(torch.float64).tiny)).max())
 
 
 def _magnified(problem: Problem, sums: torch.Tensor) -> torch.Tensor | float:

@@ -9,14 +9,14 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 from cutlass.cutlass_dsl import CuTeDSL
 
-Value = Int32 | Int64 | Float32 | int | float
+Value = Int32 | Int64 | Float32 | Boolean | int | float
 Words = Sequence[Int32]
 Floats = Sequence[Float32]
 When = Boolean | None  # An instruction's predicate, if it has one.
 
 BOTH = 0x00010001  # Times a 16-bit pattern, this gives that pattern in both halves.
 BYTES = 0x01010101
-_CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f"}
+_CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f", Boolean: "b"}
 _FIRST_SOUND_CACHE_HINT = (13, 4)
 MANTISSA_BITS = {"bfloat16": 7, "float16": 10}
 PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
@@ -181,6 +181,24 @@ def warp_max(x: Value):
     return asm("redux.sync.max.s32 $0, $1, -1;", x, returns=[Int32])[0]
 
 
+def warp_sum(x: Value):
+    return asm("redux.sync.add.s32 $0, $1, -1;", x, returns=[Int32])[0]
+
+
+def ballot(condition: Boolean):
+    """A bit for each lane."""
+    return asm("vote.sync.ballot.b32 $0, $1, -1;", Boolean(condition), returns=[Int32])[0]
+
+
+def count_ones(x: Value):
+    return _compute("popc.b32 $0, $1;", x)
+
+
+def swizzled(place: Int32, panel_bytes: int):
+    """TMA's swizzle of a panel whose rows are that long, which lets an MMA's operand be read eight rows at once."""
+    return place ^ ((place >> 3) & (panel_bytes - 16))
+
+
 def exit_if(condition: Boolean):
     asm("exit;", when=condition)
 
@@ -193,6 +211,10 @@ def load(space: str, address: Value, nbytes: int, kind: type = Int32):
         return [x for start in range(0, nbytes, 16) for x in load(space, address + start, 16, kind)]
     suffix, registers = vector(0, nbytes // 4)
     return asm(f"ld.{space}{suffix}.b32 {registers}, [${nbytes // 4}];", address, returns=[kind] * (nbytes // 4))
+
+
+def load_16_or_zeros(address: Value, present: Boolean):
+    return asm("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", address, updates=[Int32(0)] * 4, when=present)
 
 
 def store(space: str, address: Value, values: Sequence[Value], when: When = None):
@@ -246,7 +268,7 @@ def copy_16(target: Value, source: Value, policy: Int64, when: When = None):
 
 
 def copy_16_or_zeros(target: Value, source: Value, present: Boolean, when: When):
-    asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", target, source, Int32(present) * 16, when=when)
+    asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", target, source, ~Boolean(present), when=when)
 
 
 def copy_4(target: Value, source: Value, when: When = None):
@@ -271,10 +293,10 @@ def has_pdl():
     return capability() >= 90
 
 
-def pdl_wait():
+def pdl_wait(when: When = None):
     """Wait until the previous kernel has finished. Before this, a kernel may only set up and prefetch."""
     if has_pdl():
-        asm("griddepcontrol.wait;")
+        asm("griddepcontrol.wait;", when=when)
 
 
 def pdl_launch_dependents():

@@ -125,13 +125,15 @@ class Experts(torch.nn.Module):
             y = self._step_by_step(*flat)
         return y.view(x.shape)
 
+    def _is_fusable(self) -> bool:
+        """Release 0.1 pickled a gate above `up` as it was given, which no epilogue takes."""
+        is_paired = self._gating.interleaved or not self._gating.gated or type(self.gate_up) is _Halves
+        return is_paired and _is_bare(self.gate_up) and _is_bare(self.down)
+
     def _can_fuse(self, x: torch.Tensor, weights: torch.Tensor) -> bool:
-        first, second, gating = self.gate_up, self.down, self._gating
-        if not (_is_bare(first) and _is_bare(second)):
+        if not self._is_fusable():
             return False
-        if gating.gated and not gating.interleaved and type(first) is not _Halves:  # Release 0.1 pickled it so.
-            return False
-        inputs = (x, weights, first.bias, second.bias)
+        inputs = (x, weights, self.gate_up.bias, self.down.bias)
         return not (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs))
 
     def _step_by_step(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,12 @@ from qmm.tensors.routing import check_rows
 
 
 def check_operands(
-    a: Input, spec: Spec, device: torch.device, bias: torch.Tensor | None, ends: torch.Tensor | None
+    a: Input,
+    spec: Spec,
+    device: torch.device,
+    bias: torch.Tensor | None,
+    ends: torch.Tensor | None,
+    routed: bool = False,
 ) -> None:
     if not isinstance(a, Activations):
         check_tensor("a", a, FLOAT_DTYPES)
@@ -24,7 +29,8 @@ def check_operands(
         raise ValueError(
             f"a must have shape [..., {spec.k}] to match a weight of {list(spec.shape)}, got {list(a.shape)}"
         )
-    check_rows(a.shape, spec.shape, ends, device)
+    if not routed:
+        check_rows(a.shape, spec.shape, ends, device)
     if bias is not None:
         check_tensor("bias", bias, FLOAT_DTYPES, shape=spec.shape[:-1], device=device)
 
@@ -67,5 +73,9 @@ def resolve_act(spec: Spec, act: str | None, given: tuple[str, int | None] | Non
 def describe(args: GemmArgs, target: Target) -> Problem:
     a, spec, residual = args.a, args.b_packed._spec, args.residual
     act = resolve_act(spec, args.act, (a.format, a.group_size) if isinstance(a, Activations) else None)
-    fusion = (args.epilogue or epilogue.PLAIN, None if residual is None else residual.dtype)
+    fusion = (
+        args.epilogue or epilogue.PLAIN,
+        None if residual is None else residual.dtype,
+        args.slots and args.slots.routing,
+    )
     return Problem(*(spec, max(math.prod(a.shape[:-1]), 1), a.dtype, args.out_dtype, target, *act, *fusion))

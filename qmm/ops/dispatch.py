@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 
 from qmm import backends
-from qmm.backends.base import GemmArgs, Launcher, Plan, Problem, Target, parse_config
+from qmm.backends.base import GemmArgs, Launcher, Plan, Problem, Slots, Target, parse_config
 from qmm.backends.candidates import planning_tokens
+from qmm.epilogue import width
 from qmm.layouts.packing import check_pair
 from qmm.ops import checks, operands
 from qmm.tensors import torch_compat
@@ -58,10 +59,10 @@ def route(problem: Problem, backend: str, config: str, device: torch.device) -> 
 def _check(args: GemmArgs) -> _Checked:
     spec, device, backend = args.b_packed._spec, args.b_packed.device, backends.requested(args.backend)
     check_pair(args.b_packed, args.scales)
-    checks.check_operands(args.a, spec, device, args.bias, args.ends)
-    width, problem = checks.check_fusion(args, spec.n), checks.describe(args, Target.of(device))
+    checks.check_operands(args.a, spec, device, args.bias, args.ends, args.slots is not None)
+    n, problem = checks.check_fusion(args, spec.n), checks.describe(args, Target.of(device))
     routes = _routes.setdefault((problem.for_any_m, backend, args.config), {})
-    return _Checked(problem, backend, routes, width, device.index if device.type == "cuda" else None)
+    return _Checked(problem, backend, routes, n, device.index if device.type == "cuda" else None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -124,13 +125,38 @@ def run(args: GemmArgs) -> torch.Tensor:
     return out
 
 
+def run_routed(args: GemmArgs) -> None:
+    """One of an expert layer's products, on the current device. `a` and `out` are contiguous matrices."""
+    a, bias, scales, slots = args.a, args.bias, args.scales, args.slots
+    assert isinstance(a, torch.Tensor) and slots is not None and args.out is not None
+    kind = (
+        a.dtype, a.device, a.shape[1], args.b_packed._key, scales._key, args.b_packed._words.device,
+        scales._rows.get_device(), bias is None or (bias.layout, bias.shape, bias.dtype, bias.device),
+        args.backend or _backend_variable(), args.config, args.epilogue, slots.routing,
+    )  # fmt: skip
+    problem, backend, routes, args.out_stride, _ = _checked.get(kind) or _checked.setdefault(kind, _check(args))
+    end = planning_tokens(slots.ids.numel())
+    plan, launch = routes.get(end) or route(problem.with_m(end), backend, args.config, a.device)
+    args.m, args.bias = slots.ids.numel(), bias if bias is None else bias.contiguous()
+    args.a, args.a_stride = operands.kernel_input(args, problem, plan.backend)
+    launch(args)
+
+
 def launch_once(problem: Problem, route: Route, b_packed: Packed, scales: Scales, bias: torch.Tensor | None) -> None:
     """Run a route's kernels on one row of zeros, which makes the driver load them."""
-    spec = problem.spec
-    a = torch.zeros(1, spec.k, dtype=problem.dtype, device=b_packed.device)
-    ends = a.new_ones(spec.experts, dtype=torch.int32) if spec.experts else None
-    out = a.new_empty((1, spec.n), dtype=problem.out_dtype)
-    args = GemmArgs(a, b_packed, scales, ends, bias, out, out.dtype, m=1, out_stride=spec.n)
+    spec, routing = problem.spec, problem.routing
+    m = routing.top_k or 1 if routing else 1
+    a = torch.zeros(m, spec.k, dtype=problem.dtype, device=b_packed.device)
+    out = a.new_empty((1, width(problem.epilogue, spec.n)), dtype=problem.out_dtype)
+    args = GemmArgs(
+        a, b_packed, scales, None, bias, out, out.dtype, epilogue=problem.epilogue, m=m, out_stride=out.numel()
+    )
+    if routing:  # One token chooses the first expert, and the table says the same.
+        ids = a.new_zeros((1, m), dtype=torch.int32)
+        table = None if routing.by_slot else torch.nn.functional.pad(ids.new_ones(spec.shape[0]), (0, 2))
+        args.slots = Slots(routing, ids, ids.float(), table)
+    elif spec.experts:
+        args.ends = a.new_ones(spec.experts, dtype=torch.int32)
     with torch.cuda.device(a.get_device()):
         args.a, args.a_stride = operands.kernel_input(args, problem, route.plan.backend)
         route.launch(args)

@@ -11,7 +11,7 @@ from qmm.formats import FORMATS, ceil_div, round_up
 from qmm.layouts.columns import gather_columns
 from qmm.quantization import activations
 from qmm.tensors.activations import Activations, empty_activations
-from qmm.tensors.routing import row_experts
+from qmm.tensors.packed import Scales
 
 
 def quantize_activations(
@@ -98,24 +98,29 @@ def _span(x: torch.Tensor) -> tuple[int, int]:
     return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
 
 
-def _by_row(values: torch.Tensor, ends: torch.Tensor, m: int) -> torch.Tensor:
-    """For each row, its expert's entry of `values`. Rows of no expert take the last one's."""
-    return values.index_select(0, row_experts(ends, m).clamp_max_(len(ends) - 1))
+def _by_row(values: torch.Tensor, args: GemmArgs) -> torch.Tensor:
+    """For each row, its expert's entry of `values`. A row of no expert takes some other's."""
+    return values.index_select(0, args.owners().clamp_max_(len(values) - 1))
+
+
+def differs_by_expert(scales: Scales) -> bool:
+    """Whether each expert needs the activations in an order or at a scale of its own."""
+    return scales._columns is not None or (scales._act_scale is not None and scales._act_scale.ndim > 0)
 
 
 def kernel_input(args: GemmArgs, problem: Problem, backend: str) -> tuple[Input, int]:
     """`args.a` gathered, quantized and aligned as `problem` says, and its row stride."""
-    a, scales, ends, m = args.a, args.scales, args.ends, args.m
-    columns = scales._columns
-    if columns is not None and ends is not None:
-        columns = _by_row(columns.long(), ends, m)
+    a, scales = args.a, args.scales
+    m, columns = args.m if args.slots is None else a.shape[0], scales._columns
+    if columns is not None and problem.grouped:
+        columns = _by_row(columns.long(), args)
     if problem.act is None and isinstance(a, torch.Tensor):
         a = a if columns is None else gather_columns(a.reshape(m, -1), columns)
         return aligned_rows(a, m, problem.weight.k)
     if isinstance(a, torch.Tensor):
         calibrated = scales._act_scale if problem.spec.act in (None, problem.act) else None
-        if ends is not None and calibrated is not None and calibrated.ndim:
-            calibrated = _by_row(calibrated, ends, m).view(a.shape[:-1])
+        if problem.grouped and calibrated is not None and calibrated.ndim:
+            calibrated = _by_row(calibrated, args).view(a.shape[:-1])
         natural = problem.spec.sparse
         a = quantize_activations(a, str(problem.act), problem.act_group, natural, calibrated, backend)
     if columns is not None or a._natural != problem.spec.sparse:

@@ -7,7 +7,9 @@ import torch
 
 from qmm import backends
 from qmm.backends.base import Config, Plan, Problem, Target
-from qmm.backends.candidates import token_ranges
+from qmm.backends.candidates import planning_tokens, token_ranges
+from qmm.epilogue import PLAIN, Epilogue
+from qmm.ops import layer
 from qmm.ops.checks import resolve_act
 from qmm.tensors.packed import Spec
 
@@ -16,11 +18,43 @@ MOST_TOKENS = 1 << 20  # more than any one call of a model is expected to have
 
 
 def problems(
-    spec: Spec, tokens: Iterable[int] | None, dtype: torch.dtype, out_dtype: torch.dtype, target: Target
+    spec: Spec,
+    tokens: Iterable[int] | None,
+    dtype: torch.dtype,
+    out_dtype: torch.dtype,
+    target: Target,
+    epilogue: Epilogue = PLAIN,
 ) -> list[Problem]:
     """A problem for each count of `tokens`, or without them, for each range of M."""
     act = resolve_act(spec, None, None)
-    return [Problem(spec, m, dtype, out_dtype, target, *act) for m in tokens or token_ranges(MOST_TOKENS)]
+    return [Problem(spec, m, dtype, out_dtype, target, *act, epilogue) for m in tokens or token_ranges(MOST_TOKENS)]
+
+
+def layer_problems(
+    first: Spec,
+    second: Spec,
+    epilogue: Epilogue,
+    top_k: int | None,
+    dtype: torch.dtype,
+    target: Target,
+    most_tokens: int = MOST_TOKENS,
+) -> list[Problem]:
+    """Those of an expert layer's two products, for any `top_k` if it is None."""
+    experts, ranges = first.shape[0], {}
+    for choices in [top_k] if top_k else range(1, min(experts, layer.MOST_UNSORTED_CHOICES) + 1):
+        for tokens in range(1, most_tokens + 1):
+            if layer.is_worth_sorting(experts, tokens, choices):
+                break
+            ranges[layer.routings(False, choices), planning_tokens(tokens * choices)] = None
+    fewest = 1 if (top_k or experts) > layer.MOST_UNSORTED_CHOICES else experts // 4 + 1
+    # A pass holds whole tokens, so it can have a few slots more.
+    most = min(most_tokens * (top_k or experts), layer.most_slots(second, dtype) + (top_k or experts))
+    ranges |= {(layer.routings(True, 0), m): None for m in token_ranges(most) if m >= fewest}
+    return [
+        Problem(spec, m, dtype, dtype, target, *resolve_act(spec, None, None), own, None, routing)
+        for routings, m in ranges
+        for spec, own, routing in zip((first, second), (epilogue, PLAIN), routings, strict=True)
+    ]
 
 
 def distinct(problems: Iterable[Problem]) -> list[Kernel]:
@@ -36,7 +70,8 @@ def _identity(problem: Problem, plan: Plan) -> object:
     # How many ways a sum is split is a run-time value.
     tile = plan.config and dataclasses.replace(plan.config, split_k=min(2, plan.config.split_k or 1))
     weight = problem.spec if plan.backend == "triton" or problem.act else problem.encoding
-    return plan.backend, tile, weight, problem.grouped, problem.dtype, problem.out_dtype, problem.target
+    fusion = (problem.epilogue, problem.routing and (problem.routing.gathers, problem.by_slot))
+    return plan.backend, tile, weight, problem.grouped, problem.dtype, problem.out_dtype, problem.target, fusion
 
 
 def require_kernels(kernels: Iterable[Kernel]) -> None:

@@ -45,9 +45,14 @@ def row_experts(ends: torch.Tensor, m: int) -> torch.Tensor:
     return torch.searchsorted(ends, torch.arange(m, dtype=ends.dtype, device=ends.device), right=True)
 
 
+def named_experts(ids: torch.Tensor, experts: int) -> torch.Tensor:
+    """The ids, with E for every one that is out of range, so that those sort past the last end."""
+    return ids.clamp(-1, experts) % (experts + 1)
+
+
 def sort_by_expert(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The flattened ids' places in order of expert, their `ends`, and which ids name an expert at all."""
-    ids = ids.clamp(-1, experts) % (experts + 1)  # Every "no expert" becomes E, and so sorts past the last end.
+    ids = named_experts(ids, experts)
     sorted_ids, order = ids.flatten().sort(stable=True)
     each = torch.arange(experts, dtype=ids.dtype, device=ids.device)
     return order, torch.searchsorted(sorted_ids, each, right=True, out_int32=True), ids != experts

@@ -11,7 +11,7 @@ import torch
 
 from qmm.backends import cute
 from qmm.backends.base import Target
-from qmm.backends.cute.common.args import KernelArgs
+from qmm.backends.cute.common.args import KernelArgs, passed
 from qmm.backends.cute.runtime import cache, launch, verified
 from tests.simulator import dsl, machine
 from tests.support import plan_for
@@ -20,7 +20,8 @@ from tests.support import plan_for
 def _run(variant, arch, *values):
     entry = dsl.load("qmm.backends.cute.common.entry")
     machine.card.capability = int(arch[3:].rstrip("a"))
-    typed = [kind(value) for kind, value in zip(entry.ARGUMENT_TYPES.values(), values[:-1], strict=True)]
+    kinds = [entry.ARGUMENT_TYPES[name] for name in passed(variant.routed)]
+    typed = [kind(value) for kind, value in zip(kinds, values[:-1], strict=True)]
     entry.launch(KernelArgs(*typed), variant, values[-1])
 
 

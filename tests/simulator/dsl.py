@@ -89,7 +89,7 @@ def _kernel(function):
     def launch(arguments, grid, block, cluster=None, smem=0, **hints):
         size = int(cluster[0]) if cluster else 1
         for index in range(count := int(grid[0]) // size):
-            Cluster(index, count, size, block[0], smem).run(functools.partial(function, *arguments))
+            Cluster(index, count, size, int(block[0]), smem).run(functools.partial(function, *arguments))
 
     return lambda *arguments: SimpleNamespace(launch=functools.partial(launch, arguments))
 
@@ -136,7 +136,7 @@ _ARCH = SimpleNamespace(
     cluster_dim=lambda: [Int32(local.warp.cluster.count)],
     get_dyn_smem=lambda kind, alignment: SimpleNamespace(toint=lambda: machine.SHARED_BASE),
     make_warp_uniform=lambda x: Int32(int(x)),
-    shuffle_sync=lambda x, lane: x[np.asarray(lane)],
+    shuffle_sync=lambda x, lane: x[np.broadcast_to(lane, 32)],
     shuffle_sync_bfly=lambda x, mask: x[LANE ^ mask],
     elect_one=lambda: _only(LANE == 0),
     barrier=lambda: local.warp.arrive(0, local.warp.cluster.threads, True),

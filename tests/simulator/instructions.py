@@ -31,6 +31,8 @@ def _constant(value):
 
 
 def _bits(value):
+    if isinstance(value, np.ndarray) and value.dtype == bool:
+        return np.asarray(value, np.uint32)
     if isinstance(value, np.ndarray):
         return value.view(np.uint32 if value.itemsize == 4 else np.uint64, np.ndarray)
     return _constant(value)
@@ -104,7 +106,8 @@ def _size(name):
 
 
 def _load(name, address):
-    loaded = local.warp.read(name[1], address, _size(name))
+    space = "settled" if "relaxed" in name else name[1]
+    loaded = local.warp.read(space, address, _size(name))
     return list(loaded.view(np.uint32).T) if name[-1] != "u16" else [loaded.view(np.uint16)[:, 0].astype(np.uint32)]
 
 
@@ -128,7 +131,7 @@ def _copy(name, on, target, source=None, size=None, *rest):
         warp.copies[-1].clear()
         return warp.mbarrier(target[0]).update(int(on.sum()))
     data = np.zeros((on.sum(), size[0]), np.uint8)
-    present = rest[0][on] > 0 if name[-1] == "global" and rest else np.ones(len(data), bool)
+    present = rest[0][on] == 0 if name[-1] == "global" and rest else np.ones(len(data), bool)
     if present.any():
         data[present] = warp.read("global", source[on][present], int(size[0]))
     if "bulk" not in name:
@@ -158,7 +161,9 @@ _RESULTS = {
     "setp": lambda name, x, y: x != y,
     "selp": lambda name, x, y, choice: np.where(choice, x, y),
     "shfl": lambda name, x, distance, clamp, mask: x[np.where(distance <= LANE, LANE - distance, LANE)],
-    "redux": lambda name, x, mask: np.full(32, x.view(np.int32).max()).view(np.uint32),
+    "redux": lambda name, x, mask: _constant(int({"max": np.max, "add": np.sum}[name[2]](x.view(np.int32)))),
+    "vote": lambda name, x, mask: _constant(int((x.astype(np.int64) << LANE).sum())),
+    "popc": lambda name, x: np.bitwise_count(x).astype(np.uint32),
     "mapa": lambda name, address, rank: address + (rank + 1 << RANK_SHIFT),
     "mbarrier.test_wait": lambda name, address, phase: local.warp.mbarrier(address[0]).phase != phase,
     "mma": tensor_cores.warp_mma,

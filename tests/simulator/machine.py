@@ -151,8 +151,8 @@ class Warp:
         """The memory that holds some addresses, and the indices of `nbytes` from each."""
         addresses = np.asarray(addresses, np.int64)
         assert not (addresses % min(nbytes, 16)).any(), f"an access of {nbytes} bytes is misaligned"
-        if space == "global":
-            assert self.has_waited, "global memory is used before the PDL wait"
+        if space in ("global", "settled"):  # What is settled was written before the previous kernel's own wait.
+            assert self.has_waited or space == "settled", "global memory is used before the PDL wait"
             memory, start = card.find(addresses.min(), addresses.max() + nbytes)
         else:
             memory, start = self.shared_of(addresses[0])[0].shared, addresses[0] >> RANK_SHIFT << RANK_SHIFT

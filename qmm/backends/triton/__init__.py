@@ -8,7 +8,7 @@ import torch
 
 from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
-from qmm.backends.triton import activations, planner
+from qmm.backends.triton import activations, planner, slots
 from qmm.backends.triton.kernels.variants import Output, Product, Summation, Weight
 from qmm.backends.triton.programs import Pointer, Program, interpreting, machine
 from qmm.epilogue import PLAIN, width
@@ -51,16 +51,18 @@ def product_programs(problem: Problem, tiling: Tiling, bias_dtype: torch.dtype |
     shape, split, target = (tiling.tile_m, tiling.tile_n, tiling.tile_k), tiling.split_k > 1, problem.target
     types = (machine(target), _weight(problem.encoding), tokens, planner.mma(problem))
     output = Output(bias_dtype is not None, problem.epilogue, problem.residual_dtype is not None, aligned)
-    product = Product(*types, *shape, split, Output(False, PLAIN, False, True) if split else output, problem.grouped)
+    routing = (True, problem.routing.gathers, problem.by_slot) if problem.routing else ()
+    own = Output(False, PLAIN, False, True) if split else output
+    product = Product(*types, *shape, split, own, problem.grouped, *routing)
     inputs: tuple[Pointer | None, ...] = (Pointer(problem.dtype), None, None)
     if tokens is not None:
         inputs = (Pointer(torch.uint8), Pointer(torch.float32), activations.scale_pointer(tokens))
     inputs += (Pointer(torch.int32), Pointer(torch.uint8), Pointer(torch.float32), Pointer(torch.int32))
-    inputs += (Pointer(torch.int32, aligned=False) if problem.grouped else None,)
+    inputs += (slots.WORDS if problem.grouped else None,)
     bias = None if bias_dtype is None else Pointer(bias_dtype, aligned=False)
     residual = None if problem.residual_dtype is None else Pointer(problem.residual_dtype, aligned)
     outputs, options = (bias, Pointer(problem.out_dtype, aligned), residual), (tiling.warps, tiling.stages, target)
-    sizes = ("i64",) * 3 + ("i32",) * 5  # Three strides, M, N, K, record tiles and E.
+    sizes = ("i64",) * 3 + ("i32",) * 7  # Three strides, M, N, K, record tiles, E, an id's words and top_k.
     if not split:
         return [Program("product.product", inputs + outputs + sizes, product, *options)]
     parts, summation = Pointer(torch.float32), Summation(product.machine, output)
@@ -72,6 +74,7 @@ def _usual_programs(problem: Problem, plan: Plan) -> Iterator[Program]:
     aligned = width(problem.epilogue, problem.weight.n) % 8 == 0
     for bias_dtype in (None, problem.dtype):
         yield from product_programs(problem, Tiling.of(plan.config), bias_dtype, aligned)
+    yield from slots.usual_programs(problem)
 
 
 def is_compiled(problem: Problem, plan: Plan) -> bool:
@@ -100,26 +103,40 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
 
     @functools.lru_cache(maxsize=512)
     def grid(m: int) -> tuple[int, int, int]:
-        token_tiles = problem.with_m(m).most_token_tiles(tiling.tile_m) + problem.grouped  # rows of no expert have one
+        token_tiles = problem.with_m(m).most_token_tiles(tiling.tile_m)
+        token_tiles += problem.grouped and not problem.routing  # The rows of no expert have one.
         return token_tiles * ceil_div(n, tiling.tile_n), tiling.split_k, 1
 
-    def launch(args: GemmArgs) -> None:
-        a, scales, bias, out, out_stride, m = args.a, args.scales, args.bias, args.out, args.out_stride, args.m
-        assert out is not None
+    def multiply(args: GemmArgs, out: torch.Tensor, out_stride: int, ends: torch.Tensor | None, *choices: int) -> None:
+        a, scales, bias, m = args.a, args.scales, args.bias, args.m
         residual, strides = args.residual, (out_stride, 0 if args.residual is None else args.residual.stride(0))
         addresses = out.data_ptr() | (0 if residual is None else residual.data_ptr())
         aligned = (columns | strides[0] | strides[1]) % 8 == 0 and addresses % 16 == 0
         product, *summation = programs(None if bias is None else bias.dtype, aligned)
         tokens = (a, None, None) if isinstance(a, torch.Tensor) else (a._codes, a._token_scales, a._group_scales)
-        inputs = (*tokens, args.b_packed._words, scales._groups, scales._rows, scales._foldable, args.ends)
+        inputs = (*tokens, args.b_packed._words, scales._groups, scales._rows, scales._foldable, ends)
         stride = args.a_stride * tokens[0].itemsize // 16
         if not summation:
-            product(grid(m), *inputs, bias, out, residual, stride, *strides, m, n, k, tiles, experts)
+            product(grid(m), *inputs, bias, out, residual, stride, *strides, m, n, k, tiles, experts, *choices)
             return
         padded = round_up(n, 8)  # The weight has that many rows.
         parts = out.new_empty((tiling.split_k, m, padded), dtype=torch.float32)
-        product(grid(m), *inputs, None, parts, None, stride, padded, 0, m, padded, k, tiles, experts)
+        product(grid(m), *inputs, None, parts, None, stride, padded, 0, m, padded, k, tiles, experts, *choices)
         pieces = (m * ceil_div(n, Summation.width), 1, 1)
         summation[0](pieces, parts, bias, out, residual, *strides, m, n, tiling.split_k)
+
+    def launch(args: GemmArgs) -> None:
+        assert args.out is not None
+        if args.slots is None:
+            return multiply(args, args.out, args.out_stride, args.ends, 0, 0)
+        ids, *choices = slots.id_arguments(args.slots)
+        ends = ids if args.slots.table is None else args.slots.table
+        if args.slots.routing.gathers:
+            if args.slots.table is not None:
+                slots.sort(problem, args.slots)
+            return multiply(args, args.out, args.out_stride, ends, *choices)
+        rows = args.out.new_empty((args.m, round_up(n, 8)))
+        multiply(args, rows, rows.shape[1], ends, *choices)
+        return slots.combine(problem, args.slots, rows, args.out)
 
     return launch

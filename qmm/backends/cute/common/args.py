@@ -28,8 +28,19 @@ class KernelArgs(NamedTuple):
     n: int
     k: int
     record_tiles: int
-    split_k: int  # See `planning.grid`, for this and the rest.
+    split_k: int  # See `planning.grid`, for this and the next four.
     grid: int
     prefetch_tiles: int
     tile_tokens: int
     token_tiles: int
+    # Only an expert layer's products are passed the rest. See `slots`.
+    ids: Wide = 0
+    id_bytes: int = 0
+    top_k: int = 0
+    slot_weights: Wide = 0
+    weight_kind: int = 0
+
+
+def passed(routed: bool) -> tuple[str, ...]:
+    """The fields that a kernel's entry takes. Each costs the host time."""
+    return tuple(name for name in KernelArgs._fields if routed or name not in KernelArgs._field_defaults)

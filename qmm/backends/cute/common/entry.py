@@ -8,8 +8,8 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
-from qmm.backends.cute.common import tma, workspace
-from qmm.backends.cute.common.args import KernelArgs, Wide
+from qmm.backends.cute.common import combine, sort, tma, workspace
+from qmm.backends.cute.common.args import KernelArgs, Wide, passed
 from qmm.backends.cute.common.variant import Variant
 from qmm.instructions import ptx
 
@@ -18,7 +18,10 @@ ARGUMENT_TYPES = {name: Int64 if kind == Wide else Int32 for name, kind in Kerne
 
 @cute.jit
 def launch(p: KernelArgs, v: Constexpr[Variant], stream: CUstream):
-    importlib.import_module(v.module).kernel(p, v, [tma.tensor_map(p, v, box) for box in v.tma_boxes]).launch(
+    if const_expr(v.gathers and not v.by_slot):
+        sort.launch(p, stream)
+    own = combine.as_output(p, v) if const_expr(v.combines_apart) else p
+    importlib.import_module(v.module).kernel(own, v, [tma.tensor_map(p, v, box) for box in v.tma_boxes]).launch(
         grid=(p.grid, 1, 1),
         block=(v.threads, 1, 1),
         cluster=(p.split_k, 1, 1) if const_expr(v.cluster_split) else None,
@@ -30,6 +33,8 @@ def launch(p: KernelArgs, v: Constexpr[Variant], stream: CUstream):
     )
     if const_expr(v.workspace_split):
         workspace.launch_reduction(p, v, stream)
+    if const_expr(v.combines_apart):
+        combine.launch(p, v, stream)
 
 
 def compile_object(variant: Variant, arch: str, target: Path, more_options: str = "") -> None:
@@ -37,9 +42,10 @@ def compile_object(variant: Variant, arch: str, target: Path, more_options: str 
         launch(KernelArgs(*values[:-1]), variant, values[-1])
 
     # The DSL exports a function by its signature.
-    types, kind = ARGUMENT_TYPES | {"stream": CUstream}, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    integers = {name: ARGUMENT_TYPES[name] for name in passed(variant.routed)}
+    types, kind = integers | {"stream": CUstream}, inspect.Parameter.POSITIONAL_OR_KEYWORD
     qmm.__signature__ = inspect.Signature([inspect.Parameter(name, kind, annotation=x) for name, x in types.items()])
-    arguments = [*(kind(0) for kind in ARGUMENT_TYPES.values()), cute.runtime.make_fake_stream()]
+    arguments = [*(kind(0) for kind in integers.values()), cute.runtime.make_fake_stream()]
     # No operand is negative. Releases before 4.9 divide in that way, and have no such option.
     division = "--divmod-semantics=legacy" if cutlass.__version__.startswith("4.9.") else ""
     options = f"--enable-tvm-ffi --gpu-arch {arch} {division} {more_options}"

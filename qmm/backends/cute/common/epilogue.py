@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
-from qmm.backends.cute.common import activation, addresses, stores
+from qmm.backends.cute.common import activation, addresses, slots, stores
 from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs
 from qmm.backends.cute.common.stores import Quads
 from qmm.backends.cute.common.variant import Variant
@@ -28,8 +28,8 @@ def load_factors(p: KernelArgs, v: Variant, feature: Int32):
     return values[0::2], values[1::2]
 
 
-def load_token_scale(p: KernelArgs, token: Int32):
-    return ptx.load("global", p.token_scales + 4 * Int64(cutlass.min(token, p.m - 1)), 4, Float32)[0]
+def load_token_scale(p: KernelArgs, v: Variant, token: Int32):
+    return ptx.load("global", p.token_scales + 4 * Int64(slots.source(p, v, token)), 4, Float32)[0]
 
 
 @cute.jit

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint32, const_expr, cute
 
-from qmm.backends.cute.common import epilogue, stores
+from qmm.backends.cute.common import epilogue, slots, stores
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.variant import Variant
 from qmm.instructions import ptx
@@ -25,9 +25,9 @@ class Found(NamedTuple):
     before: Int32  # The token tiles of the experts before it.
 
 
-def _end(p: KernelArgs, expert: Int32):
+def _end(p: KernelArgs, expert: Int32, early: bool = False):
     address = p.ends + 4 * Int64(cutlass.max(cutlass.min(expert, p.experts - 1), 0))
-    return ptx.load("global", address, 4)[0]
+    return slots.load_word(address, early)
 
 
 def _clamped(p: KernelArgs, end: Int32):
@@ -40,11 +40,11 @@ def _running_sum(x: Int32, lane: Int32):
     return x
 
 
-def _search(p: KernelArgs, v: Variant, token_tile: Int32, base: Int32, found: Found):
+def _search(p: KernelArgs, v: Variant, token_tile: Int32, base: Int32, found: Found, early: bool):
     """Search 128 experts. The answer stays in the lane that found it."""
     lane = cute.arch.lane_idx()
     first = base + _PER_LANE * lane
-    ends = [_clamped(p, end) for end in [_end(p, first + i) for i in range(-1, _PER_LANE)]]
+    ends = [_clamped(p, end) for end in [_end(p, first + i, early) for i in range(-1, _PER_LANE)]]
     ends[0] = cutlass.select_(first == 0, Int32(0), ends[0])
     counts = [ptx.ceil_div(cutlass.max(ends[i + 1] - ends[i], 0), v.tile_m) for i in range(_PER_LANE)]
     own = sum(counts[1:], counts[0])
@@ -57,12 +57,23 @@ def _search(p: KernelArgs, v: Variant, token_tile: Int32, base: Int32, found: Fo
 
 
 @cute.jit
-def find(p: KernelArgs, v: Constexpr[Variant], token_tile: Int32):
-    """Find a token tile's expert, with a whole warp. Past the last tile, all but the total is zero."""
+def _scan(p: KernelArgs, v: Constexpr[Variant], token_tile: Int32, early: Constexpr[bool]):
     found = Found(*[Int32(0)] * 5)
     for base in cutlass.range(0, p.experts, 32 * _PER_LANE, unroll=1):
-        found = _search(p, v, token_tile, base, found)
+        found = _search(p, v, token_tile, base, found, early)
     return Found(found.total, *[ptx.warp_max(x) for x in found[1:]])
+
+
+def find(p: KernelArgs, v: Variant, token_tile: Int32, early: bool = False):
+    """Find a token tile's expert, with a whole warp, and say whether it has one.
+
+    A persistent kernel multiplies an unsorted slot that has no expert by the last one, and nothing reads the result.
+    """
+    if not v.by_slot:
+        found = _scan(p, v, token_tile, early)
+        return found, found.stop > 0
+    expert = slots.expert_of(p, token_tile, early)
+    return Found(p.m, cutlass.min(expert, p.experts - 1), token_tile, token_tile + 1, token_tile), expert < p.experts
 
 
 @cute.jit

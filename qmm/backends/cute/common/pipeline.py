@@ -54,7 +54,7 @@ def _empty(v: Variant, ring: Pipeline, stage: Int32):
 
 def initialize(v: Variant, ring: Pipeline):
     """Set up the barriers, from one thread. Each count is of the threads that call the functions below."""
-    arrivals_when_full = {expect_bytes: 1, arrive_after_gather: 32 * v.gathers_scales}
+    arrivals_when_full = {expect_bytes: 1, arrive_after_gather: 32 * v.gather_warps}
     arrivals_when_empty = {release: 32 * v.stage_readers}
     for stage in (ring.first + i * v.stage_step for i in range(v.stages)):
         cute.arch.mbarrier_init(pointer(full(v, ring, stage)), sum(arrivals_when_full.values()))
@@ -92,8 +92,8 @@ def expect_bytes(v: Variant, ring: Pipeline, stage: Int32, nbytes: Int32):
 
 
 def arrive_after_gather(v: Variant, ring: Pipeline, stage: Int32):
-    """Arrive once this thread's `cp.async`s have landed, from one whole warp."""
-    assert v.gathers_scales, "`initialize` has not counted these arrivals"
+    """Arrive once this thread's `cp.async`s have landed, from each whole warp that gathers."""
+    assert v.gather_warps, "`initialize` has not counted these arrivals"
     ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", full(v, ring, stage))
 
 
@@ -105,6 +105,12 @@ def is_full(v: Variant, ring: Pipeline, at: State):
     """Ask without waiting. Asked early, this takes the barrier's latency off a mainloop."""
     text = "{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [$1], $2; selp.b32 $0, 1, 0, done; }"
     return ptx.asm(text, full(v, ring, at.stage), at.phase, returns=[Int32])[0] != 0
+
+
+def show_to_mmas(v: Variant):
+    """Call this on a full stage before `wgmma` reads it, which it does through another proxy than `cp.async` writes."""
+    if v.gathers:
+        ptx.asm("fence.proxy.async.shared::cta;")
 
 
 def release(v: Variant, ring: Pipeline, stage: Int32, when: ptx.When = None, fence: bool = False):

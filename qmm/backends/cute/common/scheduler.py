@@ -11,7 +11,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Int32, cute
 
-from qmm.backends.cute.common import addresses, experts
+from qmm.backends.cute.common import addresses, experts, slots
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.variant import Variant
 from qmm.instructions import ptx
@@ -21,6 +21,7 @@ class WorkTile(NamedTuple):
     token: Int32  # The tile's first token.
     strip: Int32  # The tile's first strip of 16 features.
     read_once: Boolean  # No other tile reads these weights.
+    leads: Boolean  # It is the first that reads them.
     exists: Boolean  # A grid that is not persistent has room for any routing, and so some CTAs to spare.
     part: Int32  # Which of split-K's parts this is.
     k_start: Int32  # Its range of K, in rounds of `round_k` columns.
@@ -61,7 +62,7 @@ def start(p: KernelArgs, v: Variant):
 
 def count(p: KernelArgs, v: Variant, schedule: Schedule):
     """The number of work tiles. For experts this reads `ends`, as `locate` does: with a whole warp, after the wait."""
-    token_tiles = experts.find(p, v, Int32(0)).total if v.grouped else p.token_tiles
+    token_tiles = experts.find(p, v, Int32(0))[0].total if v.grouped and not v.by_slot else p.token_tiles
     tiles = token_tiles * ptx.ceil_div(p.n, v.tile_n)
     # A cluster's reduction serves one tile. Only ends that go backwards could ask for more.
     return cutlass.min(tiles, schedule.stride) if v.cluster_split else tiles * _parts(p, v)
@@ -78,13 +79,13 @@ def _raster(v: Variant, index: Int32, token_tiles: Int32, feature_tiles: Int32):
     return group * height + row, feature_tile
 
 
-def locate(p: KernelArgs, v: Variant, schedule: Schedule, index: Int32):
-    """The arguments as a work tile sees them, and the work tile."""
+def locate(p: KernelArgs, v: Variant, schedule: Schedule, index: Int32, early: bool = False):
+    """The arguments as a work tile sees them, and the work tile. See `slots` for `early`."""
     tile, feature_tiles = ptx.divide(index, _parts(p, v))[0], ptx.ceil_div(p.n, v.tile_n)
     first_token, exists = Int32(0), Boolean(True)
     if v.grouped:
-        found = experts.find(p, v, ptx.divide(tile, feature_tiles)[0])
-        p, first_token, exists = addresses.of_expert(p, v, found.expert, found.stop), found.start, found.stop > 0
+        found, exists = experts.find(p, v, ptx.divide(tile, feature_tiles)[0], early)
+        p, first_token = addresses.of_expert(p, v, found.expert, found.stop), found.start
         tile -= found.before * feature_tiles
     token_tiles = cutlass.max(ptx.ceil_div(p.m - first_token, v.tile_m), 1) if v.grouped else p.token_tiles
     token_tile, feature_tile = _raster(v, tile, token_tiles, feature_tiles)
@@ -92,22 +93,36 @@ def locate(p: KernelArgs, v: Variant, schedule: Schedule, index: Int32):
     if v.balances_tokens:
         p = p._replace(m=cutlass.min(p.m, token + p.tile_tokens))
     own = schedule.k_range if v.reduces_in_cluster else k_range(p, v, index)
-    return p, WorkTile(token, feature_tile * v.strips, token_tiles == 1, exists, *own)
+    return p, WorkTile(token, feature_tile * v.strips, token_tiles == 1, exists & (token_tile == 0), exists, *own)
 
 
 def claim(p: KernelArgs, v: Variant, thread: Int32):
     """`locate`, for a CTA that has one work tile.
 
-    For experts this waits for the previous kernel, and does not return if the routing leaves the CTA nothing to do.
+    It waits for the previous kernel unless `v.knows_work_early`, and does not return if the CTA has nothing to do.
     """
-    if v.grouped:
+    if not v.knows_work_early:
         ptx.pdl_wait()
     schedule = start(p, v)
-    own, work = locate(p, v, schedule, schedule.first)
-    if v.grouped:
+    own, work = locate(p, v, schedule, schedule.first, v.combines)
+    if v.grouped and not v.routed:
         experts.clear_unrouted(p, v, thread)
+    if v.combines:  # Or a launch with no work at all could end before the one ahead of it.
+        ptx.pdl_wait(~work.exists)
+    if v.grouped:
         ptx.exit_if(~work.exists)
     return own, work
+
+
+def claim_choice(p: KernelArgs, v: Variant, choice: Int32):
+    """`claim`, for a warp whose CTA has all of a token's slots. A warp with no expert gets no K."""
+    token, feature_tile = ptx.divide(cute.arch.block_idx()[0], ptx.ceil_div(p.n, v.tile_n))
+    slot = token * p.top_k + cutlass.min(choice, p.top_k - 1)
+    expert = slots.expert_of(p, slot, early=True)
+    exists = (choice < p.top_k) & (expert < p.experts)
+    rounds = (Int32(0), Int32(0), cutlass.select_(exists, addresses.k_tiles(p), Int32(0)))
+    own = addresses.of_expert(p, v, cutlass.min(expert, p.experts - 1), slot + 1)
+    return own, WorkTile(slot, feature_tile * v.strips, Boolean(True), exists, exists, *rounds)
 
 
 def strip_of(v: Variant, work: WorkTile, index: Int32):

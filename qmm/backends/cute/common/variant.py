@@ -48,6 +48,10 @@ class Variant:
     scales_2d: bool = False  # The weight's float scales cover blocks of 128x128.
     epilogue: Epilogue = PLAIN
     residual_dtype: str | None = None
+    # These are for an expert layer's products. See `base.Routing`.
+    gathers: bool = False
+    combines: bool = False
+    by_slot: bool = False
 
     def __post_init__(self) -> None:
         encoding, self.module = self.encoding, f"qmm.backends.cute.kernels.{self.name}.kernel"
@@ -69,6 +73,8 @@ class Variant:
         self.codes_at, self.records_at, self.token_scales_at, self.stage_bytes = itertools.accumulate(self.stage_parts)
         # An expert's rows start anywhere, so a producer's lanes fetch their scales a word each.
         self.gathers_scales = self.grouped and self.token_scale_bytes > 0
+        self.routed = self.gathers or self.combines
+        self.knows_work_early = self.combines or not self.grouped  # Before the PDL wait, so that it can prefetch.
 
         # Each kernel sets these four. The last is an estimate of what a multiplying thread needs not to spill.
         self.shared_bytes = self.ctas_per_sm = self.register_budget = self.fewest_registers = 0
@@ -80,6 +86,8 @@ class Variant:
         self.persistent = False  # Whether a CTA takes one work tile after another.
         self.raster_tokens = 1024  # Tiles that run together come from this many tokens, and so share operands in L2.
         self.tma_boxes: list[tuple[int, int]] = []  # The tokens and bytes of each box that TMA copies.
+        self.gather_warps = int(self.gathers or self.gathers_scales)  # The producers that use `cp.async`.
+        self.combines_in_cta = False  # Whether a CTA adds up a token's slots, which saves a launch.
         self.stage_readers = self.warps  # The warps that release each stage.
         self.stage_step, self.barrier_step, self.empty_offset = 1, 8, 8 * self.stages  # See `pipeline.Pipeline`.
         self.preloads_epilogue = True  # Whether registers can hold its inputs through the mainloop.
@@ -88,6 +96,10 @@ class Variant:
 
     def _token_scale_bytes(self) -> int:
         return 4 * self.tile_m * self.k_tiles * self.act_group_scales
+
+    @property
+    def combines_apart(self) -> bool:
+        return self.combines and not self.combines_in_cta
 
     @property
     def follows_share(self) -> bool:

@@ -31,16 +31,11 @@ def strip_place(v: WarpTiled, warp: Warp, strip: int, stage_bytes: int, strip_by
     return (warp.strip >> 2) * (stage_bytes // v.n_blocks) + (warp.strip & 3) * strip_bytes + strip * strip_bytes
 
 
-def swizzled(v: WarpTiled, place: Int32):
-    """TMA's swizzle of a panel of tokens, which lets `ldmatrix` read eight rows at once."""
-    return place ^ ((place >> 3) & (v.panel_bytes - 16))
-
-
 def load_tokens(v: WarpTiled, warp: Warp, base: Int32, step: int):
     """Each octet's two registers, for a k-step of the stage."""
     panel, column = divmod(STEP_BYTES * step, v.panel_bytes)
     row = warp.token + (warp.lane & 7) + (warp.lane >> 4) * v.octet_stride
-    first = base + swizzled(v, row * v.panel_bytes + column + 2 * (warp.lane & 8))
+    first = base + ptx.swizzled(row * v.panel_bytes + column + 2 * (warp.lane & 8), v.panel_bytes)
     octets = []
     for octet in range(0, v.warp_octets, 2):
         registers = ptx.load_matrices(first + (panel * v.tile_m + octet * v.octet_stride) * v.panel_bytes)
@@ -81,7 +76,7 @@ def load_epilogue_inputs(p: KernelArgs, v: WarpTiled, warp: Warp, work: WorkTile
     if v.act_quantized:  # Its mainloop applies no prescale.
         postscales = [[pre[i] * post[i] for i in range(2)] for pre, post in factors]
         tokens = [_first_token(warp, work) + octet * v.octet_stride for octet in range(v.warp_octets)]
-        token_scales = [[epilogue.load_token_scale(p, token + odd) for odd in range(2)] for token in tokens]
+        token_scales = [[epilogue.load_token_scale(p, v, token + odd) for odd in range(2)] for token in tokens]
     return postscales, [] if v.split else epilogue.load_biases(p, features(v, warp, work)), token_scales
 
 

@@ -6,7 +6,7 @@ Beside warps that multiply, one warp takes about half a microsecond over a stage
 import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
-from qmm.backends.cute.common import addresses, pipeline, scheduler, tma
+from qmm.backends.cute.common import addresses, gather, pipeline, scheduler, slots, tma
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.scheduler import Schedule, WorkTile
 from qmm.backends.cute.hopper.smem import Smem
@@ -25,11 +25,11 @@ def _weight_sources(p: KernelArgs, v: Hopper, work: WorkTile):
 @cute.jit
 def prefetch(p: KernelArgs, v: Constexpr[Hopper], schedule: Schedule, lane: Int32):
     """Pull the start of the weight into L2, which is safe even while an earlier kernel still writes it."""
-    work = scheduler.locate(p, v, schedule, schedule.first)[1]
+    p, work = scheduler.locate(p, v, schedule, schedule.first, early=True)
     sources, tile_bytes = _weight_sources(p, v, work), v.encoding.tile_bytes
     record_bytes = 4 * v.encoding.record_bytes
     count = cutlass.min(p.prefetch_tiles, work.k_stop - work.k_start)
-    if work.token == 0:
+    if work.leads:
         with cute.arch.elect_one():
             for i in cutlass.range_constexpr(v.n_blocks):
                 if const_expr(v.record_bytes > 0):
@@ -97,13 +97,30 @@ def _copy_box(v: Hopper, maps: list, which: int, smem: Smem, stage: Int32, token
         tma.copy(v, maps, which, target, token + row, panels * k_tile + panel, pipeline.full(v, smem.ring, stage))
 
 
-def _gather_token_scales(p: KernelArgs, v: Hopper, smem: Smem, work: WorkTile, k_tile: Int32, stage: Int32):
-    lane, first = cute.arch.lane_idx(), addresses.float_scales(p, k_tile)
-    for start in range(0, v.tile_m, 32):
-        source = first + 4 * Int64(cutlass.min(work.token + start + lane, p.m - 1))
-        target = smem.token_scales + stage * v.token_scale_bytes + 4 * (start + lane)
-        ptx.copy_4(target, source, start + lane < v.tile_m)
-    pipeline.arrive_after_gather(v, smem.ring, stage)
+def _gather_token_scales(p: KernelArgs, v: Hopper, smem: Smem, sources: list, k_tile: Int32, stage: Int32, turn: Int32):
+    lane, scales = cute.arch.lane_idx(), addresses.float_scales(p, k_tile)
+    for first, source in zip(gather.batches(v, turn), sources, strict=True):
+        target = smem.token_scales + stage * v.token_scale_bytes + 4 * (first + lane)
+        ptx.copy_4(target, scales + 4 * Int64(source), first + lane < v.tile_m)
+
+
+@cute.jit
+def gather_tokens(whole: KernelArgs, v: Constexpr[Hopper], smem: Smem, schedule: Schedule, turn: Int32):
+    """`produce_tokens` for an expert layer's first product, from each of `v.gather_warps` warps."""
+    at, tokens = pipeline.start(smem.ring, producer=True), slots.of_activations(whole, v)
+    for index in cutlass.range(schedule.first, scheduler.count(whole, v, schedule), schedule.stride, unroll=1):
+        p, work = scheduler.locate(whole, v, schedule, index)
+        sources, rows = gather.load_sources(p, v, work.token, turn), cutlass.min(p.m - work.token, v.tile_m)
+        for k_tile in cutlass.range(work.k_start, work.k_stop, unroll=1):
+            pipeline.acquire(v, smem.ring, at)
+            if turn == 0:
+                with cute.arch.elect_one():
+                    pipeline.expect_bytes(v, smem.ring, at.stage, v.code_bytes + v.record_bytes)
+            gather.copy(whole, v, smem.tokens + at.stage * v.activation_bytes, k_tile, sources, rows, turn)
+            if const_expr(v.gathers_scales):
+                _gather_token_scales(tokens, v, smem, sources, k_tile, at.stage, turn)
+            pipeline.arrive_after_gather(v, smem.ring, at.stage)
+            at = pipeline.advance(v, smem.ring, at)
 
 
 @cute.jit
@@ -138,5 +155,6 @@ def produce_tokens(whole: KernelArgs, v: Constexpr[Hopper], smem: Smem, schedule
                 if i < slices:
                     _copy_box(v, maps, 1, smem, at.stage, work.token, rows - (i + 1) * slice_rows, k_tile)
             if const_expr(v.gathers_scales):
-                _gather_token_scales(whole, v, smem, work, k_tile, at.stage)
+                _gather_token_scales(whole, v, smem, gather.load_sources(whole, v, work.token, 0), k_tile, at.stage, 0)
+                pipeline.arrive_after_gather(v, smem.ring, at.stage)
             at = pipeline.advance(v, smem.ring, at)

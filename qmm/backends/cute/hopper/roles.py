@@ -38,7 +38,7 @@ def run(p: KernelArgs, v: Constexpr[Hopper], maps: list, consume: Constexpr[Call
         cute.arch.mbarrier_init_fence()
     if const_expr(v.split):
         cute.arch.cluster_arrive_relaxed()
-    if const_expr(not v.grouped):
+    if const_expr(v.knows_work_early):
         if warp.index == 0:
             producers.prefetch(p, v, schedule, warp.lane)
     if const_expr(v.table_bytes > 0):
@@ -53,13 +53,19 @@ def run(p: KernelArgs, v: Constexpr[Hopper], maps: list, consume: Constexpr[Call
     if warp.index >= v.warps:
         if const_expr(v.donates_registers):
             cute.arch.setmaxregister_decrease(v.producer_registers)
-        if warp.index == v.warps:
-            producers.produce_tokens(p, v, smem, schedule, maps)
-        elif warp.index == v.warps + 1:
-            producers.produce_weights(p, v, smem, schedule)
+        if const_expr(v.gathers):
+            if warp.index == v.warps + v.gather_warps:
+                producers.produce_weights(p, v, smem, schedule)
+            else:
+                producers.gather_tokens(p, v, smem, schedule, warp.index - v.warps)
+        else:
+            if warp.index == v.warps:
+                producers.produce_tokens(p, v, smem, schedule, maps)
+            elif warp.index == v.warps + 1:
+                producers.produce_weights(p, v, smem, schedule)
     else:
         if const_expr(v.donates_registers):
             cute.arch.setmaxregister_increase(v.register_budget)
         consume(p, v, smem, schedule, warp)
-        if const_expr(v.grouped):
+        if const_expr(v.grouped and not v.routed):
             experts.clear_unrouted(p, v, thread)

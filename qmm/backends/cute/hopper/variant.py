@@ -22,6 +22,7 @@ class Hopper(Variant):
         self._shape_mmas()
         half = self.tile_m // 2 if self.tile_m >= 32 else self.tile_m
         self.tma_boxes = [(half, 128), *[(round_up(self.tile_m // 8, 8), 128)] * self.follows_share]
+        self.tma_boxes *= not self.gathers
 
         # Each part of the stages has a plane of its own. Then come any tables, split-K's partial sums and the barriers.
         self.table_bytes = TABLES * TABLE_BYTES if self.act_quantized and self.encoding.codec.name == "table" else 0
@@ -38,6 +39,7 @@ class Hopper(Variant):
         # The producers are then a whole warpgroup, which can hand its registers to the others.
         self.donates_registers = self.ctas_per_sm == 1 and self.warpgroups > 1
         self.threads += 128 if self.donates_registers else 64
+        self.gather_warps *= 3 if self.gathers and self.donates_registers else 1
         self.producer_registers = self._producer_registers()
         donated = (512 - self.producer_registers) // self.warpgroups // 8 * 8
         self.register_budget = donated if self.donates_registers else register_share(self.ctas_per_sm, self.warps + 2)

@@ -38,5 +38,8 @@ def of(problem: Problem, kernel: Variant, split_k: int) -> Grid:
         tile_tokens = round_up(ceil_div(problem.m, token_tiles), 8)
     ctas = token_tiles * across
     ctas = min(ctas, target.processors * kernel.ctas_per_sm) if kernel.persistent else ctas
-    k_tile_bytes = min(across, 2 * target.processors) * kernel.code_bytes * TILE_K // kernel.tile_k
+    readers = min(ctas if problem.grouped else across, 2 * target.processors)
+    k_tile_bytes = readers * kernel.code_bytes * TILE_K // kernel.tile_k
+    if kernel.combines_in_cta and problem.routing:
+        ctas //= problem.routing.top_k
     return Grid(split_k, ctas, max(1, _PREFETCH_CYCLES * memory_rate(target) // k_tile_bytes), tile_tokens, token_tiles)

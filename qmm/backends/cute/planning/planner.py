@@ -41,7 +41,8 @@ def variant(problem: Problem, tiling: Tiling) -> Variant:
         kind, in_groups = SPECS[tiling.kernel].variant, problem.act_group and FORMATS[str(problem.act)].scale == "float"
         scales_2d = (in_groups or not kind.dequantizes) and problem.spec.group_size == BLOCK
         fusion = (problem.epilogue, None if problem.residual_dtype is None else dtype_name(problem.residual_dtype))
-        variants[tiling] = kind(*(*types, *shape, problem.grouped, bool(in_groups), bool(scales_2d), *fusion))
+        routing = (problem.routing.gathers, not problem.routing.gathers, problem.by_slot) if problem.routing else ()
+        variants[tiling] = kind(*(*types, *shape, problem.grouped, bool(in_groups), bool(scales_2d), *fusion, *routing))
     return variants[tiling]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from qmm.backends.base import GemmArgs, Launcher, Problem
-from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs
+from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs, passed
 from qmm.backends.cute.common.variant import WORKSPACE_FEATURES, Variant
 from qmm.backends.cute.planning import grid
 from qmm.formats import round_up
@@ -20,12 +20,14 @@ _ZEROS = KernelArgs._make(0 for _ in _AT)
 
 def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split_k: int) -> Launcher:
     weight, out_size, device = problem.weight, problem.out_dtype.itemsize, problem.target.index
+    has_workspace = kernel.workspace_split or kernel.combines_apart
+    parts, workspace_dtype = (1, problem.out_dtype) if kernel.combines else (split_k, torch.float32)
 
     @functools.lru_cache(maxsize=512)
     def sizes(m: int) -> list[int]:
         shape = {"experts": weight.experts or 0, "m": m, "n": weight.n, "k": weight.k}
         shares = grid.of(problem.with_m(m), kernel, split_k)._asdict()
-        return list(_ZEROS._replace(**shape, **shares, record_tiles=record_tiles(weight)))
+        return list(_ZEROS._replace(**shape, **shares, record_tiles=record_tiles(weight)))[: len(passed(kernel.routed))]
 
     def launch(args: GemmArgs) -> None:
         a, scales, out, values = args.a, args.scales, args.out, sizes(args.m).copy()
@@ -46,8 +48,13 @@ def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split
         if args.residual is not None:
             values[_AT.residual] = args.residual.data_ptr()
             values[_AT.residual_stride] = args.residual.itemsize * args.residual.stride(0)
-        if kernel.workspace_split:
-            workspace = out.new_empty((split_k, args.m, round_up(weight.n, WORKSPACE_FEATURES)), dtype=torch.float32)
+        if (slots := args.slots) is not None:
+            values[_AT.ids], values[_AT.id_bytes] = slots.ids.data_ptr(), slots.ids.itemsize
+            values[_AT.slot_weights], values[_AT.top_k] = slots.weights.data_ptr(), slots.ids.shape[1]
+            values[_AT.weight_kind] = _BIAS_KINDS[slots.weights.dtype]
+            values[_AT.ends] = 0 if slots.table is None else slots.table.data_ptr()
+        if has_workspace:
+            workspace = out.new_empty((parts, args.m, round_up(weight.n, WORKSPACE_FEATURES)), dtype=workspace_dtype)
             values[_AT.workspace] = workspace.data_ptr()
         function(*values, current_stream(device))
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from qmm.backends.triton.kernels import dequant, epilogue, scheduler, sparse
+from qmm.backends.triton.kernels import dequant, epilogue, scheduler, slots, sparse
 from qmm.backends.triton.kernels.quantize import pack_nibbles, slot_of, tiled_place
 from qmm.instructions import numbers
 
@@ -149,16 +149,26 @@ def product(
     k,
     record_tiles,
     experts,
+    id_words,
+    top_k,
     v: tl.constexpr,
 ):
-    """One tile. `a_stride` counts 16 bytes. Under split-K, `out` is [parts, M, N] and each part writes its own sums."""
+    """One tile. `a_stride` counts 16 bytes. Under split-K, `out` is [parts, M, N] and each part writes its own sums.
+
+    In an expert layer `ends` is the table of `slots`, or the ids themselves if they are not sorted.
+    """
     w: tl.constexpr = v.weight
     row_blocks, k_tiles, feature_tiles = tl.cdiv(n, 64), tl.cdiv(k, 128), tl.cdiv(n, v.tile_n)
     start, stop = 0, tl.cdiv(k, v.tile_k)
     if v.grouped:
         tile, first_feature = scheduler.locate(tl.num_programs(0) // feature_tiles, feature_tiles, v)
         _wait_for_inputs(v)  # among which is `ends`
-        expert, first_token, stop_token = scheduler.route(ends, experts, tile, m, v)
+        if v.by_slot:
+            expert, first_token, stop_token = slots.expert_of(ends, id_words, tile, m, experts), tile, tile + 1
+        else:
+            expert, first_token, stop_token = scheduler.route(ends, experts, tile, m, v)
+        if v.routed:  # Nothing reads the rows of no expert.
+            stop_token = tl.where(expert < experts, stop_token, 0)
         if first_token >= stop_token:
             return
         routed = expert < experts
@@ -173,6 +183,8 @@ def product(
         first_token, stop_token = tile * v.tile_m, m
     # Tiles that overhang read the last token or block again.
     token = tl.minimum(first_token + tl.arange(0, v.tile_m), stop_token - 1).to(tl.int64)
+    if v.gathers:  # From here on, M counts the rows of `a`.
+        token, m = token // top_k if v.by_slot else tl.load(ends + experts + token).to(tl.int64), m // top_k
     rows = a + token * a_stride * (16 if v.tokens is not None else 8)
     block = tl.minimum(first_feature // 64 + tl.arange(0, v.tile_n // 64), row_blocks - 1).to(tl.int64)
     blocks = words + block * k_tiles * w.tile_words

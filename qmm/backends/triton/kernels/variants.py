@@ -76,6 +76,10 @@ class Product:
     split: bool
     output: Output
     grouped: bool
+    # These are for an expert layer's products. See `base.Routing`.
+    routed: bool = False
+    gathers: bool = False
+    by_slot: bool = False
     scale_element: Element = E4M3  # of NVFP4
 
     @property

@@ -53,9 +53,11 @@ def kernel(p: KernelArgs, v: Constexpr[BlockScaled], maps: list):
         tma.prefetch(maps)
         with cute.arch.elect_one():
             pipeline.initialize(v, ring)
-            if const_expr(not v.grouped):
-                producer.prefetch(p, v, scheduler.locate(p, v, schedule, schedule.first)[1])
         cute.arch.mbarrier_init_fence()
+        if const_expr(v.knows_work_early):
+            own, work = scheduler.locate(p, v, schedule, schedule.first, early=True)
+            with cute.arch.elect_one():
+                producer.prefetch(own, v, work)
     cute.arch.barrier()
     ptx.pdl_wait()
     ptx.pdl_launch_dependents()
@@ -70,5 +72,5 @@ def kernel(p: KernelArgs, v: Constexpr[BlockScaled], maps: list):
             cute.arch.setmaxregister_increase(v.register_budget)
         group = index >> 2 if const_expr(v.consumer_groups > 1) else Int32(0)
         _consume(p, v, ring, schedule, group, warp_tile.place_warp(v, index & (v.stage_readers - 1), thread & 31))
-        if const_expr(v.grouped):
+        if const_expr(v.grouped and not v.routed):
             experts.clear_unrouted(p, v, thread)

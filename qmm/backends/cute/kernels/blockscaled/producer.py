@@ -8,7 +8,7 @@ a K tile at a time, so where a stage is half of one, both halves carry the whole
 import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
-from qmm.backends.cute.common import addresses, pipeline, scheduler, tma
+from qmm.backends.cute.common import addresses, gather, pipeline, scheduler, slots, tma
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.pipeline import Pipeline
 from qmm.backends.cute.common.scheduler import Schedule, WorkTile
@@ -33,7 +33,7 @@ def prefetch(p: KernelArgs, v: BlockScaled, work: WorkTile):
     first, size = work.k_start * v.k_tiles, v.encoding.tile_bytes
     count = cutlass.min(p.prefetch_tiles, cutlass.min(work.k_stop * v.k_tiles, addresses.k_tiles(p)) - first)
     for block in _blocks(p, v, work):
-        ptx.prefetch_bulk(addresses.block_codes(p, v, block) + Int64(first) * size, count * size, work.token == 0)
+        ptx.prefetch_bulk(addresses.block_codes(p, v, block) + Int64(first) * size, count * size, work.leads)
 
 
 def _scale_tile(p: KernelArgs, v: BlockScaled, token: Int32, k_tile: Int32):
@@ -61,9 +61,10 @@ def _copy_token_scales(p: KernelArgs, v: BlockScaled, token: Int32, stage: Int32
 def _copy_stage(
     p: KernelArgs, v: BlockScaled, ring: Pipeline, work: WorkTile, stage: Int32, step: Int32, policy: Int64
 ):
-    """Copy all but the tokens, and scales that are gathered."""
+    """Copy all but the tokens, and scales that are gathered. TMA's bytes are counted here."""
     code_bytes, record_bytes = v.code_bytes // v.n_blocks // v.k_tiles, 4 * v.encoding.record_bytes
     nbytes = v.stage_bytes - (v.token_scale_bytes if v.grouped or v.act_group_scales else 0)
+    nbytes -= v.activation_bytes * v.gathers
     if v.act_group_scales and not v.grouped:
         nbytes += v.k_tiles * addresses.float_scale_bytes(p, v, work.token)
     pipeline.expect_bytes(v, ring, stage, nbytes)
@@ -81,9 +82,9 @@ def _copy_stage(
             _copy_token_scales(p, v, work.token, stage, full, piece, k_tile)
 
 
-def _gather_token_scales(p: KernelArgs, v: BlockScaled, work: WorkTile, stage: Int32, step: Int32, row: Int32):
+def _gather_token_scales(p: KernelArgs, v: BlockScaled, token: Int32, stage: Int32, step: Int32, row: Int32):
     """Copy a row's scales to the places that they would have if the tile's first token were token 0."""
-    token, inside, first = cutlass.min(work.token + row, p.m - 1), row < v.tile_m, stage + v.token_scales_at
+    inside, first = row < v.tile_m, stage + v.token_scales_at
     for piece, k_tile in enumerate(_k_tiles(p, v, step)):
         if v.act_group_scales:
             source = addresses.float_scales(p, k_tile) + 4 * Int64(token)
@@ -98,16 +99,23 @@ def _gather_token_scales(p: KernelArgs, v: BlockScaled, work: WorkTile, stage: I
 @cute.jit
 def produce(whole: KernelArgs, v: Constexpr[BlockScaled], ring: Pipeline, schedule: Schedule, maps: list):
     at, stages_per_round = pipeline.start(ring, producer=True), const_expr(v.round_k // v.tile_k)
+    tokens = slots.of_activations(whole, v)
     for index in cutlass.range(schedule.first, scheduler.count(whole, v, schedule), schedule.stride, unroll=1):
         p, work = scheduler.locate(whole, v, schedule, index)
-        policy = ptx.cache_policy(work.read_once)
+        policy, rows = ptx.cache_policy(work.read_once), cutlass.min(p.m - work.token, v.tile_m)
+        sources = gather.load_sources(p, v, work.token, 0) if const_expr(v.gathers) else None
         for step in cutlass.range(work.k_start * stages_per_round, work.k_stop * stages_per_round, unroll=1):
             pipeline.acquire(v, ring, at)
             with cute.arch.elect_one():
                 _copy_stage(p, v, ring, work, at.stage, step, policy)
-            tma.copy(v, maps, 0, at.stage, work.token, step, pipeline.full(v, ring, at.stage))
+            if const_expr(v.gathers):
+                gather.copy(whole, v, at.stage, step, sources, rows, Int32(0))
+            else:
+                tma.copy(v, maps, 0, at.stage, work.token, step, pipeline.full(v, ring, at.stage))
             if const_expr(v.gathers_scales):
                 for start in cutlass.range(0, v.tile_m, 32, unroll=1):
-                    _gather_token_scales(whole, v, work, at.stage, step, start + cute.arch.lane_idx())
+                    row = start + cute.arch.lane_idx()
+                    _gather_token_scales(tokens, v, slots.source(p, v, work.token + row), at.stage, step, row)
+            if const_expr(v.gather_warps):
                 pipeline.arrive_after_gather(v, ring, at.stage)
             at = pipeline.advance(v, ring, at)

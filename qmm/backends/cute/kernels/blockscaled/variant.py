@@ -38,7 +38,7 @@ class BlockScaled(WarpTiled):
         # Two groups of consumers play ping-pong. A warp has four strips if it can, whose outputs are a whole line.
         groups = 2 if self.tile_m == self.tile_n == 128 and not self.promotes else 1
         self._tile_warps(max(1, min(self.tile_m // 32, 4 * self.warps // groups // self.strips)), groups)
-        self.persistent, self.tma_boxes = True, [(self.tile_m, self.row_bytes)]
+        self.persistent, self.tma_boxes = True, [(self.tile_m, self.row_bytes)] * (not self.gathers)
         # A stage's two barriers follow it, and the next stage starts where the swizzle repeats.
         self.stage_step = round_up(self.stage_bytes + 16, 8 * self.panel_bytes)
         self.barrier_step, self.empty_offset = 1, 8

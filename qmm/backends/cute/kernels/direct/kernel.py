@@ -66,6 +66,8 @@ def _pieces(v: Direct):
 def _multiply(v: Direct, smem: Smem, warp: Warp, stage: Int32, piece: tuple[int, int], part: list | None = None):
     """Start one piece's MMAs over a stage. A `part` is given only for ptxas to reuse its registers."""
     part, keep = ([Float32(0.0)] * (v.mma_n // 2), False) if part is None else (part, ptxas.never(stage))
+    if piece == (0, 0):
+        pipeline.show_to_mmas(v)
     token, strip = _first_token(v, warp.index) + piece[0] // 2 * _MMA_TOKENS, piece[1] // STRIP_ROWS
     tokens = smem.token_descriptor + stage * (v.activation_bytes >> 4) + token * (128 >> 4)
     weights = ((smem.codes & 0x3FFFF) + stage * v.code_bytes >> 4) + (_WORD_BYTES >> 4 << 16)
@@ -130,7 +132,7 @@ def _mainloop_starting_ahead(v: Constexpr[Direct], smem: Smem, work: WorkTile, w
 def _load_epilogue_inputs(p: KernelArgs, v: Direct, warp: Warp, work: WorkTile):
     features = cluster.tile_features(v, work, warp.lane)
     factors, biases = [epilogue.load_factors(p, v, feature) for feature in features], epilogue.load_biases(p, features)
-    tokens = [epilogue.load_token_scale(p, work.token + _token(v, warp.index, warp.lane, i)) for i in _rows(v)]
+    tokens = [epilogue.load_token_scale(p, v, work.token + _token(v, warp.index, warp.lane, i)) for i in _rows(v)]
     return [[pre[i] * post[i] for i in range(2)] for pre, post in factors], biases, tokens
 
 

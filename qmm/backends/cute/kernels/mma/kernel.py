@@ -2,6 +2,9 @@
 
 A CTA owns a few strips of the weight over all of K. Its warps take K tiles in turn, each through a private ring of
 stages, so all of them have loads in flight from the first cycle. They meet once, to add their sums in a fixed order.
+
+In an expert layer's second product for a few tokens, a CTA has one token, and its warps are shared out among that
+token's experts. Their meeting is then the layer's weighted sum too.
 """
 
 import functools
@@ -12,7 +15,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
-from qmm.backends.cute.common import addresses, dequant, epilogue, pipeline, scheduler
+from qmm.backends.cute.common import addresses, combine, dequant, epilogue, pipeline, scheduler, slots
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.dequant import Decoder
 from qmm.backends.cute.common.scheduler import WorkTile
@@ -27,7 +30,8 @@ _TOKEN_BYTES = 2 * TILE_K
 
 
 class Warp(NamedTuple):
-    index: Int32
+    turn: Int32  # Its place among the `turns` warps that share a weight's K.
+    turns: Int32
     lane: Int32
     ring: Int32
     work: WorkTile
@@ -38,7 +42,7 @@ class Sources(NamedTuple):
 
     codes: list  # There is one for each strip.
     records: list  # There is one for each 512 bytes.
-    tokens: Int64
+    tokens: list  # There is one for each pair of rows.
     policy: Int64
 
 
@@ -57,7 +61,11 @@ def _sources(p: KernelArgs, v: Mma, warp: Warp):
         byte = start + 16 * lane
         strip, within = warp.work.strip + byte // encoding.record_bytes, byte % encoding.record_bytes
         records.append(_strip_address(p, v, strip, addresses.block_records, encoding.record_bytes) + Int64(within))
-    tokens = p.a + Int64(warp.work.token + (lane >> 4)) * p.a_stride + Int64(16 * (lane & 15))
+    first, rows, column = warp.work.token + (lane >> 4), range(0, v.tile_m, 2), p.a + Int64(16 * (lane & 15))
+    if v.gathers:
+        tokens = [column + slots.source_offset(p, slots.source(p, v, first + row)) for row in rows]
+    else:
+        tokens = [column + Int64(first) * p.a_stride + row * p.a_stride for row in rows]
     return Sources(codes, records, tokens, ptx.cache_policy(warp.work.read_once))
 
 
@@ -79,12 +87,11 @@ def _fetch(p: KernelArgs, v: Mma, warp: Warp, sources: Sources, tile: Int32, sta
         ptx.copy_16_or_zeros(target + 16 * lane + place, source, True, live & (16 * lane < v.record_bytes - 512 * i))
     # Tokens past M are left as they are: they only reach sums that are never stored.
     present = TILE_K * tile + 8 * (lane & 15) < p.k
-    source = sources.tokens + Int64(tile * _TOKEN_BYTES)
-    for pair in range(v.tile_m // 2):
+    for pair, first in enumerate(sources.tokens):
         row = 2 * pair + (lane >> 4)
         place = row * _TOKEN_BYTES + 16 * ((lane & 15) ^ (row & 7))  # The swizzle serves `ldmatrix`.
         inside = live & (warp.work.token + row < p.m)
-        ptx.copy_16_or_zeros(target + place, source + 2 * pair * p.a_stride, present, inside)
+        ptx.copy_16_or_zeros(target + place, first + Int64(tile * _TOKEN_BYTES), present, inside)
     cute.arch.cp_async_commit_group()
 
 
@@ -115,12 +122,12 @@ def _multiply(v: Mma, warp: Warp, acc: cute.Tensor, prescales: list, decoder: De
 @cute.jit
 def _mainloop(p: KernelArgs, v: Constexpr, warp: Warp, sources: Sources, multiply: Constexpr, decoder: Constexpr):
     stage = Int32(0)
-    for tile in cutlass.range(warp.work.k_start + warp.index, warp.work.k_stop, v.warps, unroll=1):
+    for tile in cutlass.range(warp.work.k_start + warp.turn, warp.work.k_stop, warp.turns, unroll=1):
         cute.arch.cp_async_wait_group(v.stages - 1)
         cute.arch.sync_warp()
         multiply(decoder, stage)
         cute.arch.sync_warp()
-        _fetch(p, v, warp, sources, tile + v.stages * v.warps, stage)
+        _fetch(p, v, warp, sources, tile + v.stages * warp.turns, stage)
         stage = pipeline.next_stage(v, stage)
 
 
@@ -130,15 +137,15 @@ def _prefetch(p: KernelArgs, v: Constexpr[Mma], warp: Warp):
 
     A block of 64 rows is contiguous, so each of its four strips fetches every fourth piece for all of them.
     """
-    count, tile_bytes = cutlass.min(p.prefetch_tiles, addresses.k_tiles(p)), v.encoding.tile_bytes
+    count, tile_bytes = cutlass.min(p.prefetch_tiles, warp.work.k_stop), v.encoding.tile_bytes
     for i in cutlass.range_constexpr(v.strips):
         strip = cutlass.min(warp.work.strip + i, 4 * addresses.n_blocks(p) - 1)
         with cute.arch.elect_one():
-            for tile in cutlass.range(4 * warp.index + (strip & 3), count, 4 * v.warps, unroll=1):
+            for tile in cutlass.range(4 * warp.turn + (strip & 3), count, 4 * warp.turns, unroll=1):
                 ptx.prefetch_bulk(addresses.block_codes(p, v, strip >> 2) + Int64(tile * tile_bytes), tile_bytes)
             if const_expr(v.record_bytes > 0):
                 nbytes = cutlass.min(count, p.record_tiles) * (4 * v.encoding.record_bytes)
-                leads = (warp.index == 0) & (strip & 3 == 0)
+                leads = (warp.turn == 0) & (strip & 3 == 0) & (count > 0)
                 ptx.prefetch_bulk(addresses.block_records(p, v, strip >> 2), nbytes, leads)
         ptx.prefetch_line(addresses.row_factors(p, v, STRIP_ROWS * strip))
     ptx.prefetch_line(p.foldable)
@@ -154,37 +161,67 @@ def _reduce(v: Mma, address: Int32):
     return [sum(values[1:], values[0]) for values in zip(*parts, strict=True)]
 
 
+def _claim(whole: KernelArgs, v: Mma, thread: Int32, index: Int32):
+    """The arguments as a warp sees them, and the warp."""
+    ring = addresses.shared_base() + index * v.ring_bytes
+    if not v.combines_in_cta:
+        p, work = scheduler.claim(whole, v, thread)
+        return p, Warp(index, v.warps, thread & 31, ring, work)
+    turns = ptx.divide(v.warps, whole.top_k)[0]
+    choice, turn = ptx.divide(index, turns)
+    p, work = scheduler.claim_choice(whole, v, choice)
+    return p, Warp(turn, turns, thread & 31, ring, work)
+
+
+def _weighted(v: Mma, warp: Warp, acc: cute.Tensor, quad: int, postscales: list, bias: list, weight: Float32):
+    """A warp's share of its token's output. One of an expert's warps adds the bias."""
+    sums = epilogue.rescale([acc[i, quad] for i in range(4)], postscales)
+    sums = [cutlass.select_(warp.turn == 0, x + bias[i // 2], x) * weight for i, x in enumerate(sums)]
+    return [cutlass.select_(warp.work.exists, x, Float32(0.0)) for x in sums]
+
+
 @cute.kernel
 def kernel(whole: KernelArgs, v: Constexpr[Mma], maps: list):
     thread, shared = cute.arch.thread_idx()[0], addresses.shared_base()
-    index, (p, work) = cute.arch.make_warp_uniform(thread >> 5), scheduler.claim(whole, v, thread)
-    warp = Warp(index, thread & 31, shared + index * v.ring_bytes, work)
+    index = cute.arch.make_warp_uniform(thread >> 5)
+    p, warp = _claim(whole, v, thread, index)
     sources = _sources(p, v, warp)
-    if const_expr(not v.grouped):
+    if const_expr(v.knows_work_early):
         if const_expr(ptx.has_pdl()):
             _prefetch(p, v, warp)
         ptx.pdl_wait()
     for stage in cutlass.range_constexpr(v.stages):
-        _fetch(p, v, warp, sources, work.k_start + index + stage * v.warps, stage)
+        _fetch(p, v, warp, sources, warp.work.k_start + warp.turn + stage * warp.turns, stage)
     ptx.pdl_launch_dependents()
 
     # What the epilogue needs is read now, while the first stage is on its way.
     mine = [index + i * v.warps for i in range(ceil_div(v.quads, v.warps))]
-    postscales = [epilogue.load_factors(p, v, _feature(warp, quad // v.token_octets))[1] for quad in mine]
+    scaled = list(range(v.quads)) if const_expr(v.combines_in_cta) else mine
+    postscales = [epilogue.load_factors(p, v, _feature(warp, quad // v.token_octets))[1] for quad in scaled]
     prescales = [epilogue.load_factors(p, v, _feature(warp, strip))[0] for strip in range(v.strips)]
+    weight = combine.load_weight(whole, warp.work.token) if const_expr(v.combines_in_cta) else None
     foldable = dequant.load_foldable(p, v)
-    biases = epilogue.load_biases(p, [_feature(warp, quad // v.token_octets) for quad in mine])
+    biases = epilogue.load_biases(p, [_feature(warp, quad // v.token_octets) for quad in scaled])
     acc = cute.make_rmem_tensor((4, v.quads), Float32)
     acc.fill(0.0)
     multiply = functools.partial(_multiply, v, warp, acc, prescales)
     dequant.with_decoder(v, foldable, functools.partial(_mainloop, p, v, warp, sources, multiply))
 
     for quad in cutlass.range_constexpr(v.quads):
-        ptx.store("shared", warp.ring + quad * QUAD_BYTES + 16 * warp.lane, [acc[i, quad] for i in range(4)])
+        if const_expr(v.combines_in_cta):
+            sums = _weighted(v, warp, acc, quad, postscales[quad], biases[quad], weight)
+        else:
+            sums = [acc[i, quad] for i in range(4)]
+        ptx.store("shared", warp.ring + quad * QUAD_BYTES + 16 * warp.lane, sums)
     cute.arch.barrier()
     for i in cutlass.range_constexpr(len(mine)):
         token = 8 * (mine[i] % v.token_octets) + 2 * (warp.lane & 3)
         if (mine[i] < v.quads) & (token < v.tile_m):
-            sums = epilogue.rescale(_reduce(v, shared + mine[i] * QUAD_BYTES + 16 * warp.lane), postscales[i])
+            total = _reduce(v, shared + mine[i] * QUAD_BYTES + 16 * warp.lane)
             feature = _feature(warp, mine[i] // v.token_octets)
-            epilogue.finish_quads(p, v, work.token + token, feature, [sums], biases[i])
+            if const_expr(v.combines_in_cta):
+                row = ptx.divide(warp.work.token, p.top_k)[0]
+                epilogue.finish_quads(p._replace(m=row + 1), v, row + token, feature, [total], [Float32(0.0)] * 2)
+            else:
+                total = epilogue.rescale(total, postscales[i])
+                epilogue.finish_quads(p, v, warp.work.token + token, feature, [total], biases[i])

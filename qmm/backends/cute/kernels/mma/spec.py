@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from qmm.backends.base import Problem
-from qmm.backends.candidates import Tiling
+from qmm.backends.candidates import Tiling, require
 from qmm.backends.cute.kernels.mma.variant import Mma
 from qmm.backends.cute.planning.spec import BESIDE_ANOTHER, KernelSpec
 from qmm.layouts.groups import TILE_K
@@ -16,16 +16,25 @@ class MmaSpec(KernelSpec):
     def serves(self, problem: Problem) -> bool:
         return problem.act is None
 
+    def check(self, problem: Problem, tiling: Tiling) -> None:
+        super().check(problem, tiling)
+        if top_k := problem.routing and problem.routing.top_k:
+            require(
+                tiling, "warps", [count for count in self.sizes[3] if count >= top_k], f" with {top_k} experts a token"
+            )
+
     def stages(self, tiling: Tiling, kernel: Mma, half: int, whole: int) -> int:
         return min(half if tiling.stages == BESIDE_ANOTHER or half >= 5 else whole, 3 if tiling.warps > 4 else 4)
 
     def candidates(self, problem: Problem, everything: bool) -> Iterator[Tiling]:
         m, tiles = problem.m, []
-        if problem.grouped:  # This leaves room for an expert with several times its share.
+        if problem.by_slot:
+            m, tiles = 1, [(2, tile_n, 16, 3) for tile_n in (16, 32)] + [(2, 16, 8, 3)]
+        elif problem.grouped:  # This leaves room for an expert with several times its share.
             m = next((size for size in (2, 8, 16) if 4 * m <= size * (problem.weight.experts or 1)), m)
         if m <= 16 or everything:
             shapes = ((16, 8, 3), (32, 8, 3), (32, 4, BESIDE_ANOTHER), (48, 8, BESIDE_ANOTHER), (64, 8, BESIDE_ANOTHER))
-            tiles = [(min(m, 16), *shape) for shape in (*shapes, (32, 8, 2))]
+            tiles += [(min(max(m, 2), 16), *shape) for shape in (*shapes, (32, 8, 2))]
         elif problem.target.capability == 90:
             tiles = [(24, tile_n, 8, 2) for tile_n in (32, 48) if m <= 24]
         elif problem.weight.sparse:  # No other kernel takes it here.

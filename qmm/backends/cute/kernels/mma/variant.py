@@ -11,6 +11,7 @@ class Mma(Variant):
         super().__post_init__()
         self.raster_tokens = 0  # Few tokens need no raster groups, and their latency has no room for more divisions.
         self.rings, self.token_octets = self.warps, max(1, self.tile_m // 8)
+        self.combines_in_cta = self.combines and self.by_slot
         self.quads = self.strips * self.token_octets
         self.slot_bytes = round_up(self.stage_bytes, 128)
         self.ring_bytes = max(self.stages * self.slot_bytes, self.quads * QUAD_BYTES)  # It ends up with a warp's sums.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
-from qmm.backends.cute.common import addresses, dequant, epilogue, pipeline, scheduler, warp_tile
+from qmm.backends.cute.common import addresses, dequant, epilogue, pipeline, scheduler, slots, warp_tile
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.dequant import Decoder
 from qmm.backends.cute.common.scheduler import WorkTile
@@ -57,7 +57,7 @@ def _pieces(p: KernelArgs, v: Multistage, work: WorkTile, thread: Int32, nbytes:
 
 def _place_thread(p: KernelArgs, v: Multistage, work: WorkTile, index: Int32):
     shared = addresses.shared_base()
-    tokens = p.a + Int64(work.token + (index >> 3)) * p.a_stride + Int64(16 * (index & 7))
+    tokens = p.a + Int64(16 * (index & 7)) + (0 if v.gathers else Int64(work.token + (index >> 3)) * p.a_stride)
     codes = _pieces(p, v, work, index, v.code_bytes, addresses.block_codes)
     records = _pieces(p, v, work, index, v.record_bytes, addresses.block_records)
     warp = warp_tile.place_warp(v, cute.arch.make_warp_uniform(index >> 5), index & 31)
@@ -77,9 +77,13 @@ def _fetch(p: KernelArgs, v: Multistage, thread: Thread, chunk: Int32, stage: In
     # Tokens past M are left as they are: they only reach sums that are never stored.
     present = CHUNK_K * chunk + 8 * (thread.index & 7) < p.k
     tokens_left = cutlass.select_(live, cutlass.min(p.m - thread.work.token, v.tile_m) - (thread.index >> 3), 0)
-    target, source = base + warp_tile.swizzled(v, 16 * thread.index), thread.tokens + Int64(chunk * v.panel_bytes)
-    for row in range(0, v.tile_m, v.threads // 8):
-        ptx.copy_16_or_zeros(target + row * v.panel_bytes, source + row * p.a_stride, present, row < tokens_left)
+    target, source = base + ptx.swizzled(16 * thread.index, v.panel_bytes), thread.tokens + Int64(chunk * v.panel_bytes)
+    offsets = {row: row * p.a_stride for row in range(0, v.tile_m, v.threads // 8)}
+    if v.gathers:  # There are no registers to keep these in, so they come from L1 each time.
+        first = thread.work.token + (thread.index >> 3)
+        offsets = {row: slots.source_offset(p, slots.source(p, v, first + row)) for row in offsets}
+    for row, offset in offsets.items():
+        ptx.copy_16_or_zeros(target + row * v.panel_bytes, source + offset, present, row < tokens_left)
     cute.arch.cp_async_commit_group()
 
 

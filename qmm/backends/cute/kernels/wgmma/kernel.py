@@ -36,7 +36,7 @@ def _feature(work: WorkTile, warp: Warp, block: int):
 
 def _load_token_scales(p: KernelArgs, v: Wgmma, warp: Warp, work: WorkTile):
     """A lane takes every 32nd token's scale, and shuffles later bring them to where they are needed."""
-    return [epilogue.load_token_scale(p, work.token + start + warp.lane) for start in range(0, v.tile_m, 32)]
+    return [epilogue.load_token_scale(p, v, work.token + start + warp.lane) for start in range(0, v.tile_m, 32)]
 
 
 def _load_factors(p: KernelArgs, v: Wgmma, warp: Warp, work: WorkTile):

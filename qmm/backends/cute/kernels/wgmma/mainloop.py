@@ -51,6 +51,7 @@ def _codes(v: Wgmma, smem: Smem, warp: Warp, stage: Int32, block: int):
 
 def load_stage(v: Wgmma, smem: Smem, warp: Warp, stage: Int32):
     encoding, loaded = v.encoding, []
+    pipeline.show_to_mmas(v)
     for i in range(v.warpgroup_blocks):
         codes, strip = _codes(v, smem, warp, stage, i), 4 * (warp.block + i) + (warp.index & 3)
         record = smem.records + stage * v.record_bytes + strip * encoding.record_bytes
