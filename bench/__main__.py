@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bench import chain, decode, experts, matmul, overheads, perplexity, report, serve, steps
+from bench import chain, decode, epilogues, experts, layer, matmul, overheads, perplexity, report, serve, steps
 from qmm.cli.info import versions
 
 _PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite", "vllm")
@@ -15,6 +15,8 @@ _ON_GPU = {
     "matmul": matmul,
     "steps": steps,
     "experts": experts,
+    "layer": layer,
+    "epilogues": epilogues,
     "chain": chain,
     "decode": decode,
     "serve": serve,

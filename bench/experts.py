@@ -66,17 +66,32 @@ def compile_only(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _offsets(layer: Layer, tokens: int, seed: int) -> torch.Tensor:
-    """0, then each expert's end. Each token takes `top` different experts."""
+def chosen(layer: Layer, tokens: int, seed: int) -> torch.Tensor:
+    """Each token takes `top` different experts."""
     generator = torch.Generator().manual_seed(seed)
     popularity = (torch.randperm(layer.experts, generator=generator) + 1.0) ** -layer.skew
-    chosen = torch.multinomial(popularity.expand(tokens, -1), layer.top, generator=generator)
-    return (chosen.flatten() + 1).bincount(minlength=layer.experts + 1).cumsum(0).int()
+    return torch.multinomial(popularity.expand(tokens, -1), layer.top, generator=generator)
+
+
+def _offsets(layer: Layer, tokens: int, seed: int) -> torch.Tensor:
+    """0, then each expert's end."""
+    return (chosen(layer, tokens, seed).flatten() + 1).bincount(minlength=layer.experts + 1).cumsum(0).int()
+
+
+def seeds(tokens: int) -> range:
+    """Each call has a routing of its own, so that one token's few experts are cold too."""
+    return range(64 if tokens < 8 else 8 if tokens <= 256 else 4)
 
 
 def routings(layer: Layer, tokens: int) -> list[torch.Tensor]:
-    """Each call has a routing of its own, so that one token's few experts are cold too."""
-    return [_offsets(layer, tokens, seed) for seed in range(64 if tokens < 8 else 8 if tokens <= 256 else 4)]
+    return [_offsets(layer, tokens, seed) for seed in seeds(tokens)]
+
+
+def repeated(case: str, layer: Layer) -> qmm.Quantized:
+    """A stack of one expert many times, which is quick to make."""
+    one = cases.weight(case, layer.n, layer.k)
+    tensors = {key: x.expand(layer.experts, *(x.shape or (1,))).contiguous() for key, x in one._tensors().items()}
+    return one._replace(_shape=(layer.experts, *one.shape), **tensors)
 
 
 def weight(case: str, layer: Layer) -> qmm.Quantized:
@@ -100,9 +115,7 @@ def _bind(name: str, a: torch.Tensor, weight: Any, config: Config | None) -> Cal
 
 def _compile(name: str, case: str, layer: Layer, tokens: list[int]) -> None:
     """Call once, to leave the kernels in their disk cache."""
-    one = cases.weight(case, layer.n, layer.k)
-    tensors = {key: x.expand(layer.experts, *(x.shape or (1,))).contiguous() for key, x in one._tensors().items()}
-    weight = _load(name, case, one._replace(_shape=(layer.experts, *one.shape), **tensors))
+    weight = _load(name, case, repeated(case, layer))
     for count in tokens:
         a = cases.gaussian(count * layer.top, layer.k, CASES[case].dtype)
         _bind(name, a, weight, None)(weight, _offsets(layer, count, 0).cuda())

@@ -15,6 +15,7 @@ from qmm.backends.cute.hopper.variant import Hopper
 from qmm.backends.cute.runtime import cache
 from qmm.formats import FORMATS
 from qmm.layouts.packing import describe
+from qmm.ops import layer
 from qmm.ops.checks import resolve_act
 from tests.backends.triton import sample as triton_sample
 from tests.support import BF16, FP16, KINDS, Kind, run_python
@@ -24,6 +25,7 @@ from tests.tilings import (
     EPILOGUES,
     GROUPED,
     HOPPER_SPARSE,
+    LAYERS,
     MMA,
     SM120_PAIRS,
     TILINGS,
@@ -63,9 +65,11 @@ def compiled(problem, config):
     variant, arch = cute.kernel_of(problem, backends.choose(problem, "cute", config))
     code = sass.disassemble(cache.ensure(variant, arch).read_bytes())
     assert not hazards.unwritten_uniform_registers(code)
-    # This is `griddepcontrol.wait`, once in the kernel and once in any reduction.
+    # This is `griddepcontrol.wait`, once in the kernel and once in any other of its launch.
     waits = sum(instruction.mnemonic == "ACQBULK" for instruction in code)
-    assert waits == (1 + variant.workspace_split) * (problem.target.capability >= 90)
+    others = variant.workspace_split + variant.combines_apart + (variant.gathers and not variant.by_slot)
+    before_leaving = variant.combines_apart and not variant.persistent and not isinstance(variant, Hopper)
+    assert waits == (1 + others + before_leaving) * (problem.target.capability >= 90)
     return variant, code
 
 
@@ -162,6 +166,21 @@ def test_an_epilogue_and_a_residual_fit_the_registers(arch, kind, config):
     _, code = compiled(dataclasses.replace(problem_on(arch, kind), **fused), config)
     assert any(instruction.name.startswith("MUFU.EX2") for instruction in code)
     assert not sass.spills(code) and not hazards.clobbered_operands(code)
+
+
+@pytest.mark.cute_binary
+@pytest.mark.parametrize("gathers", [True, False])
+@pytest.mark.parametrize(("arch", "kind", "config", "is_sorted"), [x for x in LAYERS if x[2].kernel != "dot"], ids=name)
+@pytest.mark.small(first=10)
+def test_an_expert_layers_kernels(arch, kind, config, is_sorted, gathers):
+    fused = {"epilogue": qmm.Epilogue("silu", gated=True)} if gathers else {}
+    routing = layer.routings(is_sorted, 3)[not gathers]
+    variant, code = compiled(dataclasses.replace(problem_on(arch, kind, experts=8), **fused, routing=routing), config)
+    assert not sass.spills(code) and not hazards.clobbered_operands(code)
+    assert not {instruction.mnemonic for instruction in code} & {"ATOM", "ATOMG", "ATOMS", "RED", "REDG"}
+    if isinstance(variant, Hopper) and gathers:
+        assert any(instruction.name.startswith("FENCE.VIEW.ASYNC") for instruction in code)
+        assert hazards.waits_per_wgmma(code) < 1
 
 
 @pytest.mark.cute_binary

@@ -133,10 +133,10 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
         ends = ids if args.slots.table is None else args.slots.table
         if args.slots.routing.gathers:
             if args.slots.table is not None:
-                slots.sort(problem, args.slots)
+                slots.sort(args.slots, experts)
             return multiply(args, args.out, args.out_stride, ends, *choices)
         rows = args.out.new_empty((args.m, round_up(n, 8)))
         multiply(args, rows, rows.shape[1], ends, *choices)
-        return slots.combine(problem, args.slots, rows, args.out)
+        return slots.combine(args.slots, experts, rows, args.out)
 
     return launch

@@ -41,13 +41,14 @@ def id_arguments(slots: Slots) -> tuple[torch.Tensor, int, int]:
     return slots.ids.view(-1).view(torch.int32), slots.ids.itemsize // 4, slots.ids.shape[1]
 
 
-def sort(problem: Problem, slots: Slots) -> None:
-    (ids, *sizes), experts = id_arguments(slots), problem.spec.shape[0]
-    _sorter(problem.target)((experts, 1, 1), ids, slots.table, *sizes, slots.ids.numel(), experts)
+def sort(slots: Slots, experts: int) -> None:
+    ids, *sizes = id_arguments(slots)
+    _sorter(Target.of(ids.device))((experts, 1, 1), ids, slots.table, *sizes, slots.ids.numel(), experts)
 
 
-def combine(problem: Problem, slots: Slots, rows: torch.Tensor, out: torch.Tensor) -> None:
+def combine(slots: Slots, experts: int, rows: torch.Tensor, out: torch.Tensor) -> None:
     (ids, *sizes), (tokens, n) = id_arguments(slots), out.shape
-    launch = _combiner(problem.target, problem.by_slot, slots.weights.dtype, out.dtype, n % 8 == 0)
-    tensors = (ids, slots.table, slots.weights, rows, out)
-    launch((tokens * ceil_div(n, _WIDTH), 1, 1), *tensors, *sizes, len(rows), problem.spec.shape[0], n)
+    launch = _combiner(Target.of(ids.device), slots.table is None, slots.weights.dtype, out.dtype, n % 8 == 0)
+    launch(
+        (tokens * ceil_div(n, _WIDTH), 1, 1), ids, slots.table, slots.weights, rows, out, *sizes, len(rows), experts, n
+    )

@@ -46,7 +46,7 @@ def source(p: KernelArgs, v: Variant, row: Int32):
 
 def source_offset(p: KernelArgs, row: Int32):
     """Gathered rows are contiguous, so their stride fits 32 bits, and this is one instruction."""
-    return Int64(row) * Int64(Int32(p.a_stride))
+    return Int64(Uint32(row)) * Int64(Uint32(p.a_stride))
 
 
 def of_activations(p: KernelArgs, v: Variant):

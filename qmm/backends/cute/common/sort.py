@@ -13,10 +13,11 @@ from qmm.backends.cute.common.args import KernelArgs
 from qmm.instructions import ptx
 
 _BATCH = 128  # The slots whose loads a warp has in flight.
+_MOST_WARPS = 32
 
 
 def _warps(p: KernelArgs):
-    return cutlass.min(ptx.ceil_div(p.m, _BATCH), 32)
+    return cutlass.min(ptx.ceil_div(p.m, _BATCH), _MOST_WARPS)
 
 
 def _load(p: KernelArgs, first: Int32):
@@ -62,6 +63,6 @@ def _sort(p: KernelArgs):
 
 
 def launch(p: KernelArgs, stream: CUstream):
-    _sort(p).launch(
-        grid=(p.experts, 1, 1), block=(32 * _warps(p), 1, 1), smem=256, stream=stream, use_pdl=ptx.has_pdl()
-    )
+    block, most = (32 * _warps(p), 1, 1), (32 * _MOST_WARPS, 1, 1)
+    options = {"smem": 8 * _MOST_WARPS, "stream": stream, "use_pdl": ptx.has_pdl()}
+    _sort(p).launch(grid=(p.experts, 1, 1), block=block, max_number_threads=most, **options)

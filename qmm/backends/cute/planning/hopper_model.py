@@ -14,6 +14,7 @@ from qmm.layouts.groups import TILE_K
 
 # A cluster cannot span two of a card's groups of SMs. These sizes give the counts of clusters that an H100 holds.
 _SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
+_COMBINE_MICROSECONDS = 2.0  # The launch that adds up a few tokens' slots.
 _TWO_BLOCKS = 116  # The tokens that a warpgroup could multiply while it dequantizes two blocks.
 
 
@@ -42,11 +43,14 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> SimpleNamespace
     """Thousands of cycles or instructions of the busiest SM, megabytes, or counts. Most have a price of that name."""
     weight, rings, tokens = problem.weight, kernel.rings, tile_width(problem, kernel, split_k)
     token_tiles, weight_reads = problem.token_tiles(tokens), problem.token_tiles(problem.m)
+    choices = problem.routing.top_k if problem.routing and kernel.combines_in_cta else 1  # The experts of one CTA.
     is_small = kernel.warps == 4 and kernel.tile_m <= 64
     room = min(kernel.ctas_in_shared, 3) if is_small else min(kernel.ctas_per_sm, 2)
-    load = _load(problem.target.processors, token_tiles * ceil_div(weight.n, kernel.tile_n), split_k, room)
+    load = _load(
+        problem.target.processors, ceil_div(token_tiles, choices) * ceil_div(weight.n, kernel.tile_n), split_k, room
+    )
     together, waves = min(load, room), ceil_div(load, room)
-    turns = ceil_div(ceil_div(ceil_div(weight.k, TILE_K), split_k), rings)
+    turns = ceil_div(ceil_div(ceil_div(weight.k, TILE_K), split_k), rings // choices)
     stages, weight_stage = load * turns * rings, kernel.code_bytes + kernel.record_bytes
     units = stages * kernel.strips / 4 / 1000  # Strips of K tiles, for each of the SM's four schedulers.
     width = max(tokens, _TWO_BLOCKS if kernel.follows_share and kernel.tile_n == 256 else 8)
@@ -73,6 +77,7 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> SimpleNamespace
         weights_from_shared=not kernel.dequantizes,
         sparse=kernel.sparse,
         token_scales=kernel.act_group_scales and kernel.dequantizes,  # Each column of an MMA has its own scale.
+        combine=kernel.combines_apart,
         tail=on_warps and waves > 1 + problem.grouped,
     )
 
@@ -96,4 +101,5 @@ def microseconds(work: SimpleNamespace, given: Mapping[str, Any]) -> Any:
     )
     per_tile = prices.waves * work.waves + prices.outputs * work.outputs + prices.exchanged * work.exchanged
     fixed = prices.parts * work.parts + prices.copies * work.copies + prices.launch * (1 - work.warps_share_k)
+    fixed = fixed + _COMBINE_MICROSECONDS * work.combine
     return (norm(limits, prices.sharpness) + hidden * per_tile + fixed) * prices.tail**work.tail
