@@ -1,6 +1,7 @@
 """The verbs that reach a backend."""
 
 import torch
+from torch import Tensor, is_grad_enabled  # Every call would pay to look these up in `torch`, which has a __getattr__.
 
 from qmm import backends
 from qmm.backends.base import Config, GemmArgs, Input, Plan, Problem, Target, config_key
@@ -108,18 +109,17 @@ def grouped_matmul(
 
 def _product(args: GemmArgs) -> torch.Tensor:
     a, bias, out, residual = args.a, args.bias, args.out, args.residual
-    x = a if isinstance(a, torch.Tensor) else a._token_scales
-    wants_gradient = torch.is_grad_enabled() and (
+    x = a if isinstance(a, Tensor) else a._token_scales
+    wants_gradient = (
         x.requires_grad
         or (bias is not None and bias.requires_grad)
         or (residual is not None and residual.requires_grad)
-    )
-    if out is not None and (wants_gradient or (out.requires_grad and torch.is_grad_enabled())):
+    ) and is_grad_enabled()
+    if out is not None and (wants_gradient or (out.requires_grad and is_grad_enabled())):
         raise ValueError("out must be None when a gradient is wanted, got a tensor; drop it or use torch.no_grad()")
-    if wants_gradient or is_observed(x) or type(args.b_packed._words) not in PLAIN_TYPES:
+    is_plain = type(args.b_packed._words) in PLAIN_TYPES and (residual is None or type(residual) in PLAIN_TYPES)
+    if wants_gradient or not is_plain or is_observed(x):
         return library.call(args, wants_gradient)
-    if residual is not None and type(residual) not in PLAIN_TYPES:
-        return library.call(args, False)
     return dispatch.run(args)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
+from torch.compiler import is_compiling
 from torch.utils import _pytree
 
 pytree = _pytree  # This alone has no public counterpart.
@@ -46,7 +47,7 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 def is_observed(x: torch.Tensor) -> bool:
     """Whether something may trace or intercept torch's operators. If not, going round them saves host time."""
-    if torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES or x.is_meta:
+    if is_compiling() or type(x) not in PLAIN_TYPES or x.is_meta:
         return True
     return _dispatch_modes() or _functorch_transforms() or _jit_tracing()
 
