@@ -4,16 +4,14 @@ import contextlib
 import json
 import os
 import secrets
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import TracebackType
 from typing import BinaryIO, Self
 
 import torch
 
 from qmm.checkpoints import container, native
-from qmm.checkpoints.shards import DTYPES, INDEX_FILE, SINGLE_FILE
+from qmm.checkpoints.shards import DTYPES, INDEX_FILE
 from qmm.errors import check_tensor, check_type
 from qmm.tensors.quantized import Quantized
 
@@ -37,7 +35,8 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Quantized | torch.T
     for key, value in tensors.items():
         stored |= names.flatten(key, value)
     names.check_spelled_out(stored)
-    _write_tensors(path, stored)
+    with _replacing(path) as file:
+        container.write(file, stored, _METADATA)
 
 
 class _Names:
@@ -106,30 +105,20 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def _write_tensors(path: Path, stored: dict[str, torch.Tensor]) -> None:
-    with _replacing(path) as file:
-        container.write(file, stored, _METADATA)
-
-
 class ShardWriter:
-    """Fills `folder` with shards and their index, holding one shard in memory; use it in a `with` block.
+    """Fills the empty `folder` with shards and their index, holding one shard in memory; use it in a `with` block.
 
-    Shards wait in a hidden folder and the index comes last, so a failure leaves nothing that looks like a checkpoint.
+    The caller discards the folder after a failure.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], shard_bytes: int = SHARD_BYTES) -> None:
-        self._folder, self._shard_bytes = Path(folder), shard_bytes
-        for name in (SINGLE_FILE, INDEX_FILE):
-            if (self._folder / name).exists():
-                raise FileExistsError(f"{self._folder} already holds a checkpoint ({name}): choose another folder")
-        self._drafts = self._folder / f".qmm-{secrets.token_hex(8)}.tmp"
+    def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+        self._folder, self._shard_bytes = folder, shard_bytes
         self._names = _Names()
         self._waiting: dict[str, torch.Tensor] = {}
         self._written: list[list[str]] = []
         self._waiting_bytes = self.nbytes = 0
 
     def __enter__(self) -> Self:
-        self._drafts.mkdir(parents=True)
         return self
 
     def add(self, key: str, value: Quantized | torch.Tensor) -> None:
@@ -143,27 +132,21 @@ class ShardWriter:
         self._waiting_bytes += size
         self.nbytes += size
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        try:
-            if kind is None:
-                self._flush()
-                self._publish()
-        finally:
-            shutil.rmtree(self._drafts)
-
-    def _flush(self) -> None:
-        _write_tensors(self._drafts / str(len(self._written)), self._waiting)
-        self._written.append(list(self._waiting))
-        self._waiting, self._waiting_bytes = {}, 0
-
-    def _publish(self) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is not None:
+            return
+        self._flush()
         weight_map: dict[str, str] = {}
-        for number, names in enumerate(self._written):
+        for number, names in enumerate(self._written):  # A shard's name holds the count, which is known only now.
             file = f"model-{number + 1:05}-of-{len(self._written):05}.safetensors"
-            (self._drafts / str(number)).replace(self._folder / file)
+            (self._folder / str(number)).replace(self._folder / file)
             weight_map |= dict.fromkeys(names, file)
         index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
         with _replacing(self._folder / INDEX_FILE) as draft:
             draft.write(json.dumps(index, indent=2, sort_keys=True).encode() + b"\n")
+
+    def _flush(self) -> None:
+        with _replacing(self._folder / str(len(self._written))) as file:
+            container.write(file, self._waiting, _METADATA)
+        self._written.append(list(self._waiting))
+        self._waiting, self._waiting_bytes = {}, 0
