@@ -15,7 +15,7 @@ from qmm.checkpoints.shards import DTYPES, INDEX_FILE
 from qmm.errors import check_tensor, check_type
 from qmm.tensors.quantized import Quantized
 
-SHARD_BYTES = 2 << 30
+_SHARD_BYTES = 2 << 30
 _DESCRIPTORS = "/proc/self/fd"
 _METADATA = {"format": "pt", native.VERSION_KEY: str(native.VERSION)}
 
@@ -111,8 +111,8 @@ class ShardWriter:
     The caller discards the folder after a failure.
     """
 
-    def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
-        self._folder, self._shard_bytes = folder, shard_bytes
+    def __init__(self, folder: Path, shard_bytes: int = _SHARD_BYTES, metadata: dict[str, str] = _METADATA) -> None:
+        self._folder, self._shard_bytes, self._metadata = folder, shard_bytes, metadata
         self._names = _Names()
         self._waiting: dict[str, torch.Tensor] = {}
         self._written: list[list[str]] = []
@@ -147,6 +147,6 @@ class ShardWriter:
 
     def _flush(self) -> None:
         with _replacing(self._folder / str(len(self._written))) as file:
-            container.write(file, self._waiting, _METADATA)
+            container.write(file, self._waiting, self._metadata)
         self._written.append(list(self._waiting))
         self._waiting, self._waiting_bytes = {}, 0

@@ -8,13 +8,12 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from qmm.checkpoints.checkpoint import Checkpoint
+from qmm.checkpoints.joining import take_rows
 from qmm.errors import UnsupportedError
 from qmm.export.schemes import global_scale, rebase
-from qmm.formats import BLOCK
 from qmm.nn.recipe import FUSED_SIBLINGS
 from qmm.nn.stand_ins import is_conv1d
 from qmm.tensors.quantized import Quantized
-from qmm.tensors.regroup import regroup
 from qmm.transformers import experts, names
 
 Entry = tuple[str, Quantized | torch.Tensor]
@@ -77,20 +76,10 @@ def _sharing(weights: dict[str, Quantized], warnings: dict[str, list[str]]) -> d
 def _split(model: Any, name: str, part: str, field: str, stack: Quantized | torch.Tensor) -> Iterator[Entry]:
     for layer, expert, rows in _pieces(model, name, part):
         value = stack[expert]
-        if isinstance(value, torch.Tensor):
-            yield f"{layer}.{field}", value[rows]
-            continue
-        group = "channel" if value.group_size == "tensor" else value.group_size
-        if group == BLOCK and (rows.step > 1 or rows.start % BLOCK[0]):
-            group = BLOCK[1]
-        fields = regroup(value, group, range(rows.start, rows.stop), range(value.shape[1]))
-        fields = {name: x[:: rows.step] for name, x in fields.items()} | {"codes": value.codes[rows]}
-        if value.global_scale is not None and value.global_scale.ndim:
-            fields["global_scale"] = value.global_scale[rows]
-        yield f"{layer}.{field}", value._replace(group_size=group, _shape=tuple(fields["codes"].shape), **fields)
+        yield f"{layer}.{field}", value[rows] if isinstance(value, torch.Tensor) else take_rows(value, rows)
 
 
-def _pieces(model: Any, name: str, part: str) -> Iterator[tuple[str, int, slice]]:
+def _pieces(model: Any, name: str, part: str) -> Iterator[tuple[str, int, torch.Tensor]]:
     """The name, the expert and the rows of each layer in a stack.
 
     Row numbers go through transformers' own saving rules. Where those keep the stack, the names are llm-compressor's.
@@ -110,5 +99,4 @@ def _pieces(model: Any, name: str, part: str) -> Iterator[tuple[str, int, slice]
         )
         saved = {f"{parent}.{e}.{layer}": x[e] for layer, x in zip(layers, pieces, strict=True) for e in range(count)}
     for key, piece in saved.items():
-        expert, rows = int(piece.min()) // n, (piece.flatten() % n).tolist()
-        yield key.removesuffix(".weight"), expert, slice(rows[0], rows[-1] + 1, rows[1] - rows[0] if rows[1:] else 1)
+        yield key.removesuffix(".weight"), int(piece.min()) // n, piece.flatten() % n

@@ -3,19 +3,15 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from tqdm import tqdm
 
 from qmm.checkpoints.checkpoint import Checkpoint
 from qmm.checkpoints.layers import blaming
-from qmm.checkpoints.saving import SHARD_BYTES
-from qmm.checkpoints.shards import INDEX_FILE
+from qmm.checkpoints.saving import ShardWriter
 from qmm.errors import some_of
 from qmm.export import layers, schemes
 from qmm.layouts.packing import with_act
@@ -33,21 +29,20 @@ def write(checkpoint: Checkpoint, folder: Path, act: str | None) -> tuple[dict[s
     warnings: dict[str, list[str]] = defaultdict(list)
     matrices: dict[str, str | None] = {}  # each one's scheme as JSON, or None if it is in floats
 
-    def converted() -> Iterable[dict[str, torch.Tensor]]:
+    with ShardWriter(folder, metadata={"format": "pt"}) as writer:  # The default marks a file as qmm's own.
         for key, value in tqdm(layers.entries(checkpoint, model, warnings), unit=" tensors"):
             if not isinstance(value, Quantized):
                 if value.ndim == 2 and key.endswith(".weight"):
                     matrices[key] = None
-                yield {key: value}
+                writer.add(key, value)
                 continue
             with blaming(key):
                 scheme, tensors = schemes.convert(with_act(value, act))
             matrices[key] = json.dumps(scheme)
             if value.format == "fp8" and scheme["weights"]["strategy"] == "group":
                 warnings["vLLM has no kernel for fp8 in groups along K"].append(key)
-            yield {f"{key.removesuffix('.weight')}.{field}": tensor for field, tensor in tensors.items()}
-
-    _write_shards(folder, converted())
+            for field, tensor in tensors.items():
+                writer.add(f"{key.removesuffix('.weight')}.{field}", tensor)
     for keys in layers.fused_sets(list(matrices)):
         if len({matrices[key] for key in keys}) > 1:
             warnings["vLLM will not load these, since it needs one scheme for layers that it fuses"].extend(keys)
@@ -80,34 +75,3 @@ def _target(name: str) -> str:
     """transformers finds the scheme of experts only under a pattern."""
     found = re.fullmatch(r"(.*\.experts\.)\d+(\.\w+)", name)
     return rf"re:{re.escape(found[1])}\d+{re.escape(found[2])}$" if found else name
-
-
-def _write_shards(folder: Path, parts: Iterable[dict[str, torch.Tensor]]) -> None:
-    """Not with `ShardWriter`, which marks its files as qmm's own."""
-    shards: list[list[str]] = []
-    waiting: dict[str, torch.Tensor] = {}
-    size = total = 0
-
-    def flush() -> None:
-        try:
-            save_file(waiting, folder / str(len(shards)), {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"the weights could not be written ({error})") from error
-        shards.append(list(waiting))
-        waiting.clear()
-
-    for tensors in parts:
-        added = sum(tensor.nbytes for tensor in tensors.values())
-        if waiting and size + added > SHARD_BYTES:
-            flush()
-            size = 0
-        waiting.update({name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()})
-        size, total = size + added, total + added
-    flush()
-    files = [f"model-{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
-    weight_map = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
-    (folder / INDEX_FILE).write_text(
-        json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
-    )
-    for number, file in enumerate(files):
-        (folder / str(number)).rename(folder / file).chmod((folder / INDEX_FILE).stat().st_mode)  # It was private.
