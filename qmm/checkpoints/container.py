@@ -65,7 +65,7 @@ class Stored:
         return replace(self, shape=shape, start=start, transposed=transposed and len(shape) == 2)
 
     def read(self) -> torch.Tensor:
-        return self.shard.read(self.name) if self is self.shard.tensors[self.name] else self.shard.fetch(self)
+        return self.shard.read(self)
 
 
 class Shard:
@@ -115,10 +115,7 @@ class Shard:
                     return stored
         raise self._damaged(f"it describes {name} as {brief(entry)}")
 
-    def read(self, name: str) -> torch.Tensor:
-        return self.fetch(self.tensors[name])
-
-    def fetch(self, stored: Stored) -> torch.Tensor:
+    def read(self, stored: Stored) -> torch.Tensor:
         """A copy, since a memory map would keep every layer resident, and kill the process if the file were cut."""
         tensor = torch.empty(stored.shape[:: -1 if stored.transposed else 1], dtype=stored.dtype, device="cpu")
         memory, done = _memory(tensor), 0

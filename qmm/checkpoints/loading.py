@@ -22,14 +22,10 @@ def load(path: str | os.PathLike[str], *, device: Device = "cpu") -> Checkpoint:
     return open_checkpoint(path, as_device(device))
 
 
+@in_one_line()
 def open_checkpoint(path: str | os.PathLike[str], device: torch.device, wants_activations: bool = True) -> Checkpoint:
     """Without `wants_activations`, nothing that the checkpoint says or holds about activations can stop it."""
     path = locate(path)
-    with in_one_line():
-        return _open(path, device, wants_activations)
-
-
-def _open(path: Path, target: torch.device, wants_activations: bool) -> Checkpoint:
     if path.is_dir() and not any(path.glob("*.safetensors")):  # The format says more than that its files are pickles.
         tools.find_method(path)
     tensors, shards = open_tensors(path)
@@ -45,7 +41,7 @@ def _open(path: Path, target: torch.device, wants_activations: bool) -> Checkpoi
         method, layers, plain = tools.read(path, tensors, wants_activations)
     for key in layers.keys() & plain.keys():
         raise ValueError(f"{plain[key].shard.path} holds {key} both quantized and as a plain tensor")
-    return Checkpoint(path, method, layers, plain, target)
+    return Checkpoint(path, method, layers, plain, device)
 
 
 def as_device(device: Device) -> torch.device:

@@ -9,7 +9,7 @@ from qmm.errors import UnsupportedError, one_of
 
 CONFIG_FILE = "config.json"
 # Each tool's own file, and the quant_method that it implies.
-_SIDE_FILES = {
+SIDE_FILES = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
@@ -122,7 +122,7 @@ def find_settings(folder: Path) -> tuple[Settings, str | None] | None:
     keys = ("quantization_config", "compression_config")
     settings = _unwrapped(main.section(keys) or main.section("text_config").section(keys))
     named = settings.get("quant_method", str)
-    for name, method in _SIDE_FILES.items():
+    for name, method in SIDE_FILES.items():
         if named is not None and method is not None and not named.lower().startswith(method):
             continue  # left behind by another tool
         if side := _unwrapped(_read(folder / name)):

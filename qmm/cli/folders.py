@@ -15,16 +15,9 @@ from qmm.checkpoints import hub
 from qmm.checkpoints.checkpoint import Checkpoint
 from qmm.checkpoints.layers import blaming
 from qmm.checkpoints.loading import load, locate
-from qmm.checkpoints.settings import CONFIG_FILE, with_guard
+from qmm.checkpoints.settings import CONFIG_FILE, SIDE_FILES, with_guard
 
 _COPIED = (*hub.SMALL_FILES, "*.tiktoken", "*.spm", "LICENSE*", "NOTICE*")
-_OUTDATED = (
-    CONFIG_FILE,
-    "quantize_config.json",
-    "quant_config.json",
-    "hf_quant_config.json",
-    "quantization_config.json",
-)
 _DRAFT = ".qmm-draft"  # inside the output, which may be a mount point that nothing can be renamed onto
 
 
@@ -52,7 +45,7 @@ def _module_folders(folder: Path) -> list[str]:
 def write_rest(source: Checkpoint, folder: Path, quantization_config: dict[str, Any]) -> None:
     """All but the weights."""
     for file in {file for pattern in _COPIED for file in source.folder.glob(pattern)}:
-        if file.is_file() and file.name not in _OUTDATED and not file.name.endswith(".index.json"):
+        if file.is_file() and file.name not in (CONFIG_FILE, *SIDE_FILES) and not file.name.endswith(".index.json"):
             shutil.copyfile(file, folder / file.name)
     for part in _module_folders(source.folder):
         (folder / part).mkdir(parents=True, exist_ok=True)  # A module without settings has no folder on the Hub.

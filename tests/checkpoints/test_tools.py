@@ -149,7 +149,7 @@ def test_act_scales_multiply(case, name, power):
 
 def test_a_lookup_reads_one_layer(monkeypatch):
     names, read = [], Shard.read
-    monkeypatch.setattr(Shard, "read", lambda shard, name: names.append(name) or read(shard, name))
+    monkeypatch.setattr(Shard, "read", lambda shard, stored: names.append(stored.name) or read(shard, stored))
     loaded = qmm.load(original(GPTQ))
     assert WEIGHT in loaded and f"{K_PROJ}.qweight" not in loaded and loaded.get("absent") is None
     assert loaded.shape(WEIGHT) == (96, 384) and loaded.config["model_type"] and not names
