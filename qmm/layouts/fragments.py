@@ -29,25 +29,18 @@ def _axes(codec: Codec) -> list[str]:
     return ["block", "chunk", "strip", *codec.order.split()]
 
 
-def pack_nibbles(pairs: torch.Tensor, codec: Codec) -> torch.Tensor:
-    """`pack_codes` for 4-bit codes that are two to a byte."""
-    blocks, chunks = pairs.shape[0] // BLOCK_ROWS, 2 * pairs.shape[1] // CHUNK_K
-    (*axes, in_byte), names = _axes(codec), list(_MATRIX_AXES[:-1])
-    matrix = pairs.reshape(blocks, 4, 8, 2, chunks, *[2] * 5)
-    if in_byte != "odd":
-        matrix = transpose_nibbles(matrix, dim := names.index(in_byte))
-        names[dim] = "odd"
+def pack_codes(codes: torch.Tensor, element: Element, codec: Codec, per_byte: int = 1) -> torch.Tensor:
+    """The words of uint8 `codes`, which are whole blocks by whole chunks. 4-bit ones may come two to a byte."""
+    blocks, chunks = codes.shape[0] // BLOCK_ROWS, per_byte * codes.shape[1] // CHUNK_K
+    axes, names, shape = _axes(codec), list(_MATRIX_AXES), (blocks, 4, 8, 2, chunks, *[2] * 5)
+    if element.bits == 4:  # The matrix's last axis lies within a byte, and the codec's last one must.
+        matrix = (codes if per_byte == 2 else join_nibbles(codes)).reshape(shape)
+        if (in_byte := axes.pop()) != "odd":
+            matrix = transpose_nibbles(matrix, dim := names.index(in_byte))
+            names[dim] = "odd"
+    else:
+        matrix = (codes ^ element.zero_code).reshape(*shape, 2)
     lanes = matrix.permute([names.index(axis) for axis in axes])
-    return codec.pack(lanes).reshape(blocks, chunks, 4, -1).view(torch.int32)
-
-
-def pack_codes(codes: torch.Tensor, element: Element, codec: Codec) -> torch.Tensor:
-    """The words of uint8 `codes`, which are whole blocks by whole chunks."""
-    if element.bits == 4:
-        return pack_nibbles(join_nibbles(codes), codec)
-    blocks, chunks = codes.shape[0] // BLOCK_ROWS, codes.shape[1] // CHUNK_K
-    matrix = (codes ^ element.zero_code).reshape(blocks, 4, 8, 2, chunks, *[2] * 6)
-    lanes = matrix.permute([_MATRIX_AXES.index(axis) for axis in _axes(codec)])
     return codec.pack(lanes).reshape(blocks, chunks, 4, -1).view(torch.int32)
 
 

@@ -127,14 +127,14 @@ def pack_groups(sections: dict[str, torch.Tensor], encoding: Encoding) -> torch.
 
 
 def unpack_groups(records: torch.Tensor, spec: Spec) -> dict[str, torch.Tensor]:
-    """The inverse of `spread` and `pack_groups`."""
+    """The inverse of `spread` and `pack_groups`, for a weight or a stack."""
     encoding, (group_rows, group_columns) = Encoding.of(spec), group_extent(spec.group_size, spec.n, spec.k)
-    blocks = records.shape[0]
+    padded, records = (*spec.shape[:-2], records.shape[-4] * BLOCK_ROWS, -1), records.flatten(0, -4)
     firsts = torch.arange(0, spec.k, group_columns, device=records.device) // encoding.group
     sections = {}
     for name, (start, dtype) in encoding.sections.items():
         section = records[..., start : start + 16 * encoding.groups_per_tile * dtype.itemsize].contiguous().view(dtype)
         by_row = section.unflatten(3, (8, 2, -1)) if encoding.block_scaled else section.unflatten(3, (8, -1, 2)).mT
-        matrix = by_row.permute(0, 2, 3, 4, 1, 5).reshape(blocks * BLOCK_ROWS, -1)
-        sections[name] = matrix[: spec.n : group_rows][:, firsts]
+        matrix = by_row.permute(0, 2, 3, 4, 1, 5).reshape(padded)
+        sections[name] = matrix[..., : spec.n : group_rows, firsts].contiguous()
     return sections

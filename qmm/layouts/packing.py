@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from qmm.errors import check_type
-from qmm.formats import BLOCK, ceil_div, check_act, group_extent, round_up
+from qmm.formats import ceil_div, check_act, round_up
 from qmm.layouts.columns import describe_index, sort_columns, sorted_spec, unsort_columns
-from qmm.layouts.fragments import BLOCK_ROWS, pack_codes, pack_nibbles, unpack_codes
+from qmm.layouts.fragments import BLOCK_ROWS, pack_codes, unpack_codes
 from qmm.layouts.groups import TILE_K, Encoding, pack_groups, record_tiles, spread, unpack_groups
 from qmm.layouts.metadata import compress, expand, pack_metadata, unpack_metadata
 from qmm.layouts.rows import GIVEN_PLANE, extreme_nibbles, measure, pack_rows
@@ -128,10 +128,7 @@ def _pack_sorted(q: Quantized, spec: Spec) -> tuple[torch.Tensor, ...]:
             codes[:, spec.k // per_byte :] = repeat * sections["zeros"][:, -1:]
             if spec.sparse:  # and follow the pattern
                 codes.unflatten(0, (experts.stop - experts.start, -1))[:, rows.stop - rows.start :] = 0
-        if per_byte == 2:
-            words.flatten(0, -4)[span] = pack_nibbles(codes, encoding.codec)
-        else:
-            words.flatten(0, -4)[span] = _pack_words(codes, sections.get("zeros"), encoding)
+        words.flatten(0, -4)[span] = _pack_words(codes, sections.get("zeros"), encoding, per_byte)
         if sections:
             groups.flatten(0, -4)[span] = pack_groups(sections, encoding)
         if "scales" in sections:
@@ -150,10 +147,10 @@ def _matrix(stack: torch.Tensor, spare_rows: int, spare_columns: int = 0, value:
     return F.pad(stack, (0, spare_columns, 0, spare_rows), value=value).flatten(0, 1).contiguous()
 
 
-def _pack_words(codes: torch.Tensor, zeros: torch.Tensor | None, encoding: Encoding) -> torch.Tensor:
+def _pack_words(codes: torch.Tensor, zeros: torch.Tensor | None, encoding: Encoding, per_byte: int) -> torch.Tensor:
     kind = encoding.kind
     if not encoding.sparse:
-        return pack_codes(codes, kind.element, encoding.codec)
+        return pack_codes(codes, kind.element, encoding.codec, per_byte)
     zero = kind.element.zero_code if zeros is None else zeros.repeat_interleave(codes.shape[1] // zeros.shape[1], 1)
     kept, nibbles = compress(codes, codes != zero, kind)
     return torch.cat((pack_codes(kept, kind.element, encoding.codec), pack_metadata(nibbles, kind)), -1)
@@ -173,22 +170,11 @@ def _unpack_words(words: torch.Tensor, zeros: torch.Tensor | None, spec: Spec) -
     return codes.reshape(padded)[..., : spec.n, : spec.k].contiguous()
 
 
-def _unpack_records(records: torch.Tensor, spec: Spec) -> dict[str, torch.Tensor]:
-    """Records repeat a scale for each row that it covers, so a stack's read as those of one tall weight."""
-    padded_n, height = round_up(spec.n, BLOCK_ROWS), group_extent(spec.group_size, spec.n, spec.k)[0]
-    by_row = "channel" if spec.group_size == "tensor" else BLOCK[1] if spec.group_size == BLOCK else spec.group_size
-    tall = dataclasses.replace(spec, n=(spec.experts or 1) * padded_n, group_size=by_row, experts=None)
-    return {
-        name: values.reshape(*spec.shape[:-2], padded_n, -1)[..., : spec.n : height, :].contiguous()
-        for name, values in unpack_groups(records.flatten(0, -4), tall).items()
-    }
-
-
 def unpack(b_packed: Packed, scales: Scales) -> Quantized:
     """The exact inverse of `pack`."""
     check_pair(b_packed, scales)
     spec = sorted_spec(b_packed._spec)
-    fields = _unpack_records(scales._groups, spec)
+    fields = unpack_groups(scales._groups, spec)
     channel, global_scale = scales._rows[..., GIVEN_PLANE, : spec.n, :].clone().unbind(-1)
     if spec.scale_dtype is None:
         fields.pop("scales", None)
