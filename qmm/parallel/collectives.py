@@ -1,5 +1,6 @@
 """Collectives with their gradients, for a loss that every rank computes alike."""
 
+import functools
 from typing import Any
 
 import torch
@@ -42,18 +43,8 @@ def _exchange(x: torch.Tensor, group: Any, there: Any, back: Any) -> torch.Tenso
     return y
 
 
-def replicated(x: torch.Tensor, group: Any) -> torch.Tensor:
-    """`x` is the same on every rank, and each rank's use of it adds to its gradient."""
-    return _exchange(x, group, _keep, _sum)
-
-
-def summed(x: torch.Tensor, group: Any) -> torch.Tensor:
-    return _exchange(x, group, _sum, _keep)
-
-
-def gathered(x: torch.Tensor, group: Any) -> torch.Tensor:
-    return _exchange(x, group, _gather, _split)
-
-
-def split(x: torch.Tensor, group: Any) -> torch.Tensor:
-    return _exchange(x, group, _split, _gather)
+# The input of `replicated` is the same on every rank, and each rank's use of it adds to its gradient.
+replicated = functools.partial(_exchange, there=_keep, back=_sum)
+summed = functools.partial(_exchange, there=_sum, back=_keep)
+gathered = functools.partial(_exchange, there=_gather, back=_split)
+split = functools.partial(_exchange, there=_split, back=_gather)

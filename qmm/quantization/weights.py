@@ -88,7 +88,7 @@ def quantize_in_chunks(
         row_amax = torch.cat(tops).view(w.shape[:-1])
 
     if global_scale is not None:
-        if global_scale.numel() > source.count and group_extent(group, *w.shape[-2:])[0] > 1:
+        if global_scale.numel() > len(source.w) and group_extent(group, *w.shape[-2:])[0] > 1:
             raise ValueError(f"global_scale must be a scalar with group_size={group!r}, got one value a row")
     elif kind.rounded_to is not None:
         global_scale = outer_scale(row_amax, candidates.plain_range(kind) * candidates.INT4_FP8_TOP_SCALE)
@@ -137,10 +137,6 @@ class _Source:
     pruned_for: Format | None
     roots: torch.Tensor | None  # of each column's importance, [E, K]
     large: bool
-
-    @property
-    def count(self) -> int:
-        return len(self.w)
 
     def read(self, experts: slice, rows: slice) -> torch.Tensor:
         x = self.w[experts, rows].float()

@@ -11,7 +11,7 @@ from qmm.layouts.columns import select_columns
 from qmm.layouts.packing import with_act
 from qmm.quantization.activations import quantize_activations
 from qmm.tensors.activations import Activations
-from qmm.tensors.chunks import row_chunks, stack_chunks
+from qmm.tensors.chunks import stack_chunks
 from qmm.tensors.quantized import Quantized
 from qmm.tensors.routing import check_rows, row_ranges
 
@@ -40,7 +40,10 @@ def _weight_rows(q: Quantized, rows: slice) -> torch.Tensor:
     return w
 
 
-def _activation_values(a: Activations) -> torch.Tensor:
+def widened(a: torch.Tensor | Activations) -> torch.Tensor:
+    """The values of `a`, in the dtype that products are computed in."""
+    if not isinstance(a, Activations):
+        return a.to(_widest(a.device))
     kind, (codes, scales) = FORMATS[a.format], a._to_plain()
     x = kind.element.decode(codes).to(_widest(a.device))
     if scales is not None and a.group_size is not None:
@@ -52,18 +55,13 @@ def dequantize(q: Quantized | Activations, dtype: torch.dtype = torch.float32) -
     """The values that `q` stands for."""
     check_choice("dtype", dtype, _DTYPES)
     if isinstance(q, Activations):
-        return _activation_values(q).to(dtype)
+        return widened(q).to(dtype)
     check_type("q", q, Quantized, "a qmm.Quantized or qmm.Activations")
     w = torch.empty(q.shape, dtype=dtype, device=q.device)
     stack = w if w.ndim == 3 else w[None]
     for experts, rows in stack_chunks(*w.shape[:-2] or (1,), *w.shape[-2:]):
         stack[experts, rows] = _weight_rows(q._experts(experts), rows)
     return w
-
-
-def widened(a: torch.Tensor | Activations) -> torch.Tensor:
-    """The values of `a`, in the dtype that products are computed in."""
-    return _activation_values(a) if isinstance(a, Activations) else a.to(_widest(a.device))
 
 
 def _check(a: torch.Tensor | Activations, q: Quantized, bias: torch.Tensor | None, dtype: torch.dtype | None) -> None:
@@ -111,7 +109,7 @@ def matmul(
         a = quantize_activations(a, q.act, group_size=group, global_scale=scale)
     x, out = widened(a), torch.empty((*a.shape[:-1], n), dtype=out_dtype or a.dtype, device=q.device)
     bias = bias[:, None] if bias is not None and bias.ndim == 2 else bias
-    for rows in row_chunks(n, max(k * math.prod(q.shape[:-2]), math.prod(a.shape[:-1]))):
+    for _, rows in stack_chunks(1, n, max(k * math.prod(q.shape[:-2]), math.prod(a.shape[:-1]))):
         y = x @ _weight_rows(q, rows).mT
         out[..., rows] = y if bias is None else y + bias[..., rows]
     return out

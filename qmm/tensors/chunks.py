@@ -9,24 +9,16 @@ _MOST_ELEMENTS = 1 << 24
 _LARGE_ELEMENTS = 1 << 26
 
 
-def _step(rows: int, columns: int, meta: bool) -> int:
-    """About a twentieth of the rows, so that several fp32 temporaries weigh less than a 16-bit matrix."""
-    elements = min(max(rows * columns // 20, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
-    return rows if meta else max(1, elements // columns)  # meta tensors are slow, and weigh nothing
-
-
 def _ranges(count: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
-
-
-def row_chunks(rows: int, columns: int) -> list[slice]:
-    return _ranges(rows, _step(rows, columns, False))
 
 
 def stack_chunks(
     experts: int, rows: int, columns: int, multiple: int = 1, *, meta: bool = False, large: bool = False
 ) -> list[tuple[slice, slice]]:
     """Experts and their rows, in order: several whole experts at a time, or a `multiple` of the rows of one."""
-    step = _LARGE_ELEMENTS // columns if large and not meta else _step(experts * rows, columns, meta)
+    # A chunk is usually a twentieth of the rows, so that several fp32 temporaries weigh less than a 16-bit matrix.
+    elements = _LARGE_ELEMENTS if large else min(max(experts * rows * columns // 20, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
+    step = experts * rows if meta else elements // columns  # Meta tensors are slow, and weigh nothing.
     step = round_up(max(1, step), multiple)
     return list(itertools.product(_ranges(experts, max(1, step // round_up(rows, multiple))), _ranges(rows, step)))

@@ -2,8 +2,6 @@
 
 import torch
 
-from qmm.elements import Element
-from qmm.errors import check_tensor
 from qmm.tensors.quantized import Quantized
 
 
@@ -27,10 +25,5 @@ class Nibbles(Quantized):
 
     _codes_per_byte = 2
 
-    @staticmethod
-    def _checked_codes(codes: torch.Tensor, element: Element) -> torch.Tensor:
-        return check_tensor("codes", codes, (torch.uint8,))  # every nibble is a code
-
     def _widened(self) -> Quantized:
-        fields = {name: getattr(self, name) for name in self._tensor_fields + self._static_fields}
-        return Quantized._build(**fields | {"codes": split_nibbles(self.codes)})
+        return Quantized._build(**vars(self) | {"codes": split_nibbles(self.codes)})

@@ -5,7 +5,6 @@ from typing import Self, SupportsIndex
 
 import torch
 
-from qmm.elements import Element
 from qmm.errors import FLOAT_DTYPES, check_finite, check_range, check_tensor
 from qmm.formats import GroupSize, check_act, scale_shape, weight_format
 from qmm.tensors import checks
@@ -53,7 +52,8 @@ class Quantized(Bundle):
             raise ValueError(f"{name} must be None with sparse=True, got a tensor")
         if isinstance(codes, torch.Tensor):
             checks.check_weight_shape("codes", codes.shape)
-        self.codes = self._checked_codes(codes, kind.element)
+        is_paired = self._codes_per_byte == 2  # Then any byte is sound, since every nibble is a code.
+        self.codes = check_tensor("codes", codes, (torch.uint8,)) if is_paired else checks.as_codes(codes, kind.element)
         *experts, n, k = self._shape = (*codes.shape[:-1], codes.shape[-1] * self._codes_per_byte)
         shape, device = (*experts, *scale_shape(self.group_size, n, k)), codes.device
         self.scales = None if scales is None else checks.as_scales(scales, kind, shape, device)
@@ -88,10 +88,6 @@ class Quantized(Bundle):
             self.codes = as_sparse_codes(self.codes, kind, zeros, self.group_size)
         self.zeros, self.offsets, self.group_index = zeros, offsets, group_index
         self.global_scale, self.act_scale = global_scale, act_scale
-
-    @staticmethod
-    def _checked_codes(codes: torch.Tensor, element: Element) -> torch.Tensor:
-        return checks.as_codes(codes, element)
 
     def _widened(self) -> "Quantized":
         """The same weight with one code to a byte."""
