@@ -47,10 +47,10 @@ def blaming(source: object) -> Iterator[None]:
 class Parts:
     """The tensors whose names start with `prefix`. Those that are asked for are remembered as one layer's."""
 
-    is_of_stack = False
-
-    def __init__(self, tensors: Mapping[str, Stored], prefix: str) -> None:
-        self._tensors, self.prefix = tensors, prefix
+    def __init__(
+        self, tensors: Mapping[str, Stored], prefix: str, cut: Callable[[Stored], Stored] | None = None
+    ) -> None:
+        self._tensors, self.prefix, self._cut, self.is_of_stack = tensors, prefix, cut, cut is not None
         self._taken: dict[str, Stored] = {}
 
     def __contains__(self, suffix: str) -> bool:
@@ -63,11 +63,13 @@ class Parts:
     def peek(self, suffix: str) -> Stored:
         if (stored := self._tensors.get(self.prefix + suffix)) is None:
             raise ValueError(f"{self.prefix}{suffix} is missing")
-        return stored
+        return stored if self._cut is None else self._cut(stored)
 
     def expert(self, index: int, count: int, transposed: bool) -> "Parts":
         """One of a stack's `count` experts. A tensor with no entry for each is shared by all."""
-        return _ExpertParts(self, index, count, transposed)
+        return Parts(
+            self._tensors, self.prefix, lambda x: x.expert(index, transposed) if x.shape[:1] == (count,) else x
+        )
 
     def take(self, suffix: str, dtypes: Collection[torch.dtype], *shapes: tuple[int | None, ...]) -> Stored:
         """A tensor that has one of `dtypes` and one of `shapes`, in which None is any size but zero."""
@@ -84,18 +86,6 @@ class Parts:
         self, suffix: str, dtypes: Collection[torch.dtype], *shapes: tuple[int | None, ...]
     ) -> Stored | None:
         return self.take(suffix, dtypes, *shapes) if suffix in self else None
-
-
-class _ExpertParts(Parts):
-    is_of_stack = True
-
-    def __init__(self, stack: Parts, index: int, count: int, transposed: bool) -> None:
-        super().__init__(stack._tensors, stack.prefix)
-        self._count, self._which = count, (index, transposed)
-
-    def peek(self, suffix: str) -> Stored:
-        stored = super().peek(suffix)
-        return stored.expert(*self._which) if stored.shape[:1] == (self._count,) else stored
 
 
 def _fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:

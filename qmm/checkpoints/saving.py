@@ -62,17 +62,13 @@ class _Names:
                 raise ValueError(f"tensors[{self._owners[name]!r}] and tensors[{key!r}] both need the name {name!r}")
             self._owners[name] = key
         # Copies, since a caller may reuse its own tensors before their shard is written.
-        return {name: _host_copy(tensor) for name, tensor in stored.items()}
+        return {name: torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach()) for name, x in stored.items()}
 
     def check_spelled_out(self, stored: Mapping[str, torch.Tensor]) -> None:
         """A weight that came as its stored tensors, as in a state dict, will be read as one, so it must be one."""
         for key in native.described_keys(stored):
             if self._owners[key] != key:
                 native.unflatten(key, stored)
-
-
-def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
 
 
 def _nameless_file(folder: Path) -> int | None:

@@ -14,6 +14,7 @@ import torch
 from qmm.formats import Format
 from qmm.layouts.fragments import BLOCK_ROWS
 from qmm.layouts.groups import TILE_K
+from qmm.tensors.nibbles import join_nibbles, split_nibbles
 
 
 def _kept(mask: int) -> int:
@@ -55,11 +56,11 @@ def pack_metadata(nibbles: torch.Tensor, kind: Format) -> torch.Tensor:
     blocks, tiles = nibbles.shape[0] // BLOCK_ROWS, nibbles.shape[1] * 4 * kind.sparse_unit // TILE_K
     sizes, order = _by_lane(kind)
     lanes = nibbles.reshape(blocks, 4, 8, 2, tiles, *sizes).permute(order).reshape(blocks, tiles, 4, -1)
-    return (lanes[..., ::2] | lanes[..., 1::2] << 4).view(torch.int32)
+    return join_nibbles(lanes).view(torch.int32)
 
 
 def unpack_metadata(words: torch.Tensor, kind: Format) -> torch.Tensor:
     (blocks, tiles), (sizes, order) = words.shape[:2], _by_lane(kind)
     packed, shape = words.contiguous().view(torch.uint8), (blocks, 4, 8, 2, tiles, *sizes)
-    lanes = torch.stack((packed & 15, packed >> 4), dim=-1).reshape([shape[axis] for axis in order])
+    lanes = split_nibbles(packed).reshape([shape[axis] for axis in order])
     return lanes.permute([order.index(axis) for axis in range(len(order))]).reshape(blocks * BLOCK_ROWS, -1)

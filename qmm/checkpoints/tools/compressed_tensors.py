@@ -37,7 +37,7 @@ def describe(name: str, parts: Parts, group: Group, masked: bool = False, pruned
     scales = common.take_scales(parts, "weight_scale", scheme, n, k)
     zeros = _take_zeros(parts, group, scale_shape(scheme.group_size, n, k))
     g_idx = (parts.take if group.reordered else parts.take_if_there)("weight_g_idx", _INDICES, (k,))
-    global_scale = _take_divisor(parts, "weight_global_scale") if scheme.format == "nvfp4" else None
+    global_scale = common.take_scalar(parts, "weight_global_scale") if scheme.format == "nvfp4" else None
     divides = scheme.act == "nvfp4"
     act_scale = common.take_act_scale(
         parts, scheme, "input_global_scale" if divides else "input_scale", divides=divides
@@ -56,7 +56,7 @@ def describe(name: str, parts: Parts, group: Group, masked: bool = False, pruned
             k,
             scales=scales(),
             zeros=zeros(),
-            global_scale=global_scale() if global_scale else None,
+            global_scale=_as_multiplier(global_scale) if global_scale else None,
             group_index=group_index,
             act_scale=act_scale(),
         )
@@ -95,16 +95,11 @@ def unpack_zeros(stored: torch.Tensor, bits: int, shape: tuple[int, ...]) -> tor
     return stored.reshape(shape).view(torch.uint8) + (1 << (bits - 1))
 
 
-def _take_divisor(parts: Parts, suffix: str) -> _Reader:
+def _as_multiplier(stored: Stored) -> torch.Tensor:
     """The tool's global scales divide, and qmm's multiply."""
-    stored = common.take_scalar(parts, suffix)
-
-    def read() -> torch.Tensor:
-        divisor = stored.read().float().reshape(())
-        check_positive(suffix, divisor)
-        return divisor.reciprocal()
-
-    return read
+    divisor = stored.read().float().reshape(())
+    check_positive("weight_global_scale", divisor)
+    return divisor.reciprocal()
 
 
 def _take_shape(parts: Parts, suffix: str) -> tuple[int, int]:
