@@ -5,10 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import vllm
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.kernels.linear.mixed_precision import triton_w4a16
 from vllm.model_executor.layers.quantization.compressed_tensors import schemes
 from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import dequantize_to_dtype
@@ -16,6 +18,7 @@ from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import 
 from tests.cli.test_export import MIXTURES, SCHEMES, export, quantized, values
 from tests.transformers.support import tiny
 from tests.vllm.support import IS_OLD, engine_config, load
+from tests.vllm.test_engine import NEW_TOKENS, PROMPT, TOLERANCE, disagreement
 from tests.vllm.test_layers import LAYERS
 
 # The package dequantizes in bf16, which rounds a scale and then the product.
@@ -80,3 +83,39 @@ def test_stock_vllm_multiplies_by_the_same_weights(options, tmp_path, monkeypatc
         assert type(layer.quant_method).__name__ == "CompressedTensorsLinearMethod"
         found = layer.quant_method.apply(layer, torch.eye(w.shape[1], dtype=torch.float16))
         torch.testing.assert_close(found.T.float(), w, rtol=2**-10, atol=0)
+
+
+def generate(folder, dtype):
+    """The greedy tokens of the real engine, in this process, and their log-probabilities."""
+    sizes = {"max_model_len": 32, "max_num_seqs": 1, "max_num_batched_tokens": 32, "kv_cache_memory_bytes": 2**22}
+    sampling = vllm.SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, detokenize=False)
+    try:
+        engine = vllm.LLM(
+            str(folder),
+            dtype=dtype,
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+            distributed_executor_backend="uni",
+            gpu_memory_utilization=0.1,
+            compilation_config={"custom_ops": ["none"]},
+            kernel_config={"enable_jit_warmup": False},
+            **sizes,
+        )
+        assert engine.model_config.quantization == "compressed-tensors"
+        (found,) = engine.generate([{"prompt_token_ids": PROMPT}], sampling, use_tqdm=False)[0].outputs
+    finally:
+        cleanup_dist_env_and_memory()
+    steps = zip(found.logprobs, found.token_ids, strict=True)
+    return list(found.token_ids), torch.tensor([step[token].logprob for step, token in steps])
+
+
+@pytest.mark.skipif(IS_OLD, reason="vLLM 0.26 runs no Triton kernel on a CPU")
+@pytest.mark.parametrize(
+    ("scheme", "dtype"), [("fp8", "bfloat16"), ("mixed", "float16")]
+)  # The interpreter lacks bf16.
+def test_stock_vllm_generates_the_same_tokens(scheme, dtype, tmp_path, monkeypatch):
+    use_kernels_that_need_no_gpu(monkeypatch)
+    (format, options), sizes = SCHEMES[scheme], {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
+    model = quantized(format, tiny(vocab_size=500, **sizes), **options)
+    assert export(model, tmp_path) == 0
+    assert disagreement(model, *generate(tmp_path / "out", dtype)) < TOLERANCE
