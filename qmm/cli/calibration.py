@@ -2,6 +2,8 @@
 
 import json
 import re
+import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from qmm.formats import ceil_div
 
 WINDOW, WINDOWS = 2048, 128
 FEWEST_TOKENS = 512
+_SAID = ("content", "tool_calls")  # Some templates would print a null content as "None".
 _DOCUMENT_FORMS = 'an object with "text", or with "messages" that each have a "role" and a "content"'
 
 
@@ -23,17 +26,17 @@ def read_windows(file: Path, model: Path, length: int, most: int) -> torch.Tenso
         text = file.read_text(encoding="utf-8-sig")
         if "\0" in text:
             raise ValueError("it holds NUL bytes, as UTF-16 and binary files do")
-    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    if not lines:
+    if not text.strip():
         raise ValueError(f"{file} must hold calibration text, got an empty file")
     with blaming(f"{model} must hold a tokenizer to calibrate with"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has none")
-    if file.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
-        documents = [_document(f"{file}, line {number}", line, tokenizer) for number, line in lines.items()]
+    if file.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'[\s\[]*\{\s*"', text):
+        documents = [_document(place, record, tokenizer) for place, record in _records(file, text)]
     else:
-        documents = [_plain("\n".join(lines.values()))]
+        documents = [_plain(text)]
+    documents = [unicodedata.normalize("NFC", document) for document in documents]
     # Many short strings are tokenized in parallel, and in less memory than one long one.
     pieces = [document[start : start + 2**16] for document in documents for start in range(0, len(document), 2**16)]
     encoded = tokenizer(pieces, add_special_tokens=False, verbose=False).input_ids if pieces else []
@@ -52,23 +55,32 @@ def read_windows(file: Path, model: Path, length: int, most: int) -> torch.Tenso
 
 
 def _plain(text: str) -> str:
-    """Blank lines and the style of line ends are left out, so that how a file was saved changes nothing."""
-    return "".join(f"{line}\n" for line in text.replace("\r\n", "\n").split("\n") if line.strip())
+    """Blank lines and the white space at a line's end are left out, so that how a file was saved changes nothing."""
+    return "".join(f"{line.rstrip()}\n" for line in text.split("\n") if line.strip())
 
 
-def _document(place: str, line: str, tokenizer: Any) -> str:
+def _records(file: Path, text: str) -> Iterator[tuple[str, object]]:
+    """The values of one JSON array, or of JSON Lines, each with its place."""
+    if text.lstrip().startswith("["):
+        with blaming(f"{file} must be one JSON array, or have one object to a line"):
+            yield from ((f"{file}, entry {number}", record) for number, record in enumerate(json.loads(text), 1))
+        return
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            with blaming(f"{file}, line {number} must be JSON, one object to a line"):
+                yield f"{file}, line {number}", json.loads(line)
+
+
+def _document(place: str, record: object, tokenizer: Any) -> str:
     from jinja2 import TemplateError
 
-    with blaming(f"{place} must be JSON, one object to a line"):
-        match json.loads(line):
-            case {"messages": [_, *_] as messages} if all(map(_is_message, messages)):
-                pass
-            case {"text": str(text)}:
-                return _plain(text)
-            case _:
-                messages = None
-    if messages is None:
-        raise ValueError(f"{place} must be {_DOCUMENT_FORMS}")
+    match record:
+        case {"messages": [_, *_] as messages} if all(map(_is_message, messages)):
+            pass
+        case {"text": str(text)}:
+            return _plain(text)
+        case _:
+            raise ValueError(f"{place} must be {_DOCUMENT_FORMS}")
     if tokenizer.chat_template is None:
         raise ValueError(f'{place} has "messages", but the tokenizer has no chat template; give "text" instead')
     try:
@@ -78,4 +90,4 @@ def _document(place: str, line: str, tokenizer: Any) -> str:
 
 
 def _is_message(message: object) -> bool:
-    return isinstance(message, dict) and "role" in message and ("content" in message or "tool_calls" in message)
+    return isinstance(message, dict) and "role" in message and any(message.get(key) is not None for key in _SAID)

@@ -85,6 +85,8 @@ def test_how_a_file_was_saved_changes_nothing(source, tmp_path):
         "clean.txt": TEXT,
         "windows.txt": "\ufeff\r\n" + "\r\n \r\n".join(LINES),
         "text.jsonl": "\ufeff" + "\r\n\r\n".join(as_text),
+        "padded.txt": " \t\n".join(LINES),
+        "array": json.dumps([{"text": line} for line in LINES], indent=2),
         "chat": "\n".join(as_chat).replace("\\n", ""),
     }
     found = []
@@ -95,7 +97,14 @@ def test_how_a_file_was_saved_changes_nothing(source, tmp_path):
     assert read_windows(tmp_path / "clean.txt", source, 100, 1).shape == (1, 100)
     (tmp_path / "long.txt").write_text(3 * TEXT)
     assert read_windows(tmp_path / "long.txt", source, 500, 128).shape == (2, 288)
-    assert found[:3] == [lines] * 3 and found[3][0][:15] == lines[0][:15]
+    assert found[:-1] == [lines] * 5 and found[-1][0][:15] == lines[0][:15]
+
+
+def test_accents_are_read_composed(source, tmp_path):
+    tokenizer = source / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace('"w3"', '"\\u00e9"'))
+    (tmp_path / "text").write_bytes("e\u0301 \u00e9 w4".encode())
+    assert read_windows(tmp_path / "text", source, 4, 1).tolist() == [[3, 3, 4, 2]]
 
 
 @pytest.mark.parametrize(
@@ -109,8 +118,11 @@ def test_how_a_file_was_saved_changes_nothing(source, tmp_path):
         (b'{"text": "w3"}\n{"prompt": "w4"}', 'line 2 must be an object with "text"'),
         (b'{"messages": ["w3"]}', "line 1 must be an object"),
         (b'{"text": null}', "line 1 must be an object"),
+        (b'{"messages": [{"role": "user", "content": null}]}', "line 1 must be an object"),
+        (b'[{"text": "w3"}, {"prompt": "w4"}]', "entry 2 must be an object"),
+        (b'[{"text": "w3"},]', "must be one JSON array"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_bad_text_is_refused_before_any_work(content, message, source, tmp_path, capsys):
     (tmp_path / "text").write_bytes(content)
