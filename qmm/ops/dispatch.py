@@ -7,6 +7,7 @@ import os
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from qmm import backends
 from qmm.backends.base import GemmArgs, Launcher, Plan, Problem, Slots, Target, parse_config
@@ -81,7 +82,7 @@ def run(args: GemmArgs) -> torch.Tensor:
     shape, device = a.shape, args.b_packed._words.device
     # This is one flat tuple, since every call builds and hashes it.
     kind = (
-        a.layout if isinstance(a, torch.Tensor) else (a.format, a.group_size), a.dtype, a.device, len(shape),
+        a.layout if isinstance(a, Tensor) else (a.format, a.group_size), a.dtype, a.device, len(shape),
         shape and shape[-1], args.b_packed._key, scales._key, device, scales._rows.get_device(),
         bias is None or (bias.layout, bias.shape, bias.dtype, bias.device),
         ends is None or (ends.layout, ends.shape, ends.dtype, ends.device),
@@ -99,7 +100,7 @@ def run(args: GemmArgs) -> torch.Tensor:
     elif (experts := problem.spec.experts) is not None:  # a batch, whose first size is no part of `kind`
         check_rows(shape, problem.spec.shape, None, device)
         args.ends = torch.arange(m // experts, m + 1, max(m // experts, 1), dtype=torch.int32, device=device)
-    plan, launch = routes.get(end) or route(problem.with_m(end), backend, args.config, device)
+    found = routes.get(end) or route(problem.with_m(end), backend, args.config, device)
     if out is not None:
         checks.check_out(out, a, n)
     if residual is not None:
@@ -113,10 +114,10 @@ def run(args: GemmArgs) -> torch.Tensor:
         y, args.out_stride = torch_compat.empty_on_current_gpu(result_shape, result_strides, args.out_dtype), n
     if m > 0:
         args.m, args.out, args.bias = m, y, bias if bias is None else bias.contiguous()
-        args.a, args.a_stride = operands.kernel_input(args, problem, plan.backend)
+        args.a, args.a_stride = operands.kernel_input(args, problem, found.plan.backend)
         if residual is not None:
             args.residual = operands.residual_rows(residual, m, n, rows)
-        launch(args)
+        found.launch(args)
     if out is None:
         return y
     if rows is None:

@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+from torch import Tensor
 
 from qmm import backends
 from qmm.backends.base import GemmArgs, Input, Problem, Target
@@ -114,7 +115,7 @@ def kernel_input(args: GemmArgs, problem: Problem, backend: str) -> tuple[Input,
     m, columns = args.m if args.slots is None else a.shape[0], scales._columns
     if columns is not None and problem.grouped:
         columns = _by_row(columns.long(), args)
-    if problem.act is None and isinstance(a, torch.Tensor):
+    if problem.act is None and isinstance(a, Tensor):
         a = a if columns is None else gather_columns(a.reshape(m, -1), columns)
         return aligned_rows(a, m, problem.weight.k)
     if isinstance(a, torch.Tensor):

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 
 import torch
+from torch import Tensor
 
 from qmm.backends.base import GemmArgs, Launcher, Problem
 from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs, passed
@@ -14,8 +16,9 @@ from qmm.layouts.groups import record_tiles
 from qmm.tensors.torch_compat import current_stream
 
 _BIAS_KINDS = {getattr(torch, name): kind for name, kind in BIAS_KINDS.items()}
-_AT = KernelArgs._make(range(len(KernelArgs._fields)))  # Each argument's place. Building one a call would be slow.
-_ZEROS = KernelArgs._make(0 for _ in _AT)
+# Each argument's place. Building a `KernelArgs` at every call would be slow.
+_AT = SimpleNamespace(**{name: place for place, name in enumerate(KernelArgs._fields)})
+_ZEROS = KernelArgs._make(0 for _ in KernelArgs._fields)
 
 
 def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split_k: int) -> Launcher:
@@ -27,7 +30,8 @@ def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split
     def sizes(m: int) -> list[int]:
         shape = {"experts": weight.experts or 0, "m": m, "n": weight.n, "k": weight.k}
         shares = grid.of(problem.with_m(m), kernel, split_k)._asdict()
-        return list(_ZEROS._replace(**shape, **shares, record_tiles=record_tiles(weight)))[: len(passed(kernel.routed))]
+        values = _ZEROS._replace(**shape, **shares, record_tiles=record_tiles(weight))
+        return [*values[: len(passed(kernel.routed))], 0]  # The last place is the stream's.
 
     def launch(args: GemmArgs) -> None:
         a, scales, out, values = args.a, args.scales, args.out, sizes(args.m).copy()
@@ -56,6 +60,7 @@ def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split
         if has_workspace:
             workspace = out.new_empty((parts, args.m, round_up(weight.n, WORKSPACE_FEATURES)), dtype=workspace_dtype)
             values[_AT.workspace] = workspace.data_ptr()
-        function(*values, current_stream(device))
+        values[-1] = current_stream(device)
+        function(*values)
 
     return launch
