@@ -14,7 +14,6 @@ CONTRACT_ERROR = 2.0**-7
 _GRAPH_US = 600  # long enough that launching the graph does not show
 _HEAVY_US = 30  # from here up, two bursts in a row can reach an H100's power limit
 _MOST_CALLS = 512
-_MOST_IDLE_BYTES = 4 << 30
 
 
 class Timing(NamedTuple):
@@ -60,8 +59,6 @@ def measure_each(
 
 
 def _replayed(calls: Sequence[Callable[[], Any]], heavy: bool, burst_ms: float) -> tuple[float, list[torch.Tensor]]:
-    if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _MOST_IDLE_BYTES:
-        torch.cuda.empty_cache()  # earlier graphs' pools, which nothing frees during a capture
     graph, outputs = capture(lambda: [call() for call in calls], calls[0])
     poison = math.nan if outputs[0].is_floating_point() else -1
     torch._foreach_mul_(outputs, 0)

@@ -16,7 +16,8 @@ from typing import Any
 
 import triton
 
-from qmm.backends.cute.runtime import cache, toolchain
+from qmm.backends import disk
+from qmm.backends.cute.runtime import toolchain
 from qmm.layouts.packing import describe
 from qmm.tensors.packed import dtype_name
 from tests.stress.kernels import KERNELS
@@ -61,7 +62,7 @@ def _listings(commit: str | None, sample: dict[str, dict[str, Any]]) -> dict[str
         sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(tree.glob("qmm/**/*.py")))).hexdigest()
         version = f"{sources} {toolchain.dsl_version()} {toolchain.dsl_build()} {triton.__version__}"
         keys = {name: hashlib.sha256(f"{version} {kernel}".encode()).hexdigest() for name, kernel in sample.items()}
-        (kept := cache.directory() / "sass").mkdir(parents=True, exist_ok=True)
+        (kept := disk.directory() / "sass").mkdir(parents=True, exist_ok=True)
         missing = {key: sample[name] for name, key in keys.items() if not (kept / key).exists()}
         print(f"Compiling {len(missing)} kernels of {commit or 'the working tree'}.", file=sys.stderr)
         subprocess.run(

@@ -3,9 +3,7 @@
 import argparse
 import functools
 import itertools
-import multiprocessing
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ from qmm.backends.candidates import Tiling
 from qmm.backends.cute.planning import planner
 from qmm.cli import options
 from qmm.cli.timing import copies_needed
+from qmm.startup.compiling import compile_all
 from tools import timings
 from tools.timings import Cell
 
@@ -64,10 +63,7 @@ def _tilings(cell: Cell, top: int) -> list[Tiling]:
 
 def _compile(work: dict[Cell, list[Tiling]], jobs: int) -> None:
     planned = [(cell.problem, Plan("cute", x.kernel, x.config)) for cell, tilings in work.items() for x in tilings]
-    kernels = {cute.kernel_of(*both): both for both in planned}
-    if missing := [both for both in kernels.values() if not cute.is_compiled(*both)]:
-        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-            list(tqdm(pool.map(cute.precompile, *zip(*missing, strict=True)), "compiling", len(missing), disable=None))
+    compile_all(list({cute.kernel_of(*both): both for both in planned}.values()), jobs)
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,5 +1,6 @@
 """The backends, and the choice between them."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -10,6 +11,7 @@ from typing import cast
 
 import torch
 
+from qmm.backends import tuned
 from qmm.backends.base import Backend, Config, Plan, Problem
 from qmm.backends.candidates import planning_tokens
 from qmm.errors import UnsupportedError, one_of
@@ -35,8 +37,13 @@ def requested(backend: str | None) -> str:
 
 def _plan_on(name: str, problem: Problem, config: Config) -> Plan | str:
     """A plan, or the reason that there is none."""
+    if reason := get(name).unavailable(problem.target):
+        return reason
+    if config == Config() and (winner := tuned.winner(name, problem)):
+        with contextlib.suppress(UnsupportedError):  # With an epilogue it may not fit, or not be in the cache.
+            return dataclasses.replace(get(name).plan(problem, winner), tuned=True)
     try:
-        return get(name).unavailable(problem.target) or get(name).plan(problem, config)
+        return get(name).plan(problem, config)
     except UnsupportedError as refusal:
         return str(refusal)
 
@@ -78,9 +85,10 @@ def _suggest(name: str, problem: Problem, wanted: Config) -> str:
 def choose_verified(problem: Problem, backend: str, config: Config, device: torch.device) -> tuple[Plan, bool]:
     """A plan, and whether it is final: its kernel has passed any trial that it needs."""
     plan = choose(problem, backend, config)
-    try:
-        return plan, get(plan.backend).verify(problem, plan, device)
-    except UnsupportedError as mismatch:
-        other = choose(problem, backend, config)  # which now passes that kernel over, or raises
-        warnings.warn(f"qmm uses {other.backend} instead of {plan.backend}: {mismatch}", RuntimeWarning, stacklevel=5)
-        return other, True
+    while True:
+        try:
+            return plan, get(plan.backend).verify(problem, plan, device)
+        except UnsupportedError as mismatch:
+            failed, plan = plan, choose(problem, backend, config)  # This now passes that kernel over, or raises.
+            passed = "tuned " * failed.tuned + failed.backend
+            warnings.warn(f"qmm uses {plan.backend} instead of {passed}: {mismatch}", RuntimeWarning, stacklevel=5)

@@ -209,9 +209,11 @@ class Plan:
     config: Config | None = None
     emulated: bool = False
     passed_over: dict[str, str] = field(default_factory=dict, hash=False)  # the reason, for each faster backend
+    tuned: bool = False  # Whether the config is the one that `qmm tune` recorded.
 
     def __str__(self) -> str:
-        lines = [f"{self.backend}: {self.kernel}{' (emulated)' * self.emulated} {self.config or ''}".rstrip()]
+        notes = " (emulated)" * self.emulated + " (tuned)" * self.tuned
+        lines = [f"{self.backend}: {self.kernel}{notes} {self.config or ''}".rstrip()]
         return "\n".join(lines + [f"not {backend}: {reason}" for backend, reason in self.passed_over.items()])
 
 
@@ -279,7 +281,7 @@ Launcher = Callable[[GemmArgs], None]
 
 
 class Backend(Protocol):
-    """A module of these functions. The first four compile nothing."""
+    """A module of these functions. The first five compile nothing."""
 
     def unavailable(self, target: Target) -> str | None:
         """Why nothing can run on `target`, if so."""
@@ -289,6 +291,9 @@ class Backend(Protocol):
 
     def supported(self, problem: Problem) -> list[Config]:
         """Every tile that `plan` accepts."""
+
+    def worth_timing(self, problem: Problem) -> list[Config]:
+        """The complete configs that `qmm tune` tries. The first is the one that `plan` picks."""
 
     def is_compiled(self, problem: Problem, plan: Plan) -> bool:
         """Whether the disk cache holds all that the plan launches."""

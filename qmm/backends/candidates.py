@@ -41,6 +41,11 @@ class Tiling:
         """The config with the split left open, since that depends on the shape."""
         return dataclasses.replace(self.config, split_k=None)
 
+    @property
+    def compiled(self) -> "Tiling":
+        """One that runs the same kernel. How many ways a sum is split is a run-time value."""
+        return dataclasses.replace(self, split_k=min(self.split_k, 2))
+
 
 Resolver = Callable[[Tiling], Tiling]  # It fills in the stages, or refuses a tiling with `UnsupportedError`.
 
@@ -99,7 +104,9 @@ def ranked(candidates: Iterable[Tiling], config: Config, resolve: Resolver, cost
     def changes(tiling: Tiling) -> int:
         return sum(getattr(tiling, name) != value for name, value in given.items())
 
-    if given:
+    if len(given) == len(dataclasses.fields(config)):
+        candidates = [Tiling.of(config)]
+    elif given:
         candidates = (dataclasses.replace(x, **given) for x in sorted(candidates, key=changes))  # type: ignore[arg-type]
     resolved, refusals = working(dict.fromkeys(candidates), resolve)
     if not resolved:

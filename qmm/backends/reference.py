@@ -26,6 +26,10 @@ def supported(problem: Problem) -> list[Config]:
     return []
 
 
+def worth_timing(problem: Problem) -> list[Config]:
+    return []
+
+
 def is_compiled(problem: Problem, plan: Plan) -> bool:
     return True
 

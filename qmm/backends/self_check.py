@@ -9,6 +9,7 @@ from qmm import epilogue, reference
 from qmm.backends import reference as oracle
 from qmm.backends.base import Backend, GemmArgs, Input, Launcher, Plan, Problem, Slots
 from qmm.backends.candidates import Tiling
+from qmm.formats import ceil_div
 from qmm.layouts.packing import describe, pack
 from qmm.tensors.packed import Spec
 from qmm.tensors.quantized import Quantized
@@ -22,19 +23,19 @@ def allowed_error(problem: Problem) -> float:
     return 2.0**-7 if problem.act or torch.bfloat16 in (problem.dtype, problem.out_dtype) else 2.0**-10
 
 
-def _values(generator: torch.Generator, rows: int, columns: int) -> torch.Tensor:
+def values(generator: torch.Generator, rows: int, columns: int) -> torch.Tensor:
     """Gaussian, in runs of different sizes, so that a scale in the wrong place shows."""
-    sizes = torch.randint(-3, 1, (rows, columns // 16, 1), generator=generator, device="cpu").float().exp2()
-    values = torch.randn(rows, columns // 16, 16, generator=generator, dtype=torch.float32, device="cpu")
-    return (values * sizes).flatten(1)
+    runs, device = (rows, ceil_div(columns, 16)), generator.device
+    sizes = torch.randint(-3, 1, (*runs, 1), generator=generator, device=device).float().exp2()
+    gaussian = torch.randn(*runs, 16, generator=generator, dtype=torch.float32, device=device)
+    return gaussian.mul_(sizes).flatten(1)[:, :columns].contiguous()
 
 
-def _weight(generator: torch.Generator, like: Spec, n: int, k: int) -> Quantized:
-    """A weight that the same kernel serves."""
+def weight(generator: torch.Generator, like: Spec) -> Quantized:
+    """A random weight of that shape, which the same kernels serve."""
     float_scales = like.kind.scale == "float" and like.scale_dtype is not None
-    experts = () if like.experts is None else (_EXPERTS,)
     q = reference.quantize(
-        _values(generator, math.prod(experts) * n, k).view(*experts, n, k),
+        values(generator, math.prod(like.shape[:-1]), like.k).view(like.shape),
         like.format,
         group_size=like.group_size,
         symmetric=not like.zeros,
@@ -47,7 +48,7 @@ def _weight(generator: torch.Generator, like: Spec, n: int, k: int) -> Quantized
     if like.offset_dtype is not None:
         q = q._replace(offsets=(-2 * q.scales).to(getattr(torch, like.offset_dtype)))
     if like.scale_dtype is None:
-        q = q._replace(scales=None, global_scale=torch.tensor(1 / like.kind.element.largest, device="cpu").float())
+        q = q._replace(scales=None, global_scale=torch.tensor(1 / like.kind.element.largest, device=q.device).float())
     return q
 
 
@@ -56,17 +57,18 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
 
     A stack has an expert with two tiles, an empty one, two small ones, and rows of NaN past the last.
     """
-    tiling, generator = Tiling.of(plan.config), torch.Generator().manual_seed(0)
-    tiling = dataclasses.replace(tiling, split_k=min(tiling.split_k, 2))  # how many ways is a run-time value
+    tiling, generator = Tiling.of(plan.config).compiled, torch.Generator().manual_seed(0)
     steps = (tiling.stages + 1) * tiling.split_k * (tiling.warps if tiling.tile_m <= 32 else 1)  # They may share K.
-    m, n, k = tiling.tile_m + 3, max(tiling.tile_n, 64) + 24, max(steps * tiling.tile_k, 256) + 32
-    q, ends = _weight(generator, problem.weight, n, k), None
-    bias = _values(generator, 1, 16 * n)[0, : math.prod(q.shape[:-1])].reshape(q.shape[:-1]).clone()
+    # Triton compiles for the bias's dtype and the result's alignment, so both are those of a usual call.
+    m, n = tiling.tile_m + 3, max(tiling.tile_n, 64) + 24 * (1 + problem.epilogue.gated)
+    k, experts = max(steps * tiling.tile_k, 256) + 32, _EXPERTS if problem.grouped else None
+    q, ends = weight(generator, dataclasses.replace(problem.weight, n=n, k=k, experts=experts)), None
+    bias = values(generator, experts or 1, n).view(q.shape[:-1]).to(problem.dtype)
     if problem.routing is not None:
         return _routed_error(backend, problem, dataclasses.replace(plan, config=tiling.config), q, bias, device)
     if problem.grouped:
         ends, m = torch.tensor([m, m, m + 1, m + 6], dtype=torch.int32, device="cpu"), m + 8
-    x = _values(generator, m, k).to(problem.dtype)
+    x = values(generator, m, k).to(problem.dtype)
     if ends is not None:
         x[ends[-1] :] = torch.nan
     a: Input = x
@@ -82,7 +84,7 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
     small = dataclasses.replace(problem, spec=describe(q), m=m, target=one_sm)
     width, residual = epilogue.width(problem.epilogue, n), None
     if problem.residual_dtype is not None:
-        residual = _values(generator, m, 16 * width)[:, :width].to(problem.residual_dtype).contiguous()
+        residual = values(generator, m, width).to(problem.residual_dtype)
     out = torch.full((m, width), torch.nan, dtype=problem.out_dtype, device=device)
     b_packed, scales = pack(q)
     with torch.cuda.device(out.get_device()):
@@ -107,7 +109,7 @@ def _routed_error(
     order, ends, is_routed = sort_by_expert(ids, _EXPERTS)
     table = None if problem.by_slot else torch.cat((ends, order // top_k, order.argsort())).int()
     routing = dataclasses.replace(problem.routing, top_k=problem.routing.top_k and top_k)
-    weights, x = _values(generator, len(ids), 16)[:, :top_k].contiguous(), _values(generator, m, q.shape[-1])
+    weights, x = values(generator, len(ids), top_k), values(generator, m, q.shape[-1])
     x = x[: len(ids) if gathers else m].to(problem.dtype)
     a: Input = x
     if problem.act is not None:

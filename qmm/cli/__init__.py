@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import qmm
-from qmm.cli import demo, export, info, inspect, precompile, quantize, selftest
+from qmm.cli import demo, export, info, inspect, precompile, quantize, selftest, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("precompile", precompile),
         ("quantize", quantize),
         ("selftest", selftest),
+        ("tune", tune),
     ):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)

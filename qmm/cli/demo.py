@@ -14,9 +14,6 @@ from safetensors import SafetensorError, safe_open
 import qmm
 from qmm.cli import info, options, timing
 from qmm.errors import FLOAT_DTYPES
-from qmm.tensors.torch_compat import pytree
-
-_MOST_COPIES = 200
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,10 +47,9 @@ def _layers(path: Path | None) -> Iterator[tuple[str, torch.Tensor]]:
 def _microseconds(call: Callable[[Any], torch.Tensor], weight: Any, device: torch.device) -> float:
     if device.type != "cuda":
         return 1e6 * statistics.median(timeit.repeat(lambda: call(weight), number=1, repeat=3))
-    count = min(timing.copies_needed(sum(tensor.nbytes for tensor in pytree.tree_leaves(weight))), _MOST_COPIES)
-    copies = [pytree.tree_map_only(torch.Tensor, torch.clone, weight) for _ in range(count)]
+    copies = timing.cold_copies(weight)
     graph, _ = timing.capture(lambda: [call(copy) for copy in copies], lambda: call(weight))
-    return timing.replay_us(graph, burst_ms=20) / count
+    return timing.replay_us(graph, burst_ms=20) / len(copies)
 
 
 def _row_error(y: torch.Tensor, exact: torch.Tensor) -> float:

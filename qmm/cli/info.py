@@ -7,6 +7,7 @@ import torch
 
 import qmm
 from qmm import backends
+from qmm.backends import disk
 from qmm.backends.base import Target
 from qmm.backends.cute.runtime import cache
 
@@ -41,7 +42,7 @@ def gpu_fault() -> str | None:
 def run(arguments: argparse.Namespace) -> int:
     print(", ".join(f"{name} {version}" for name, version in versions().items()))
     print(f"backend: {backends.requested(None)}")
-    print(f"kernel cache: {cache.directory()} ({len(list(cache.directory().glob('*.so')))} CuTe kernels)")
+    print(f"kernel cache: {disk.directory()} ({len(list(disk.directory().glob('*.so')))} CuTe kernels)")
     if fault := gpu_fault():
         print(f"\n{fault}")
     gpus = [torch.device("cuda", index) for index in range(0 if fault else torch.cuda.device_count())]

@@ -2,13 +2,17 @@
 
 import argparse
 import importlib
+import platform
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from qmm.formats import ACTIVATION_FORMATS, FORMATS, GroupSize
+from qmm.backends import verified
+from qmm.backends.base import Problem, Target
+from qmm.cli import info
+from qmm.formats import ACTIVATION_FORMATS, BLOCK, FORMATS, GroupSize
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -80,6 +84,25 @@ def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
         "--experts", type=positive, metavar="E", help="the kernels for stacks of E experts; --m then counts routed rows"
     )
     parser.add_argument("--jobs", type=positive, help="compilers at once (default: one a core)")
+
+
+def current_gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        raise ValueError(info.gpu_fault() or "it needs a GPU, and torch sees none")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def machine(device: torch.device) -> str:
+    """The head of a report to paste into an issue."""
+    packages, target = ", ".join(f"{name} {version}" for name, version in info.versions().items()), Target.of(device)
+    system = f"Python {platform.python_version()} on {platform.platform()}"
+    return f"{packages}\n{system}\n{verified.machine(device)}; {target.arch}, {target.processors} SMs"
+
+
+def weight_name(problem: Problem) -> str:
+    spec = problem.spec
+    weight = "sparse " * spec.sparse + spec.format + " blocks" * (spec.group_size == BLOCK)
+    return weight + " experts" * problem.grouped + f" x {problem.act}" * bool(problem.act)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import qmm
-from qmm.backends.base import Target
+from qmm.backends.base import Problem, Target
 from qmm.cli import options
 from qmm.errors import HALF_DTYPES
 from qmm.formats import FORMATS
@@ -19,11 +19,11 @@ from qmm.vllm.shapes import served_specs
 _FOR_SHAPES = ("format", "shape", "group_size", "zeros", "sparse", "experts", "scale_dtype")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, for_this_gpu: bool = False) -> None:
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="a quantized checkpoint, or give --format and --shape"
     )
-    parser.add_argument("--arch", required=True, help="such as sm_90a, sm_80 or gfx942")
+    parser.add_argument("--arch", required=not for_this_gpu, help="such as sm_90a, sm_80 or gfx942")
     parser.add_argument(
         "--tp",
         type=options.positive,
@@ -90,11 +90,14 @@ def _weights_of_model(arguments: argparse.Namespace, target: Target) -> tuple[It
     return dict.fromkeys(specs), dtype
 
 
-def run(arguments: argparse.Namespace) -> int:
-    target = _target(arguments)
+def problems(arguments: argparse.Namespace, target: Target, tokens: list[int] | None) -> list[Problem]:
     specs, dtype = _weights_of_shapes(arguments) if arguments.model is None else _weights_of_model(arguments, target)
     out_dtype = options.DTYPES.get(arguments.out_dtype, dtype)
-    work = kernels.distinct(x for spec in specs for x in kernels.problems(spec, arguments.m, dtype, out_dtype, target))
+    return [problem for spec in specs for problem in kernels.problems(spec, tokens, dtype, out_dtype, target)]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    work = kernels.distinct(problems(arguments, _target(arguments), arguments.m))
     kernels.require_kernels(work)
     for backend, reason in {name: why for _, plan in work for name, why in plan.passed_over.items()}.items():
         print(f"Not {backend}: {reason}.")

@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import platform
 
 import torch
 from tqdm import tqdm
@@ -10,8 +9,7 @@ from tqdm import tqdm
 from qmm import backends
 from qmm.backends import self_check
 from qmm.backends.base import Problem, Target
-from qmm.backends.cute.runtime import verified
-from qmm.cli import info, options
+from qmm.cli import options
 from qmm.formats import BLOCK, FORMATS, SPARSE_FORMATS, GroupSize
 from qmm.startup import compiling, kernels
 from qmm.tensors.packed import Spec
@@ -39,14 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_dtype_argument(parser)
 
 
-def _name(problem: Problem) -> str:
-    spec = problem.spec
-    weight = (
-        "sparse " * spec.sparse + spec.format + " blocks" * (spec.group_size == BLOCK) + " experts" * problem.grouped
-    )
-    return weight + f" x {problem.act}" * bool(problem.act)
-
-
 def _problems(arguments: argparse.Namespace, target: Target) -> list[Problem]:
     dtype = options.DTYPES[arguments.dtype]
     formats = arguments.format or (SPARSE_FORMATS if arguments.sparse else FORMATS)
@@ -59,21 +49,16 @@ def _problems(arguments: argparse.Namespace, target: Target) -> list[Problem]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not torch.cuda.is_available():
-        raise ValueError(info.gpu_fault() or "it needs a GPU, and torch sees none")
-    device = torch.device("cuda", torch.cuda.current_device())
-    target = Target.of(device)
-    print(", ".join(f"{name} {version}" for name, version in info.versions().items()))
-    print(f"Python {platform.python_version()} on {platform.platform()}")
-    card = verified.machine(device) if target.capability else torch.cuda.get_device_name(device)
-    print(f"{card}; {target.arch}, {target.processors} SMs; {arguments.dtype}\n", flush=True)
+    device = options.current_gpu()
+    target, name_of = Target.of(device), options.weight_name
+    print(f"{options.machine(device)}; {arguments.dtype}\n", flush=True)
     found = kernels.distinct(_problems(arguments, target))
-    work = list({(_name(problem), plan): (problem, plan) for problem, plan in found}.values())
+    work = list({(name_of(problem), plan): (problem, plan) for problem, plan in found}.values())
     kernels.require_kernels(work)
     compiling.compile_all(work, arguments.jobs)
 
-    failures, width = 0, max(len(_name(problem)) for problem, _ in work)
-    for name, group in itertools.groupby(tqdm(work, unit="trial", leave=False), lambda kernel: _name(kernel[0])):
+    failures, width = 0, max(len(name_of(problem)) for problem, _ in work)
+    for name, group in itertools.groupby(tqdm(work, unit="trial", leave=False), lambda kernel: name_of(kernel[0])):
         errors, used = [], set()
         for problem, plan in group:
             try:

@@ -9,15 +9,27 @@ from typing import Any
 
 import torch
 
+from qmm.tensors.torch_compat import pytree
+
 COLD_BYTES = 250_000_000  # five times an H100's L2
+_MOST_COPIES = 200
+_MOST_IDLE_BYTES = 1 << 30
 
 
 def copies_needed(nbytes: int) -> int:
     return max(2, math.ceil(COLD_BYTES / nbytes))
 
 
+def cold_copies(weight: Any) -> list[Any]:
+    """The weight, and as many copies as make each leave L2 before its next turn."""
+    count = min(math.ceil(COLD_BYTES / sum(tensor.nbytes for tensor in pytree.tree_leaves(weight))), _MOST_COPIES)
+    return [weight, *(pytree.tree_map_only(torch.Tensor, torch.clone, weight) for _ in range(count - 1))]
+
+
 def capture(work: Callable[[], Any], warm_up: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
-    """Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties caches."""
+    """Unlike `torch.cuda.graph`, this does not wait for the GPU, and seldom empties its cache."""
+    if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _MOST_IDLE_BYTES:
+        torch.cuda.empty_cache()  # It holds earlier graphs' pools, which nothing frees during a capture.
     graph, stream = torch.cuda.CUDAGraph(), _side_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

@@ -20,6 +20,7 @@ from qmm.backends.base import Plan, Problem
 from qmm.backends.cute.runtime import cache
 from qmm.backends.triton import activations
 from qmm.backends.triton.programs import Program
+from qmm.errors import UnsupportedError
 from qmm.startup.kernels import Kernel
 
 _COMPILERS = {"cute": "qmm.backends.cute.common.entry", "triton": "triton"}
@@ -52,13 +53,18 @@ def _compile_elsewhere(kernels: list[Kernel], jobs: int) -> None:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
     with subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()]) as process, ours:
         theirs.close()
+        refusals = []
         try:
             ours.send((kernels, jobs))
             for _ in tqdm(kernels, "qmm: compiling", unit="kernel"):
-                if (error := ours.recv()) is not None:
+                if isinstance(error := ours.recv(), UnsupportedError):  # The other kernels may still be of use.
+                    refusals.append(error)
+                elif error is not None:
                     raise error
         except (EOFError, ConnectionError) as error:
             raise OSError(f"the process that compiles qmm's kernels ended with status {process.wait()}") from error
+    if refusals:
+        raise refusals[0]
 
 
 def _serve(descriptor: int) -> None:
@@ -73,7 +79,7 @@ def _serve(descriptor: int) -> None:
         try:
             for future in as_completed([pool.submit(_compile, *kernel) for kernel in kernels]):
                 caller.send(error := future.exception())
-                if error is not None:
+                if error is not None and not isinstance(error, UnsupportedError):
                     break
         finally:
             pool.shutdown(cancel_futures=True)

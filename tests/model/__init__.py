@@ -14,8 +14,9 @@ from pathlib import Path
 
 import triton
 
+from qmm.backends import verified
 from qmm.backends.base import Target
-from qmm.backends.cute.runtime import cache, toolchain, verified
+from qmm.backends.cute.runtime import cache, toolchain
 from tests.model.retarget import retarget
 from tests.support import plan_for
 

@@ -9,10 +9,10 @@ import functools
 
 import torch
 
-from qmm.backends import cute
+from qmm.backends import cute, verified
 from qmm.backends.base import Target
 from qmm.backends.cute.common.args import KernelArgs, passed
-from qmm.backends.cute.runtime import cache, launch, verified
+from qmm.backends.cute.runtime import cache, launch
 from tests.simulator import dsl, machine
 from tests.support import plan_for
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import qmm
+from qmm.backends import verified
 from qmm.backends.base import Target
-from qmm.backends.cute.runtime import verified
 from qmm.formats import round_up
 from tests import model
 from tests.stress.kernels import HOPPER

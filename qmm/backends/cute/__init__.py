@@ -1,15 +1,16 @@
 """CuTe-DSL kernels, launched from a disk cache. Nothing here imports the DSL unless it must compile."""
 
+import functools
 import sys
 
 import torch
 
-from qmm.backends import self_check
+from qmm.backends import disk, self_check, verified
 from qmm.backends.base import Config, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
 from qmm.backends.cute.common.variant import Variant
 from qmm.backends.cute.planning import planner
-from qmm.backends.cute.runtime import cache, launch, verified
+from qmm.backends.cute.runtime import cache, launch
 from qmm.errors import UnsupportedError, one_of
 
 ARCHES = {
@@ -20,7 +21,6 @@ ARCHES = {
     "sm_120": "sm_120a",
     "sm_121": "sm_121a",
 }
-_TESTED_ARCH = "sm_90a"
 
 
 def unavailable(target: Target) -> str | None:
@@ -37,18 +37,25 @@ def kernel_of(problem: Problem, plan: Plan) -> tuple[Variant, str]:
     return planner.variant(problem, Tiling.of(plan.config)), ARCHES[problem.target.arch]
 
 
+def _name(problem: Problem, plan: Plan) -> str:
+    return cache.path(*kernel_of(problem, plan)).name
+
+
 def plan(problem: Problem, config: Config) -> Plan:
     tiling = planner.rank(problem, config)[0]
     chosen = Plan("cute", tiling.kernel, tiling.config)
-    if reason := verified.failures.get(kernel_of(problem, chosen)):
-        raise UnsupportedError(reason)
+    verified.refuse_if_failed(_name, problem, chosen)
     if (reason := cache.missing_compiler()) and not cache.has_held(*kernel_of(problem, chosen)):
-        raise UnsupportedError(f"this kernel is not in {cache.directory()} (see qmm precompile), and {reason}")
+        raise UnsupportedError(f"this kernel is not in {disk.directory()} (see qmm precompile), and {reason}")
     return chosen
 
 
 def supported(problem: Problem) -> list[Config]:
     return [tiling.tile for tiling in planner.supported(problem)]
+
+
+def worth_timing(problem: Problem) -> list[Config]:
+    return [tiling.config for tiling in planner.rank(problem, Config())]
 
 
 def is_compiled(problem: Problem, plan: Plan) -> bool:
@@ -60,20 +67,8 @@ def precompile(problem: Problem, plan: Plan) -> None:
 
 
 def verify(problem: Problem, plan: Plan, device: torch.device) -> bool:
-    kernel, arch = kernel_of(problem, plan)
-    if arch == _TESTED_ARCH or verified.has_passed(kernel, arch, device):
-        return True
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return False
-    error, allowed = self_check.error(sys.modules[__name__], problem, plan, device), self_check.allowed_error(problem)
-    if not error <= allowed:
-        reason = verified.failures[kernel, arch] = (
-            f"its {plan.kernel} kernel was off by {error:.2g} on a trial input where {allowed:.2g} is allowed; "
-            "please report the output of qmm selftest"
-        )
-        raise UnsupportedError(reason)
-    verified.record(kernel, arch, device)
-    return True
+    trial = functools.partial(self_check.error, sys.modules[__name__], problem, plan, device)
+    return verified.verify(_name, trial, problem, plan, device)
 
 
 def launcher(problem: Problem, plan: Plan) -> Launcher:

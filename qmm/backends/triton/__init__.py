@@ -1,39 +1,51 @@
 """Portable Triton kernels. Nothing here imports Triton until a kernel is compiled or run."""
 
+import contextlib
 import functools
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator
 
 import torch
 
+from qmm.backends import disk, self_check, verified
 from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
 from qmm.backends.triton import activations, planner, slots
 from qmm.backends.triton.kernels.variants import Output, Product, Summation, Weight
 from qmm.backends.triton.programs import Pointer, Program, interpreting, machine
 from qmm.epilogue import PLAIN, width
+from qmm.errors import UnsupportedError
 from qmm.formats import ceil_div, round_up
 from qmm.layouts.groups import Encoding, record_tiles
 
 
 def unavailable(target: Target) -> str | None:
     if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
+        return "Triton is not installed" + ", and has no official build for Windows" * (sys.platform == "win32")
     if interpreting():
         return None
     if not target.is_gpu:
         return f"it needs a GPU or TRITON_INTERPRET=1, got {target.arch}"
+    if target.capability == 110 and disk.triton_release() < (3, 7):  # Its ptxas knows that chip as sm_101.
+        return "sm_110 needs Triton 3.7 or later, got 3.6"
     return f"it needs sm_80 or later, got {target.arch}" if 0 < target.capability < 80 else None
 
 
 def plan(problem: Problem, config: Config) -> Plan:
     tiling, mma = planner.rank(problem, config)[0], planner.mma(problem)
     kernel = "dot_scaled" if mma == "scaled" else tiling.kernel
-    return Plan("triton", kernel, tiling.config, emulated=problem.act is not None and mma == "bfloat16")
+    chosen = Plan("triton", kernel, tiling.config, emulated=problem.act is not None and mma == "bfloat16")
+    verified.refuse_if_failed(_name, problem, chosen)
+    return chosen
 
 
 def supported(problem: Problem) -> list[Config]:
     return [tiling.tile for tiling in planner.supported(problem)]
+
+
+def worth_timing(problem: Problem) -> list[Config]:
+    return [tiling.config for tiling in planner.worth_timing(problem)]
 
 
 def _weight(encoding: Encoding) -> Weight:
@@ -81,13 +93,38 @@ def is_compiled(problem: Problem, plan: Plan) -> bool:
     return all(program.is_compiled() for program in _usual_programs(problem, plan))
 
 
+@contextlib.contextmanager
+def _building(problem: Problem, plan: Plan) -> Iterator[None]:
+    """Triton may fail to compile or fit a kernel on a card that qmm has never run on, and another can then serve."""
+    from triton.errors import TritonError
+
+    try:
+        yield
+    except (TritonError, RuntimeError) as error:
+        if not isinstance(error, TritonError) and "PassManager" not in str(error):
+            raise
+        complaint = " ".join(str(error).split())[:300]
+        raise UnsupportedError(f"Triton cannot build {plan.config} for {problem.target.arch} ({complaint})") from error
+
+
 def precompile(problem: Problem, plan: Plan) -> None:
-    for program in _usual_programs(problem, plan):
-        program.compile()
+    with _building(problem, plan):
+        for program in _usual_programs(problem, plan):
+            program.compile()
+
+
+def _name(problem: Problem, plan: Plan) -> str:
+    product = product_programs(problem, Tiling.of(plan.config), None, True)[0]
+    parts = (product.variant, product.arguments, product.warps, product.stages, problem.epilogue, problem.out_dtype)
+    return f"{disk.revision('triton')} {problem.target.arch} {parts} {problem.residual_dtype}"
 
 
 def verify(problem: Problem, plan: Plan, device: torch.device) -> bool:
-    return True
+    def trial() -> float:
+        with _building(problem, plan):
+            return self_check.error(sys.modules[__name__], problem, plan, device)
+
+    return interpreting() or verified.verify(_name, trial, problem, plan, device)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,10 +1,11 @@
 """Which MMA and which tiles the Triton kernel uses: pure functions of shape, format and target."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
 
-from qmm.backends import candidates
+from qmm.backends import candidates, disk
 from qmm.backends.base import Config, Problem
 from qmm.backends.candidates import Tiling, require
 from qmm.backends.triton.kernels.variants import Mma
@@ -25,7 +26,9 @@ def _has_block_scaled_mma(problem: Problem) -> bool:
     if {weight.element, act.element} - {E2M1, E4M3, E5M2}:
         return False
     capability = problem.target.capability
-    return capability == 100 or (capability == 120 and weight.element.bits == act.element.bits)
+    if capability // 10 == 12:  # Before 3.8, Triton emulates on SM121, and fails to compile NVFP4 there.
+        return weight.element.bits == act.element.bits and (capability == 120 or disk.triton_release() >= (3, 8))
+    return capability // 10 in (10, 11)
 
 
 def mma(problem: Problem) -> Mma:
@@ -118,6 +121,22 @@ def _candidates(problem: Problem) -> Iterator[Tiling]:
 def rank(problem: Problem, config: Config) -> list[Tiling]:
     candidates.require_kernel_input(problem)
     return candidates.ranked(_candidates(problem), config, functools.partial(_resolve, problem), lambda tiling: 0)
+
+
+def worth_timing(problem: Problem) -> list[Tiling]:
+    """The heuristic's pick, then the tiles near M. Each is a kernel to compile, so they have few depths."""
+    m, target, tilings = _tokens(problem), problem.target, rank(problem, Config())[:1]
+    covering = [tile_m for tile_m in _TILE_MS if tile_m == 16 or tile_m // 2 < m * (1 + problem.grouped)]
+    shapes, resolve = ((64, 4), (128, 4), (128, 8), (256, 8)), functools.partial(_resolve, problem)
+    for tile_m, (tile_n, warps), tile_k in itertools.product(covering[-3:], shapes, _tile_ks(problem)):
+        tiles = problem.token_tiles(tile_m) * ceil_div(problem.weight.n, tile_n)
+        # A tile keeps the first two that fit. AMD's pipeliner works best with two stages.
+        depths = (3, 5 if tile_m <= 64 else 4, 2) if target.capability else (2,)
+        fitting = candidates.working((Tiling("dot", tile_m, tile_n, tile_k, warps, x) for x in depths), resolve)[0][:2]
+        blocks = target.processors * (8 if tile_m <= 32 else 3)
+        splits = [parts for parts in (1, 2, 3, 4, 6, 8) if parts == 1 or parts * tiles <= blocks]
+        tilings += [dataclasses.replace(tiling, split_k=parts) for tiling in fitting for parts in splits]
+    return candidates.working(tilings, resolve)[0]
 
 
 def supported(problem: Problem) -> list[Tiling]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qmm
-from qmm.backends.cute.runtime import verified
+from qmm.backends import verified
 from qmm.formats import FORMATS
 from tests import model
 from tests.support import (

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qmm
-from qmm.backends.cute.runtime import verified
+from qmm.backends import verified
 from tests import model
 from tests.support import (
     BF16,

@@ -52,6 +52,7 @@ class Variant:
     gathers: bool = False
     combines: bool = False
     by_slot: bool = False
+    sm_shared_bytes: int = HOPPER_SHARED_BYTES  # Those of a whole SM, on the card that runs it.
 
     def __post_init__(self) -> None:
         encoding, self.module = self.encoding, f"qmm.backends.cute.kernels.{self.name}.kernel"
@@ -108,8 +109,8 @@ class Variant:
 
     @property
     def ctas_in_shared(self) -> int:
-        """The CTAs that a Hopper SM has shared memory for."""
-        return HOPPER_SHARED_BYTES // (self.shared_bytes + RESERVED_SHARED_BYTES)
+        """The CTAs that an SM has shared memory for."""
+        return self.sm_shared_bytes // (self.shared_bytes + RESERVED_SHARED_BYTES)
 
 
 class WarpTiled(Variant):

@@ -9,12 +9,15 @@ from types import SimpleNamespace
 from typing import Any
 
 from qmm.backends.base import Problem, Target
-from qmm.backends.cute.common.variant import RESERVED_SHARED_BYTES, STEP_BYTES, Variant, WarpTiled
+from qmm.backends.cute.common.variant import STEP_BYTES, Variant, WarpTiled
 from qmm.formats import ceil_div
 from qmm.layouts.groups import TILE_K, Encoding
 
 # The cycles that an MMA holds its scheduler's tensor core, and the bytes of memory for each SM in a cycle.
 _RATES = {80: (8, 10), 86: (16, 6), 89: (16, 3), 90: (4.7, 14), 120: (16, 4), 121: (16, 2)}
+# On these architectures, a GeForce card takes twice as long over a 16-bit MMA with fp32 sums. A plan may depend only on
+# what `qmm precompile` is told, so the SM count stands for the cards that do not: A10, A40, L4, L40S and RTX PRO.
+_FULL_RATE_PROCESSORS = {86: (72, 84), 89: (58, 142), 120: (110, 188)}
 _L2_BYTES_PER_CYCLE = 40  # These go into one SM.
 _SHARED_BYTES_PER_CYCLE = 640  # This is more than there are, since most reads hide behind the MMAs.
 _MEMORY_LATENCY, _SECOND_LAUNCH = 600, 6000  # In cycles.
@@ -23,6 +26,11 @@ _MEMORY_LATENCY, _SECOND_LAUNCH = 600, 6000  # In cycles.
 def memory_rate(target: Target) -> int:
     """The card's bytes in a cycle."""
     return target.processors * _RATES[target.capability][1]
+
+
+def mma_cycles(target: Target, is_16_bit: bool) -> float:
+    is_geforce = target.processors not in _FULL_RATE_PROCESSORS.get(target.capability, (target.processors,))
+    return _RATES[target.capability][0] * (2 if is_geforce and is_16_bit else 1)
 
 
 @functools.cache
@@ -49,14 +57,13 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> SimpleNamespace
     """Cycles of the busiest SM. A warp that is alone on its scheduler, or has two stages, hides no delay."""
     target, (m, n, k) = problem.target, (problem.m, problem.weight.n, problem.weight.k)
     load = ceil_div(problem.token_tiles(kernel.tile_m) * ceil_div(n, kernel.tile_n) * split_k, target.processors)
-    fitting = (target.shared_bytes + RESERVED_SHARED_BYTES) // (kernel.shared_bytes + RESERVED_SHARED_BYTES)
-    together = min(load, fitting, kernel.ctas_per_sm)
+    together = min(load, kernel.ctas_in_shared, kernel.ctas_per_sm)
     stages = load * ceil_div(ceil_div(k, kernel.tile_k), split_k)
 
     mmas = kernel.strips * ceil_div(kernel.tile_m, 8) * kernel.row_bytes // STEP_BYTES // (1 + kernel.sparse)
     dequant = kernel.strips * dequant_instructions(kernel.encoding, False) * kernel.tile_k / TILE_K
     dequant *= 0 if kernel.act_quantized else kernel.token_warps if isinstance(kernel, WarpTiled) else 1
-    issue = (mmas * _RATES[target.capability][0] + dequant) / 4
+    issue = (mmas * mma_cycles(target, not kernel.act_quantized) + dequant) / 4
     overhead = ceil_div(load, together) * _MEMORY_LATENCY + load * kernel.tile_m * kernel.tile_n / 5
     if isinstance(kernel, WarpTiled):
         reads = kernel.stage_readers / kernel.token_warps * kernel.activation_bytes / _SHARED_BYTES_PER_CYCLE

@@ -11,7 +11,6 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import json
-import os
 import platform
 import tempfile
 import threading
@@ -21,17 +20,13 @@ from pathlib import Path
 from qmm.backends.base import announce_compile
 from qmm.backends.cute.common.variant import Variant
 from qmm.backends.cute.runtime import toolchain
+from qmm.backends.disk import directory, writing
 from qmm.errors import UnsupportedError
 
 _ROOT = Path(__file__).parents[4]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _found: set[tuple[Variant, str, Path]] = set()
 _compiling = threading.Lock()  # the DSL keeps its state in globals
-
-
-def directory() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qmm"
-    return Path(os.environ.get("QMM_CACHE_DIR") or default).expanduser().absolute()
 
 
 @functools.cache
@@ -116,24 +111,11 @@ def missing_compiler() -> str | None:
 
 
 @contextlib.contextmanager
-def _writing() -> Iterator[None]:
-    try:
-        directory().mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        if error.errno is None:  # one that already says what to do, such as the linker's
-            raise
-        raise OSError(
-            f"cannot write to {directory()} ({error.strerror}); set QMM_CACHE_DIR to a writable folder with room"
-        ) from error
-
-
-@contextlib.contextmanager
 def lock() -> Iterator[None]:
     """Held by a process that compiles many kernels, so that others wait for them instead of compiling them too."""
     import filelock
 
-    with _writing(), filelock.FileLock(directory() / ".lock"):
+    with writing(), filelock.FileLock(directory() / ".lock"):
         yield
 
 
@@ -145,7 +127,7 @@ def ensure(variant: Variant, arch: str) -> Path:
         entry = path(variant, arch)
         if reason := missing_compiler():
             raise UnsupportedError(f"{entry.name} is not in {entry.parent}, and {reason}")
-        with _writing():
+        with writing():
             _build(variant, arch, entry)
     return entry
 
