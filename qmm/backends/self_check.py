@@ -58,7 +58,8 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
     A stack has an expert with two tiles, an empty one, two small ones, and rows of NaN past the last.
     """
     tiling, generator = Tiling.of(plan.config).compiled, torch.Generator().manual_seed(0)
-    steps = (tiling.stages + 1) * tiling.split_k * (tiling.warps if tiling.tile_m <= 32 else 1)  # They may share K.
+    sharers = tiling.warps if tiling.tile_m <= 32 and plan.backend == "cute" else 1  # Such warps may share out K.
+    steps = (tiling.stages + 1) * tiling.split_k * sharers
     # Triton compiles for the bias's dtype and the result's alignment, so both are those of a usual call.
     m, n = tiling.tile_m + 3, max(tiling.tile_n, 64) + 24 * (1 + problem.epilogue.gated)
     k, experts = max(steps * tiling.tile_k, 256) + 32, _EXPERTS if problem.grouped else None
