@@ -41,7 +41,8 @@ def key(problem: Problem) -> str:
     act = problem.spec.act if problem.encoding.block_scaled and not problem.spec.sparse else None
     spec = dataclasses.replace(problem.weight, global_scale=None, act=act, act_scale=None)
     plain = dataclasses.replace(problem, spec=spec, out_dtype=problem.dtype, epilogue=PLAIN, residual_dtype=None)
-    return dataclasses.replace(plain, target=dataclasses.replace(problem.target, index=0)).for_any_m
+    routing = problem.routing if problem.by_slot else None  # Sorted slots make the tiles of a grouped product.
+    return dataclasses.replace(plain, routing=routing, target=dataclasses.replace(problem.target, index=0)).for_any_m
 
 
 def folder() -> Path:

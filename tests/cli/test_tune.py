@@ -8,12 +8,14 @@ import pytest
 import torch
 
 import qmm
+from qmm import backends
 from qmm.backends import cute, disk, reference, triton, tuned, verified
 from qmm.backends.base import Target
 from qmm.backends.cute.runtime import cache
 from qmm.cli import main, options, timing
 from qmm.ops import operands
-from qmm.startup import compiling
+from qmm.startup import compiling, kernels
+from qmm.tensors.packed import Spec
 from tests.support import BF16, FP16, FP32, HAS_GPU, activations, assert_within_contract, forget_routes, meta_call
 
 WEIGHT = ["--format", "int4", "--shape", "128x256"]
@@ -230,6 +232,14 @@ def test_other_kinds_of_weight(card, format, act, flags, experts, monkeypatch):
     w = torch.randn(experts or 1, 40, 200, dtype=BF16)
     q, ends = qmm.quantize(w.squeeze(0), format, sparse=bool(act), act=act), torch.ones(7).int() if experts else None
     assert qmm.explain(torch.ones(8, 200, dtype=BF16), *qmm.pack(q), ends=ends).tuned
+
+
+def test_an_expert_layer_uses_its_stacks_records_once_it_sorts(card):
+    assert tune("--m", 2, 8, "--experts", 16) == 0
+    spec = Spec.usual("int4", 128, 256, None, BF16, None, experts=16)
+    problems = kernels.layer_problems(spec, spec, qmm.Epilogue("silu", gated=True), 2, BF16, card.target, 4)
+    found = {(x.by_slot, backends.choose(x, "auto", qmm.Config()).tuned) for x in problems}
+    assert found == {(True, False), (False, True)}
 
 
 def test_a_checkpoint_is_tuned_for_its_own_weights(card, tmp_path):

@@ -7,7 +7,7 @@ A stage of the pipeline holds `tile_k` columns of everything that a tile multipl
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from qmm.epilogue import PLAIN, Epilogue
@@ -52,7 +52,7 @@ class Variant:
     gathers: bool = False
     combines: bool = False
     by_slot: bool = False
-    sm_shared_bytes: int = HOPPER_SHARED_BYTES  # Those of a whole SM, on the card that runs it.
+    sm_shared_bytes: int = field(default=HOPPER_SHARED_BYTES, kw_only=True)  # Those of one SM of the card.
 
     def __post_init__(self) -> None:
         encoding, self.module = self.encoding, f"qmm.backends.cute.kernels.{self.name}.kernel"

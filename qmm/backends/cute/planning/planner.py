@@ -42,7 +42,7 @@ def variant(problem: Problem, tiling: Tiling) -> Variant:
         scales_2d = (in_groups or not kind.dequantizes) and problem.spec.group_size == BLOCK
         fusion = (problem.epilogue, None if problem.residual_dtype is None else dtype_name(problem.residual_dtype))
         routing = (problem.routing.gathers, not problem.routing.gathers, problem.by_slot) if problem.routing else ()
-        fields = (*types, *shape, problem.grouped, bool(in_groups), bool(scales_2d), *fusion, *routing)
+        fields: Any = (*types, *shape, problem.grouped, bool(in_groups), bool(scales_2d), *fusion, *routing)
         variants[tiling] = kind(*fields, sm_shared_bytes=problem.target.shared_bytes + RESERVED_SHARED_BYTES)
     return variants[tiling]
 
