@@ -1,5 +1,6 @@
 """Planning, compiling and loading ahead of the first call."""
 
+import contextlib
 import itertools
 import logging
 import multiprocessing
@@ -164,6 +165,31 @@ def test_a_daemon_can_compile_and_hears_of_a_compilers_error(tmp_path, monkeypat
     monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
     with pytest.raises(OSError, match=r"could not link .*set CC"):
         compiling.compile_all(some_kernels()[:1])
+
+
+def _refuse_the_largest(problem, plan):
+    if problem.m > 1:
+        raise qmm.UnsupportedError("it cannot be built")
+    time.sleep(0.05)
+    (cache.directory() / str(problem.spec.n)).touch()
+
+
+def test_a_kernel_that_the_compiler_refuses_does_not_stop_the_others(tmp_path, monkeypatch):
+    @contextlib.contextmanager
+    def forked(command, env, pass_fds):
+        (server := multiprocessing.get_context("fork").Process(target=compiling._serve, args=pass_fds)).start()
+        yield
+        server.join()
+
+    monkeypatch.setenv("QMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("subprocess.Popen", forked)
+    monkeypatch.setattr(compiling, "_compile", _refuse_the_largest)
+    monkeypatch.setattr(compiling, "_is_compiled", lambda problem, plan: True)
+    specs = [Spec.usual("int4", 64 * i, 256, None, BF16, None) for i in range(1, 8)]
+    problems = [Problem(spec, 4096 if spec.n == 64 else 1, BF16, BF16, HOPPER) for spec in specs]
+    with pytest.raises(qmm.UnsupportedError, match="it cannot be built"):
+        compiling._compile_elsewhere([(x, backends.choose(x, "triton", Config())) for x in problems], 1)
+    assert len(list(tmp_path.iterdir())) == 6
 
 
 @pytest.fixture
