@@ -12,7 +12,10 @@ from qmm.errors import UnsupportedError
 
 _GRAPH_US, _MOST_CALLS = 600, 200  # A graph is long enough that launching it does not show.
 _CLOSE = 1.1  # A first timing within this factor of the best may be behind by noise alone.
-_FINALISTS, _ROUNDS = 4, 3
+_FINALISTS, _ROUNDS = 5, 3
+# One that was this much slower with fewer tokens is skipped, until M has grown by the second factor. More tokens can
+# take a little less time, since TMA is slow to fill a tile that is mostly empty.
+_HOPELESS, _MOST_GROWTH = 1.25, 1.5
 _CLEARLY_FASTER = 0.99  # For less, the planner's pick stays, which keeps a model's kernels few.
 
 
@@ -21,7 +24,7 @@ class Search:
 
     def __init__(self, workload: Workload, backend: str) -> None:
         self.workload, self.backend = workload, backend
-        self.earlier: dict[Config, float] = {}  # The latest time of each, at a smaller M.
+        self.latest: dict[Config, tuple[int, float]] = {}  # The M that each was last timed at, and its time.
         self.refused: dict[Config, str] = {}
         self.wrong: dict[Config, str] = {}
 
@@ -48,12 +51,12 @@ class Search:
             return None
         self.workload.resize(m, min(math.ceil(_GRAPH_US / probe()), _MOST_CALLS))
         pick, best, finalists = configs[0], math.inf, dict[Config, Callable[[], float]]()
-        for config in [pick, *sorted(configs[1:], key=lambda config: self.earlier.get(config, 0))]:
-            # More tokens take no less time, so one that was already slower with fewer cannot win.
-            if self.earlier.get(config, 0) <= _CLOSE * best and (timer := self._timer(config)):
-                finalists[config], self.earlier[config] = timer, timer()
-                best = min(best, self.earlier[config])
-                close = sorted((x for x in finalists if self.earlier[x] <= _CLOSE * best), key=self.earlier.__getitem__)
+        times = {config: time for config, (at, time) in self.latest.items() if m <= _MOST_GROWTH * at}
+        for config in [pick, *sorted(configs[1:], key=lambda config: times.get(config, 0))]:
+            if times.get(config, 0) <= _HOPELESS * best and (timer := self._timer(config)):
+                finalists[config], times[config] = timer, timer()
+                self.latest[config], best = (m, times[config]), min(best, times[config])
+                close = sorted((x for x in finalists if times[x] <= _CLOSE * best), key=times.__getitem__)
                 finalists = {x: finalists[x] for x in finalists if x == pick or x in close[:_FINALISTS]}
         if not finalists:
             return None
@@ -62,5 +65,4 @@ class Search:
         rounds = [[timer() for timer in finalists.values()] for _ in range(_ROUNDS)]
         times = dict(zip(finalists, map(statistics.median, zip(*rounds, strict=True)), strict=True))
         winner = min(times, key=lambda config: times[config] * (_CLEARLY_FASTER if config == pick else 1))
-        self.earlier |= times
         return Record(config_key(winner), times[winner], times.get(pick), self.workload.dense_time())

@@ -174,11 +174,12 @@ def test_the_planners_pick_stays_unless_another_is_clearly_faster(card):
     assert tune("--m", 2) == 0 and explain(2) == dataclasses.replace(untuned, tuned=True)
 
 
-def test_a_slow_candidate_is_skipped_until_it_could_win(card):
-    card.time = lambda config, m: 2000 if config.tile_n == 256 else 600 + 100 * m
-    assert tune("--m", 2, 8, 16) == 0
-    assert {m for config, m in card.launched if config.tile_n == 256} == {2, 16}
-    assert [explain(m).config.tile_n == 256 for m in (2, 8, 16)] == [False, False, True]
+def test_a_far_slower_candidate_is_skipped_only_until_m_has_grown_by_half(card):
+    card.time = lambda config, m: 1000 if config.tile_n < 256 else 2000 if m < 16 else 900
+    assert tune("--m", 8, 16) == 0 and [explain(m).config.tile_n == 256 for m in (8, 16)] == [False, True]
+    card.restart()
+    card.time = lambda config, m: 1000 if config.tile_n < 256 else 2000
+    assert tune("--m", 24, 32) == 0 and {m for config, m in card.launched if config.tile_n == 256} == {24}
 
 
 @pytest.mark.parametrize("spoil", [lambda out: out[-1, -1:].mul_(-9), lambda out: out[0, :1].fill_(torch.nan)])
