@@ -36,7 +36,7 @@ def compile_only(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _product(a: torch.Tensor, options: dict[str, Any], weight: Any) -> torch.Tensor:
+def _product(a: contenders.Input, options: dict[str, Any], weight: Any) -> torch.Tensor:
     return qmm.matmul(a, *weight, backend="cute", **options)
 
 

@@ -73,9 +73,11 @@ def compile_only(arguments: argparse.Namespace) -> int:
     problems = []
     for (name, case), tokens in itertools.product(_cells(arguments), arguments.tokens):
         layer, top = LAYERS[name], LAYERS[name].first.top
-        specs = [cases.problem_of(CASES[case], x.n, x.k, 1, x.experts).spec for x in layer.both]
-        every = kernels.layer_problems(*specs, layer.epilogue, top, CASES[case].dtype, Target.named("sm_90"), tokens)
-        routings = ops.routings(ops.is_worth_sorting(layer.first.experts, tokens, top), top)
+        first, second = (cases.problem_of(CASES[case], x.n, x.k, 1, x.experts).spec for x in layer.both)
+        every = kernels.layer_problems(
+            first, second, layer.epilogue, top, CASES[case].dtype, Target.named("sm_90"), tokens
+        )
+        routings = ops.routings(ops.is_worth_sorting(first, tokens, top), top)
         problems += [next(x for x in every if x.routing == own).with_m(tokens * top) for own in routings]
     compiling.compile_all(kernels.distinct(problems), arguments.jobs)
     return 0
@@ -134,7 +136,9 @@ def _products(layer: Layer, held: list[Any], x: torch.Tensor, ids: torch.Tensor)
     order, ends, _ = sort_by_expert(ids, layer.first.experts)
     rows = x[order // ids.shape[1]]
     inputs = rows, rows[:, : layer.both[1].k].contiguous()
-    return lambda: [qmm.grouped_matmul(a, *w, ends, backend="triton") for a, w in zip(inputs, held, strict=True)][1]
+    return lambda: [
+        qmm.grouped_matmul(a, w[0], w[1], ends, backend="triton") for a, w in zip(inputs, held, strict=True)
+    ][1]
 
 
 def bind(name: str, layer: Layer, held: list[Any], x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Call:
@@ -142,8 +146,8 @@ def bind(name: str, layer: Layer, held: list[Any], x: torch.Tensor, ids: torch.T
         return _humming(name, layer, held, x, ids, weights)
     if name == "triton_products":
         return _products(layer, held, x, ids)
-    projections, own = [ops.Projection(*packed, None) for packed in held], {"backend": name}
-    return functools.partial(ops.run, x, ids, weights, *projections, layer.epilogue, (own, own))
+    (first, second), own = (ops.Projection(b_packed, scales, None) for b_packed, scales in held), {"backend": name}
+    return functools.partial(ops.run, x, ids, weights, first, second, layer.epilogue, (own, own))
 
 
 def _compile(name: str, layer: Layer, case: str, tokens: int) -> None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, is_grad_enabled  # Every call would pay to look these up in `torch`, which has a __getattr__.
 
 from qmm import backends
+from qmm.backends import numerics
 from qmm.backends.base import Config, GemmArgs, Input, Plan, Problem, Target, config_key
 from qmm.epilogue import Epilogue
 from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
@@ -29,6 +30,8 @@ def _arguments(
     config: Config | None,
     epilogue: Epilogue | None,
     residual: torch.Tensor | None,
+    precision: str | None,
+    batch_invariant: bool | None,
 ) -> GemmArgs:
     """A product's arguments, with their types and options checked. Shapes and devices are checked where it runs."""
     if type(b_packed) is not Packed or type(scales) is not Scales:
@@ -47,12 +50,18 @@ def _arguments(
         check_act(act)
     if backend is not None:
         backends.requested(backend)
+    if precision is not None:
+        numerics.is_fast(precision)
+    if batch_invariant is not None:
+        numerics.is_invariant(batch_invariant)
     if config is not None:
         check_type("config", config, Config, "a qmm.Config or None")
     if out_dtype is not None and out_dtype not in FLOAT_DTYPES:
         raise ValueError(f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32, got {out_dtype!r}")
     dtype, key = (out_dtype or a.dtype) if out is None else out.dtype, "" if config is None else config_key(config)
-    return GemmArgs(a, b_packed, scales, ends, bias, out, dtype, act, backend, key, epilogue, residual)
+    return GemmArgs(
+        a, b_packed, scales, ends, bias, out, dtype, act, backend, key, precision, batch_invariant, epilogue, residual
+    )
 
 
 def matmul(
@@ -68,6 +77,8 @@ def matmul(
     config: Config | None = None,
     epilogue: Epilogue | None = None,
     residual: torch.Tensor | None = None,
+    precision: str | None = None,
+    batch_invariant: bool | None = None,
 ) -> torch.Tensor:
     """`epilogue(a @ w.T + bias) + residual` for `a` of shape [..., K] and the packed weight `w` of shape [N, K].
 
@@ -75,9 +86,27 @@ def matmul(
     in: "none" keeps it as it is, and None follows the weight. `backend` overrides QMM_BACKEND. A stack of
     [E, N, K] takes `a` of [E, M, K] and `bias` of [E, N], and gives the batched product. `residual` has the result's
     shape, and may be `out`.
+
+    `precision="fast"` lets a product with an `act` round more, and `batch_invariant=True` makes a row's bits
+    independent of the other rows. They override QMM_PRECISION and QMM_BATCH_INVARIANT.
     """
     return _product(
-        _arguments(a, b_packed, scales, None, bias, act, out, out_dtype, backend, config, epilogue, residual)
+        _arguments(
+            a,
+            b_packed,
+            scales,
+            None,
+            bias,
+            act,
+            out,
+            out_dtype,
+            backend,
+            config,
+            epilogue,
+            residual,
+            precision,
+            batch_invariant,
+        )
     )
 
 
@@ -95,6 +124,8 @@ def grouped_matmul(
     config: Config | None = None,
     epilogue: Epilogue | None = None,
     residual: torch.Tensor | None = None,
+    precision: str | None = None,
+    batch_invariant: bool | None = None,
 ) -> torch.Tensor:
     """Rows `ends[e - 1]:ends[e]` of `a`, which is [M, K], times expert `e` of a packed stack of [E, N, K].
 
@@ -103,7 +134,22 @@ def grouped_matmul(
     """
     check_type("ends", ends, torch.Tensor, "a torch.Tensor")
     return _product(
-        _arguments(a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config, epilogue, residual)
+        _arguments(
+            a,
+            b_packed,
+            scales,
+            ends,
+            bias,
+            act,
+            out,
+            out_dtype,
+            backend,
+            config,
+            epilogue,
+            residual,
+            precision,
+            batch_invariant,
+        )
     )
 
 
@@ -138,12 +184,29 @@ def explain(
     config: Config | None = None,
     epilogue: Epilogue | None = None,
     residual: torch.Tensor | None = None,
+    precision: str | None = None,
+    batch_invariant: bool | None = None,
 ) -> Plan:
     """What `matmul` would run, here or on `arch` (such as "sm_90"), and why faster backends were passed over.
 
     With `ends`, the same for `grouped_matmul`. A plan does not depend on their values.
     """
-    args = _arguments(a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config, epilogue, residual)
+    args = _arguments(
+        a,
+        b_packed,
+        scales,
+        ends,
+        bias,
+        act,
+        out,
+        out_dtype,
+        backend,
+        config,
+        epilogue,
+        residual,
+        precision,
+        batch_invariant,
+    )
     check_pair(b_packed, scales)
     checks.check_operands(a, b_packed._spec, b_packed.device, bias, ends)
     width = checks.check_fusion(args, b_packed.shape[-2])

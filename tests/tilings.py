@@ -216,6 +216,19 @@ EPILOGUES = [
 ]
 
 
+# Unpromoted FP8, with each way that a weight becomes bytes.
+FAST = [
+    (Kind("int4", global_scale="rows"), wgmma(16, 64, 4, 3)),
+    (Kind("nvfp4", global_scale="scalar", act="nvfp4"), wgmma(32, 64, 4, 3, 2)),
+    (Kind("mxfp4"), wgmma(80, 64, 4, 3)),
+    (Kind("fp8", scales=FP32), wgmma(256, 128, 8, 4)),
+    (Kind("int4_fp8"), wgmma(128, 256, 8, 4)),
+    (Kind("int4", "channel", FP32, zeros=True), wgmma(32, 64, 4, 3)),
+    (Kind("int4", 32, FP16, zeros=True, offsets=FP16), wgmma(192, 192, 12, 3)),
+    (Kind("mxfp6_e2m3", act="mxfp8"), wgmma(64, 128, 8, 3)),
+    (Kind("int8", 128), wgmma(64, 128, 8, 3)),
+    (Kind("fp8_e5m2", 64), wgmma(64, 128, 8, 3)),
+]
 _FP8_BLOCKS = Kind("fp8", BLOCK, FP32, act="fp8")
 _DOT = qmm.Config(kernel="dot", tile_m=16, tile_n=64, tile_k=128, warps=4, stages=2, split_k=1)
 # An expert layer with both products on one tiling, and whether its slots are sorted: every way to gather and to add.

@@ -11,7 +11,7 @@ from typing import cast
 
 import torch
 
-from qmm.backends import tuned
+from qmm.backends import numerics, tuned
 from qmm.backends.base import Backend, Config, Plan, Problem
 from qmm.backends.candidates import planning_tokens
 from qmm.errors import UnsupportedError, one_of
@@ -37,6 +37,14 @@ def requested(backend: str | None) -> str:
 
 def _plan_on(name: str, problem: Problem, config: Config) -> Plan | str:
     """A plan, or the reason that there is none."""
+    for act in numerics.alternatives(problem) if name != "reference" else ():
+        plan = _plan_as_given(name, numerics.with_act(problem, act), config)
+        if isinstance(plan, Plan) and not plan.emulated:
+            return dataclasses.replace(plan, act=act)
+    return _plan_as_given(name, problem, config)
+
+
+def _plan_as_given(name: str, problem: Problem, config: Config) -> Plan | str:
     if reason := get(name).unavailable(problem.target):
         return reason
     if config == Config() and (winner := tuned.winner(name, problem)):
@@ -87,7 +95,7 @@ def choose_verified(problem: Problem, backend: str, config: Config, device: torc
     plan = choose(problem, backend, config)
     while True:
         try:
-            return plan, get(plan.backend).verify(problem, plan, device)
+            return plan, get(plan.backend).verify(numerics.as_planned(problem, plan), plan, device)
         except UnsupportedError as mismatch:
             failed, plan = plan, choose(problem, backend, config)  # This now passes that kernel over, or raises.
             passed = "tuned " * failed.tuned + failed.backend

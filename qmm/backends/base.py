@@ -98,6 +98,9 @@ class Problem:
     epilogue: Epilogue = PLAIN
     residual_dtype: torch.dtype | None = None
     routing: Routing | None = None
+    fast: bool = False  # This is set only with an `act`.
+    invariant: bool = False
+    quantized_already: bool = False  # Whether the caller gave `Activations`.
 
     @functools.cached_property
     def weight(self) -> Spec:
@@ -108,7 +111,8 @@ class Problem:
     def for_any_m(self) -> str:
         """A key for what holds at every M. It is a string, which is hashed once."""
         types = f"{self.dtype} {self.out_dtype} {self.act} {self.act_group} {self.residual_dtype}"
-        return f"{self.spec.key} {self.target.key} {types} {self.epilogue} {self.routing}"
+        options = f"{self.epilogue} {self.routing} {self.fast} {self.invariant} {self.quantized_already}"
+        return f"{self.spec.key} {self.target.key} {types} {options}"
 
     @functools.cached_property
     def encoding(self) -> Encoding:
@@ -210,10 +214,13 @@ class Plan:
     emulated: bool = False
     passed_over: dict[str, str] = field(default_factory=dict, hash=False)  # the reason, for each faster backend
     tuned: bool = False  # Whether the config is the one that `qmm tune` recorded.
+    act: str | None = None  # What `precision="fast"` puts in the place of the call's `act`: "fp8" or "none".
+    gives_up: tuple[str, ...] = ()  # What else that leaves out of the exact contract.
 
     def __str__(self) -> str:
         notes = " (emulated)" * self.emulated + " (tuned)" * self.tuned
         lines = [f"{self.backend}: {self.kernel}{notes} {self.config or ''}".rstrip()]
+        lines += [f"fast: {change}" for change in [f"act is {self.act!r}"] * bool(self.act) + [*self.gives_up]]
         return "\n".join(lines + [f"not {backend}: {reason}" for backend, reason in self.passed_over.items()])
 
 
@@ -259,6 +266,8 @@ class GemmArgs:
     act: str | None = None
     backend: str | None = None
     config: str = ""  # as `config_key` gives it
+    precision: str | None = None
+    batch_invariant: bool | None = None
     epilogue: Epilogue | None = None
     residual: torch.Tensor | None = None
     slots: Slots | None = None

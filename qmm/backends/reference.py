@@ -9,6 +9,7 @@ from qmm.layouts.columns import sorted_spec
 from qmm.layouts.packing import unpack, unpack_experts
 from qmm.reference.product import widened
 from qmm.tensors.packed import Packed, Scales
+from qmm.tensors.quantized import Quantized
 from qmm.tensors.routing import named_experts, row_ranges, sort_by_expert
 
 
@@ -51,10 +52,10 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
         x, slots = widened(args.a).reshape(-1, problem.weight.k), args.slots
         dtype = args.out_dtype if args.epilogue is None and args.residual is None else x.dtype
         if not problem.grouped:
-            y = reference.matmul(x, unpack(b_packed, scales), bias=args.bias, act="none", out_dtype=dtype)
+            y = _product(problem, x, unpack(b_packed, scales), args.bias, dtype)
         else:
             x, owners = _gathered(x, args, slots) if slots and slots.routing.gathers else (x, args.owners())
-            y = _grouped(x, b_packed, scales, args, owners, dtype)
+            y = _grouped(problem, x, b_packed, scales, args, owners, dtype)
         y = epilogue.apply(problem.epilogue, y, args.residual)
         if slots and not slots.routing.gathers:
             y = _combined(y, slots, b_packed.shape[0])
@@ -63,13 +64,27 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
     return launch
 
 
+def _product(
+    problem: Problem, x: torch.Tensor, q: Quantized, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    """torch's order of addition depends on M, so a batch-invariant product takes a row at a time."""
+    pieces = x.split(1) if problem.invariant else (x,)
+    return torch.cat([reference.matmul(rows, q, bias=bias, act="none", out_dtype=dtype) for rows in pieces])
+
+
 def _grouped(
-    x: torch.Tensor, b_packed: Packed, scales: Scales, args: GemmArgs, owners: torch.Tensor, dtype: torch.dtype
+    problem: Problem,
+    x: torch.Tensor,
+    b_packed: Packed,
+    scales: Scales,
+    args: GemmArgs,
+    owners: torch.Tensor,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     def product(expert: int, rows: torch.Tensor) -> torch.Tensor:
         q = unpack_experts(b_packed, scales, slice(expert, expert + 1))[0]
         bias = None if args.bias is None else args.bias[expert]
-        return reference.matmul(rows, q, bias=bias, act="none", out_dtype=dtype)
+        return _product(problem, rows, q, bias, dtype)
 
     y, experts = x.new_zeros((len(x), b_packed.shape[1]), dtype=dtype), range(b_packed.shape[0])
     if x.is_cuda and torch.cuda.is_current_stream_capturing():  # Nothing can be read, so every expert takes every row.

@@ -20,6 +20,8 @@ _EXPERTS = 4
 
 def allowed_error(problem: Problem) -> float:
     """The contract's bound on a row's relative norm."""
+    if problem.fast:  # A weight may be rounded to FP8.
+        return 2.0**-4
     return 2.0**-7 if problem.act or torch.bfloat16 in (problem.dtype, problem.out_dtype) else 2.0**-10
 
 

@@ -42,7 +42,8 @@ def key(problem: Problem) -> str:
     spec = dataclasses.replace(problem.weight, global_scale=None, act=act, act_scale=None)
     plain = dataclasses.replace(problem, spec=spec, out_dtype=problem.dtype, epilogue=PLAIN, residual_dtype=None)
     routing = problem.routing if problem.by_slot else None  # Sorted slots make the tiles of a grouped product.
-    return dataclasses.replace(plain, routing=routing, target=dataclasses.replace(problem.target, index=0)).for_any_m
+    target = dataclasses.replace(problem.target, index=0)
+    return dataclasses.replace(plain, routing=routing, target=target, quantized_already=False).for_any_m
 
 
 def folder() -> Path:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import torch
-from cutlass import CUDA_VERSION, Boolean, Float32, Int32, Int64, Uint32
+from cutlass import CUDA_VERSION, Boolean, Float32, Int32, Int64, Uint32, select_
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 from cutlass.cutlass_dsl import CuTeDSL
@@ -173,8 +173,12 @@ def to_e4m3(first: Value, second: Value):
     return _compute(text, first, second)
 
 
-def shuffle_up(x: Value, distance: int):
-    return asm(f"shfl.sync.up.b32 $0, $1, {distance}, 0, -1;", x, returns=[Int32])[0]
+def running_sum(x: Int32, lane: Int32):
+    """Over the lanes up to this one."""
+    for distance in (1, 2, 4, 8, 16):
+        lower = asm(f"shfl.sync.up.b32 $0, $1, {distance}, 0, -1;", x, returns=[Int32])[0]
+        x += select_(lane >= distance, lower, Int32(0))
+    return x
 
 
 def warp_max(x: Value):
@@ -214,7 +218,8 @@ def load(space: str, address: Value, nbytes: int, kind: type = Int32):
 
 
 def load_16_or_zeros(address: Value, present: Boolean):
-    return asm("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", address, updates=[Int32(0)] * 4, when=present)
+    """For what is read once, and so should leave the caches first."""
+    return asm("ld.global.cs.v4.b32 {$0, $1, $2, $3}, [$4];", address, updates=[Int32(0)] * 4, when=present)
 
 
 def store(space: str, address: Value, values: Sequence[Value], when: When = None):

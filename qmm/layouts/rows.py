@@ -7,6 +7,9 @@ bf16, the same for fp16, and the (channel, global) scales as they were given. A 
 A decoder saves a multiplication if it folds the element's exponent bias into the scale, which only moderate scales
 have room for. Whether a weight's are is a flag on the device, so that a captured graph survives reloading it.
 A stack has one flag for all its experts. A foldable weight has the constant `pre` of `fold_factor`.
+
+NVFP4 has one such constant for both dtypes, so both read the first plane. The `pre` of its second takes a row's largest
+scale as high as the folded decoder allows, for a kernel that goes on to round the weights to FP8.
 """
 
 import torch
@@ -49,6 +52,8 @@ def measure(codes: torch.Tensor, sections: dict[str, torch.Tensor], encoding: En
     """For each row: the exponent of its largest value before the global scale, and whether it can be folded."""
     kind, element = encoding.kind, encoding.kind.element
     scales = kind.decode_scales(sections["scales"]).abs()
+    if always_foldable(encoding):  # Then the exponent is that of the largest scale.
+        return torch.stack((top := floor_log2(scales.amax(1)), torch.ones_like(top)))
     groups = codes.view(*scales.shape, -1)
     if element.is_integer:
         low, high = (element.decode(end, sections.get("zeros")).abs() for end in groups.aminmax(dim=-1))
@@ -82,5 +87,8 @@ def pack_rows(
             pre[dtype], folded = power_of_two(-shift.clamp(-126, 126)), fold_factor(encoding, dtype)
             if folded is not None:
                 pre[dtype] = torch.where(foldable.bool(), folded, pre[dtype])
+        if always_foldable(encoding):  # A row whose `post` would be subnormal keeps the constant.
+            is_tiny = (channel * global_scale).abs() < 2.0**-118
+            pre[torch.float16] = torch.where(is_tiny, NVFP4_FOLD, power_of_two(1 - exponent.clamp(-7, 8)))
     planes = [torch.stack((factor, channel * global_scale / factor), dim=-1) for factor in pre.values()]
     return torch.stack((*planes, torch.stack((channel, global_scale), dim=-1)), dim=-3), foldable

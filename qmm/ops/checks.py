@@ -1,10 +1,13 @@
 """Checking a product's tensors against its weight, and describing the product to the backends."""
 
+import dataclasses
 import math
+from typing import Any
 
 import torch
 
 from qmm import epilogue
+from qmm.backends import numerics
 from qmm.backends.base import GemmArgs, Input, Problem, Target
 from qmm.errors import FLOAT_DTYPES, UnsupportedError, check_tensor
 from qmm.formats import FORMATS, activation_group, check_act
@@ -78,4 +81,6 @@ def describe(args: GemmArgs, target: Target) -> Problem:
         None if residual is None else residual.dtype,
         args.slots and args.slots.routing,
     )
-    return Problem(*(spec, max(math.prod(a.shape[:-1]), 1), a.dtype, args.out_dtype, target, *act, *fusion))
+    fields: Any = (spec, max(math.prod(a.shape[:-1]), 1), a.dtype, args.out_dtype, target, *act, *fusion)
+    problem = dataclasses.replace(Problem(*fields), quantized_already=isinstance(a, Activations))
+    return numerics.applied(problem, args.precision, args.batch_invariant)

@@ -4,12 +4,14 @@ import ctypes
 import functools
 import math
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qmm import backends
+from qmm.backends import numerics
 from qmm.backends.base import GemmArgs, Launcher, Plan, Problem, Slots, Target, parse_config
 from qmm.backends.candidates import planning_tokens
 from qmm.epilogue import width
@@ -24,6 +26,7 @@ class Route(NamedTuple):
     """How one range of M is multiplied."""
 
     plan: Plan
+    problem: Problem  # With the `act` that the plan takes.
     launch: Launcher
 
 
@@ -39,11 +42,18 @@ class _Checked(NamedTuple):
 
 _routes: dict[tuple[str, str, str], dict[int, Route]] = {}  # by problem, backend and config
 _checked: dict[tuple[object, ...], _Checked] = {}
-if os.name == "posix":  # Each call reads QMM_BACKEND, and `os.environ` takes a microsecond where C takes a tenth.
-    _getenv = ctypes.PyDLL(None).getenv
-    _getenv.restype, _backend_variable = ctypes.c_char_p, functools.partial(_getenv, b"QMM_BACKEND")
-else:
-    _backend_variable = functools.partial(os.getenv, "QMM_BACKEND")
+
+
+def _variable(name: str) -> Callable[[], object]:
+    """Each call reads some variables, and `os.environ` takes a microsecond where C takes a tenth."""
+    if os.name != "posix":
+        return functools.partial(os.getenv, name)
+    getenv = ctypes.PyDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    return functools.partial(getenv, name.encode())
+
+
+_backend, _precision, _invariance = map(_variable, ("QMM_BACKEND", "QMM_PRECISION", "QMM_BATCH_INVARIANT"))
 
 
 def route(problem: Problem, backend: str, config: str, device: torch.device) -> Route:
@@ -51,7 +61,8 @@ def route(problem: Problem, backend: str, config: str, device: torch.device) -> 
     routes, end = _routes.setdefault((problem.for_any_m, backend, config), {}), planning_tokens(problem.m)
     if (found := routes.get(end)) is None:
         plan, is_final = backends.choose_verified(problem, backend, parse_config(config), device)
-        found = Route(plan, backends.get(plan.backend).launcher(problem, plan))
+        planned = numerics.as_planned(problem, plan)
+        found = Route(plan, planned, backends.get(plan.backend).launcher(planned, plan))
         if is_final:
             routes[end] = found
     return found
@@ -87,9 +98,13 @@ def run(args: GemmArgs) -> torch.Tensor:
         bias is None or (bias.layout, bias.shape, bias.dtype, bias.device),
         ends is None or (ends.layout, ends.shape, ends.dtype, ends.device),
         residual is None or residual.dtype,
-        args.act, args.out_dtype, args.backend or _backend_variable(), args.config, args.epilogue,
+        args.act, args.out_dtype, args.backend or _backend(), args.config, args.epilogue,
+        args.batch_invariant, _invariance(),
     )  # fmt: skip
     problem, backend, routes, n, gpu = _checked.get(kind) or _checked.setdefault(kind, _check(args))
+    if problem.act is not None:  # Only then is the precision worth the time to read.
+        longer = (kind, args.precision or _precision())
+        problem, backend, routes, n, gpu = _checked.get(longer) or _checked.setdefault(longer, _check(args))
     if gpu is not None and gpu != torch_compat.current_device():
         with torch.cuda.device(gpu):
             return run(args)
@@ -114,7 +129,7 @@ def run(args: GemmArgs) -> torch.Tensor:
         y, args.out_stride = torch_compat.empty_on_current_gpu(result_shape, result_strides, args.out_dtype), n
     if m > 0:
         args.m, args.out, args.bias = m, y, bias if bias is None else bias.contiguous()
-        args.a, args.a_stride = operands.kernel_input(args, problem, found.plan.backend)
+        args.a, args.a_stride = operands.kernel_input(args, found.problem, found.plan)
         if residual is not None:
             args.residual = operands.residual_rows(residual, m, n, rows)
         found.launch(args)
@@ -133,13 +148,14 @@ def run_routed(args: GemmArgs) -> None:
     kind = (
         a.dtype, a.device, a.shape[1], args.b_packed._key, scales._key, args.b_packed._words.device,
         scales._rows.get_device(), bias is None or (bias.layout, bias.shape, bias.dtype, bias.device),
-        args.backend or _backend_variable(), args.config, args.epilogue, slots.routing,
+        args.backend or _backend(), args.config, args.epilogue, slots.routing,
+        args.precision or _precision(), args.batch_invariant, _invariance(),
     )  # fmt: skip
     problem, backend, routes, args.out_stride, _ = _checked.get(kind) or _checked.setdefault(kind, _check(args))
     end = planning_tokens(slots.ids.numel())
-    plan, launch = routes.get(end) or route(problem.with_m(end), backend, args.config, a.device)
+    plan, planned, launch = routes.get(end) or route(problem.with_m(end), backend, args.config, a.device)
     args.m, args.bias = slots.ids.numel(), bias if bias is None else bias.contiguous()
-    args.a, args.a_stride = operands.kernel_input(args, problem, plan.backend)
+    args.a, args.a_stride = operands.kernel_input(args, planned, plan)
     launch(args)
 
 
@@ -159,5 +175,5 @@ def launch_once(problem: Problem, route: Route, b_packed: Packed, scales: Scales
     elif spec.experts:
         args.ends = a.new_ones(spec.experts, dtype=torch.int32)
     with torch.cuda.device(a.get_device()):
-        args.a, args.a_stride = operands.kernel_input(args, problem, route.plan.backend)
+        args.a, args.a_stride = operands.kernel_input(args, route.problem, route.plan)
         route.launch(args)

@@ -17,6 +17,7 @@ from qmm.tensors.torch_compat import PLAIN_TYPES, current_device, is_observed
 
 MOST_UNSORTED_CHOICES = 16  # A CTA that adds up a token's slots needs a warp for each.
 _MOST_TEMPORARY_BYTES = 512 << 20
+_MOST_SLOTS = 1 << 17  # Sorting keeps a bit for each in shared memory.
 Options = dict[str, Any]
 
 
@@ -43,12 +44,12 @@ def expert_layer(
 
 def most_slots(second: Spec, dtype: torch.dtype) -> int:
     """Those that are worked on at a time."""
-    return max(1, _MOST_TEMPORARY_BYTES // ((second.n + second.k) * dtype.itemsize))
+    return max(1, min(_MOST_SLOTS, _MOST_TEMPORARY_BYTES // ((second.n + second.k) * dtype.itemsize)))
 
 
-def is_worth_sorting(experts: int, tokens: int, top_k: int) -> bool:
-    """It is once several slots are likely to share an expert."""
-    return top_k > MOST_UNSORTED_CHOICES or (tokens > 1 and 4 * tokens * top_k > experts)
+def is_worth_sorting(stack: Spec, tokens: int, top_k: int) -> bool:
+    """It is once slots are likely to share an expert. Some cards' only sparse kernel needs it to be batch-invariant."""
+    return stack.sparse or top_k > MOST_UNSORTED_CHOICES or (tokens > 1 and 4 * tokens * top_k > stack.shape[0])
 
 
 @functools.cache
@@ -70,14 +71,14 @@ def run(
     if x.is_cuda and x.get_device() != current_device():
         with torch.cuda.device(x.device):
             return run(x, ids, weights, first, second, epilogue, options)
-    tensors = (x.contiguous(), ids.contiguous(), weights.contiguous(), x.new_empty(x.shape))
+    x, ids, weights, out = x.contiguous(), ids.contiguous(), weights.contiguous(), x.new_empty(x.shape)
     passes = ceil_div(ids.numel(), most_slots(second.b_packed._spec, x.dtype))
     if passes == 1:
-        _run_pass(*tensors, first, second, epilogue, options)
+        _run_pass(x, ids, weights, out, first, second, epilogue, options)
     elif passes > 1:
-        for pieces in zip(*(tensor.chunk(passes) for tensor in tensors), strict=True):
+        for pieces in zip(x.chunk(passes), ids.chunk(passes), weights.chunk(passes), out.chunk(passes), strict=True):
             _run_pass(*pieces, first, second, epilogue, options)
-    return tensors[-1]
+    return out
 
 
 def _run_pass(
@@ -91,7 +92,7 @@ def _run_pass(
     options: tuple[Options, Options],
 ) -> None:
     (experts, _, inner), (tokens, top_k), m = second.b_packed._spec.shape, ids.shape, ids.numel()
-    gathering, adding = routings(is_worth_sorting(experts, tokens, top_k), top_k)
+    gathering, adding = routings(is_worth_sorting(first.b_packed._spec, tokens, top_k), top_k)
     table = None if gathering.by_slot else x.new_empty(experts + 2 * m, dtype=torch.int32)
     slots, between = Slots(gathering, ids, weights, table), x.new_empty((m, inner))
     if operands.differs_by_expert(first.scales):  # Each slot then becomes a token of its own.

@@ -31,12 +31,28 @@ def weight_arguments(b_packed: Packed, scales: Scales) -> tuple[Any, ...]:
     return (*always, scales._columns, scales._group_index, scales._act_scale, b_packed._key)
 
 
+def _options_text(args: GemmArgs) -> str:
+    """The operators' schemas are released, so the later options travel behind the config."""
+    if args.precision is None and args.batch_invariant is None:
+        return args.config
+    return f"{args.config};{args.precision or ''};{'' if args.batch_invariant is None else int(args.batch_invariant)}"
+
+
+def _options(text: str) -> dict[str, Any]:
+    config, precision, batch_invariant = text.split(";") if ";" in text else (text, "", "")
+    return {
+        "config": config,
+        "precision": precision or None,
+        "batch_invariant": {"0": False, "1": True}.get(batch_invariant),
+    }
+
+
 def call(args: GemmArgs, wants_gradient: bool) -> torch.Tensor:
     """Compute the product through its operator. For a gradient, torch applies any epilogue to the sums in fp32."""
     check_pair(args.b_packed, args.scales)
     a, weight, own = args.a, weight_arguments(args.b_packed, args.scales), args.epilogue or epilogue.PLAIN
     fuses = args.epilogue is not None or args.residual is not None
-    options = (torch.float32 if fuses and wants_gradient else args.out_dtype, args.backend, args.config)
+    options = (torch.float32 if fuses and wants_gradient else args.out_dtype, args.backend, _options_text(args))
     if isinstance(a, torch.Tensor):
         plain, fused = torch.ops.qmm.matmul, torch.ops.qmm.fused_matmul
         arguments = (a, args.bias, args.ends, *weight, args.act, *options)
@@ -67,7 +83,9 @@ def parse_weight(arguments: tuple[Any, ...]) -> tuple[Packed, Scales]:
 
 def _plain_arguments(a: torch.Tensor, bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> GemmArgs:
     act, out_dtype, backend, config = rest[_WEIGHT_ARGUMENTS:]
-    return GemmArgs(a, *parse_weight(rest[:_WEIGHT_ARGUMENTS]), ends, bias, None, out_dtype, act, backend, config)
+    return GemmArgs(
+        a, *parse_weight(rest[:_WEIGHT_ARGUMENTS]), ends, bias, None, out_dtype, act, backend, **_options(config)
+    )
 
 
 def _activations(
@@ -80,7 +98,7 @@ def _activations(
 
 def _quantized_arguments(bias: torch.Tensor | None, ends: torch.Tensor | None, *rest: Any) -> GemmArgs:
     (*parts, out_dtype, backend, config), weight = rest[_WEIGHT_ARGUMENTS:], parse_weight(rest[:_WEIGHT_ARGUMENTS])
-    return GemmArgs(_activations(*parts), *weight, ends, bias, None, out_dtype, None, backend, config)
+    return GemmArgs(_activations(*parts), *weight, ends, bias, None, out_dtype, None, backend, **_options(config))
 
 
 def _result_shape(args: GemmArgs) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qmm import backends
-from qmm.backends.base import GemmArgs, Input, Problem, Target
+from qmm.backends.base import GemmArgs, Input, Plan, Problem, Target
 from qmm.errors import UnsupportedError
 from qmm.formats import FORMATS, ceil_div, round_up
 from qmm.layouts.columns import gather_columns
@@ -109,7 +109,7 @@ def differs_by_expert(scales: Scales) -> bool:
     return scales._columns is not None or (scales._act_scale is not None and scales._act_scale.ndim > 0)
 
 
-def kernel_input(args: GemmArgs, problem: Problem, backend: str) -> tuple[Input, int]:
+def kernel_input(args: GemmArgs, problem: Problem, plan: Plan) -> tuple[Input, int]:
     """`args.a` gathered, quantized and aligned as `problem` says, and its row stride."""
     a, scales = args.a, args.scales
     m, columns = args.m if args.slots is None else a.shape[0], scales._columns
@@ -123,7 +123,7 @@ def kernel_input(args: GemmArgs, problem: Problem, backend: str) -> tuple[Input,
         if problem.grouped and calibrated is not None and calibrated.ndim:
             calibrated = _by_row(calibrated, args).view(a.shape[:-1])
         natural = problem.spec.sparse
-        a = quantize_activations(a, str(problem.act), problem.act_group, natural, calibrated, backend)
+        a = quantize_activations(a, str(problem.act), problem.act_group, natural, calibrated, plan.backend)
     if columns is not None or a._natural != problem.spec.sparse:
         a = _rearranged(a, columns, problem)
     return a, a._codes.shape[1]

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import torch
 
 from qmm import backends
-from qmm.backends.base import Config, Plan, Problem, Target
+from qmm.backends import numerics
+from qmm.backends.base import Config, Plan, Problem, Routing, Target
 from qmm.backends.candidates import planning_tokens, token_ranges
 from qmm.epilogue import PLAIN, Epilogue
 from qmm.ops import layer
@@ -27,7 +28,8 @@ def problems(
 ) -> list[Problem]:
     """A problem for each count of `tokens`, or without them, for each range of M."""
     act = resolve_act(spec, None, None)
-    return [Problem(spec, m, dtype, out_dtype, target, *act, epilogue) for m in tokens or token_ranges(MOST_TOKENS)]
+    problem = numerics.applied(Problem(spec, 1, dtype, out_dtype, target, *act, epilogue))
+    return [problem.with_m(m) for m in tokens or token_ranges(MOST_TOKENS)]
 
 
 def layer_problems(
@@ -40,18 +42,18 @@ def layer_problems(
     most_tokens: int = MOST_TOKENS,
 ) -> list[Problem]:
     """Those of an expert layer's two products, for any `top_k` if it is None."""
-    experts, ranges = first.shape[0], {}
+    experts, ranges = first.shape[0], dict[tuple[tuple[Routing, Routing], int], None]()
     for choices in [top_k] if top_k else range(1, min(experts, layer.MOST_UNSORTED_CHOICES) + 1):
         for tokens in range(1, most_tokens + 1):
-            if layer.is_worth_sorting(experts, tokens, choices):
+            if layer.is_worth_sorting(first, tokens, choices):
                 break
             ranges[layer.routings(False, choices), planning_tokens(tokens * choices)] = None
-    fewest = 1 if (top_k or experts) > layer.MOST_UNSORTED_CHOICES else experts // 4 + 1
+    fewest = 1 if first.sparse or (top_k or experts) > layer.MOST_UNSORTED_CHOICES else experts // 4 + 1
     # A pass holds whole tokens, so it can have a few slots more.
     most = min(most_tokens * (top_k or experts), layer.most_slots(second, dtype) + (top_k or experts))
     ranges |= {(layer.routings(True, 0), m): None for m in token_ranges(most) if m >= fewest}
     return [
-        Problem(spec, m, dtype, dtype, target, *resolve_act(spec, None, None), own, None, routing)
+        numerics.applied(Problem(spec, m, dtype, dtype, target, *resolve_act(spec, None, None), own, None, routing))
         for routings, m in ranges
         for spec, own, routing in zip((first, second), (epilogue, PLAIN), routings, strict=True)
     ]
@@ -62,7 +64,8 @@ def distinct(problems: Iterable[Problem]) -> list[Kernel]:
     found: dict[object, Kernel] = {}
     for problem in problems:
         plan = backends.choose(problem, backends.requested(None), Config())
-        found.setdefault(_identity(problem, plan), (problem, plan))
+        planned = numerics.as_planned(problem, plan)
+        found.setdefault(_identity(planned, plan), (planned, plan))
     return list(found.values())
 
 
@@ -70,8 +73,18 @@ def _identity(problem: Problem, plan: Plan) -> object:
     # How many ways a sum is split is a run-time value.
     tile = plan.config and dataclasses.replace(plan.config, split_k=min(2, plan.config.split_k or 1))
     weight = problem.spec if plan.backend == "triton" or problem.act else problem.encoding
-    fusion = (problem.epilogue, problem.routing and (problem.routing.gathers, problem.by_slot))
-    return plan.backend, tile, weight, problem.grouped, problem.dtype, problem.out_dtype, problem.target, fusion
+    fusion = (problem.epilogue, problem.residual_dtype, problem.routing and (problem.routing.gathers, problem.by_slot))
+    return (
+        plan.backend,
+        tile,
+        weight,
+        problem.grouped,
+        problem.dtype,
+        problem.out_dtype,
+        problem.target,
+        problem.act,
+        fusion,
+    )
 
 
 def require_kernels(kernels: Iterable[Kernel]) -> None:

@@ -9,12 +9,12 @@ from qmm.tensors.regroup import regroup
 
 def alternate(x: torch.Tensor, dim: int) -> torch.Tensor:
     """The two halves of `dim`, which counts from the end, taking turns."""
-    return x.unflatten(dim, (2, -1)).transpose(dim - 1, dim).flatten(dim - 1, dim)
+    return torch.unflatten(x, dim, (2, -1)).transpose(dim - 1, dim).flatten(dim - 1, dim)
 
 
 def separate(x: torch.Tensor, dim: int) -> torch.Tensor:
     """The inverse of `alternate`."""
-    return x.unflatten(dim, (-1, 2)).transpose(dim - 1, dim).flatten(dim - 1, dim)
+    return torch.unflatten(x, dim, (-1, 2)).transpose(dim - 1, dim).flatten(dim - 1, dim)
 
 
 def _by_row(q: Quantized) -> dict[str, int]:

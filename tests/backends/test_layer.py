@@ -36,7 +36,7 @@ def test_every_kernel(arch, kind, config, is_sorted, monkeypatch):
     """One expert has two tiles and one none, tokens repeat an expert, and both sizes are ragged."""
     if arch != "sm_90":
         model.install(monkeypatch, arch)
-        monkeypatch.setattr(qmm.backends.cute.verified, "has_passed", lambda *kernel: True)
+        monkeypatch.setattr(qmm.backends.verified, "has_passed", lambda *kernel: True)
     quantize_on_the_reference(monkeypatch)
     ids, weights = choices((config.tile_m + 1 if is_sorted else 2, 0, 2), 3)
     both, x = stacks(kind, 3, 136, 132), activations(len(ids), 136)
@@ -48,7 +48,7 @@ def test_every_kernel(arch, kind, config, is_sorted, monkeypatch):
 @pytest.mark.parametrize(("top_k", "dtype"), [(1, FP16), (7, BF16), (19, FP32)], ids=name)
 @pytest.mark.small(every=4)
 def test_any_count_of_choices_with_narrow_ids_and_no_gate(arch, kind, config, is_sorted, top_k, dtype):
-    ids, weights = choices((2, 140 if is_sorted else 5), top_k, torch.int32)
+    ids, weights = choices((2, 300 if is_sorted else 5), top_k, torch.int32)
     both, x = stacks(kind, 2, 35, 16, gated=False), activations(len(ids), 35, dtype=FP16)
     check_layer(x, ids, weights.to(dtype), both, [None] * 2, qmm.Epilogue("relu"), config, is_sorted or top_k > 8)
 

@@ -89,7 +89,7 @@ def _kernel(function):
     def launch(arguments, grid, block, cluster=None, smem=0, **hints):
         size = int(cluster[0]) if cluster else 1
         for index in range(count := int(grid[0]) // size):
-            Cluster(index, count, size, int(block[0]), smem).run(functools.partial(function, *arguments))
+            Cluster(index, count, size, int(block[0]), int(smem)).run(functools.partial(function, *arguments))
 
     return lambda *arguments: SimpleNamespace(launch=functools.partial(launch, arguments))
 

@@ -9,7 +9,7 @@ from qmm.backends import disk, self_check, verified
 from qmm.backends.base import Config, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
 from qmm.backends.cute.common.variant import Variant
-from qmm.backends.cute.planning import planner
+from qmm.backends.cute.planning import pairs, planner
 from qmm.backends.cute.runtime import cache, launch
 from qmm.errors import UnsupportedError, one_of
 
@@ -43,7 +43,7 @@ def _name(problem: Problem, plan: Plan) -> str:
 
 def plan(problem: Problem, config: Config) -> Plan:
     tiling = planner.rank(problem, config)[0]
-    chosen = Plan("cute", tiling.kernel, tiling.config)
+    chosen = Plan("cute", tiling.kernel, tiling.config, gives_up=pairs.given_up(problem))
     verified.refuse_if_failed(_name, problem, chosen)
     if (reason := cache.missing_compiler()) and not cache.has_held(*kernel_of(problem, chosen)):
         raise UnsupportedError(f"this kernel is not in {disk.directory()} (see qmm precompile), and {reason}")

@@ -68,8 +68,8 @@ def _resolve(problem: Problem, tiling: Tiling) -> Tiling:
     require(tiling, "tile_n", (128,) if mma(problem) == "scaled" else _TILE_NS)
     require(tiling, "tile_k", _tile_ks(problem))
     require(tiling, "warps", (4, 8))
-    if problem.grouped:
-        require(tiling, "split_k", (1,), " with a stack of experts")
+    if problem.grouped or problem.invariant:
+        require(tiling, "split_k", (1,), " with a stack of experts" if problem.grouped else " to be batch-invariant")
     if tiling.split_k > (most := min(64, ceil_div(problem.weight.k, tiling.tile_k))):
         raise UnsupportedError(f"split_k must be at most {most} with K={problem.weight.k}, got {tiling.split_k}")
     if (sums := tiling.tile_m * tiling.tile_n) > (most := 128 * 32 * tiling.warps):
@@ -83,7 +83,8 @@ def _tile_ks(problem: Problem) -> tuple[int, ...]:
     kind = mma(problem)
     if kind in ("int8", "fp8") and problem.encoding.group < TILE_K:
         return (64,)
-    return (TILE_K,) if kind == "scaled" or problem.encoding.sparse else (64, TILE_K)
+    promotes_alike = problem.invariant and kind in ("int8", "fp8")  # Each step's sum is rounded on its own.
+    return (TILE_K,) if kind == "scaled" or problem.encoding.sparse or promotes_alike else (64, TILE_K)
 
 
 def _tokens(problem: Problem) -> int:
@@ -112,7 +113,7 @@ def _candidates(problem: Problem) -> Iterator[Tiling]:
         tile_n = 128 if mma(problem) == "scaled" else tile_n
         tiles = ceil_div(m, tile_m) * ceil_div(n, tile_n)
         blocks = 3 * processors + tiles // 2 if few_warps else processors * (8 if m <= 32 and crowded else 2)
-        split_k = 1 if problem.grouped else max(1, min(blocks // tiles, k // 512, 8))
+        split_k = 1 if problem.grouped or problem.invariant else max(1, min(blocks // tiles, k // 512, 8))
         for count in range(stages if problem.target.capability else 2, 1, -1):  # AMD's pipeliner works best with two
             for warps in (4 if few_warps else tile_n // 16, 4, 8):
                 yield Tiling("dot", tile_m, tile_n, tile_k, warps, count, split_k)

@@ -8,7 +8,7 @@ from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs
 from qmm.backends.cute.common.variant import Variant
 from qmm.layouts.fragments import BLOCK_ROWS
 from qmm.layouts.groups import TILE_K
-from qmm.layouts.rows import GIVEN_PLANE, PLANES
+from qmm.layouts.rows import GIVEN_PLANE, PLANES, always_foldable
 
 
 def shared_base():
@@ -46,7 +46,8 @@ def of_expert(p: KernelArgs, v: Variant, expert: Int32, stop: Int32):
 
 def row_factors(p: KernelArgs, v: Variant, feature: Int32):
     padded = n_blocks(p) * BLOCK_ROWS
-    plane = PLANES[torch.float16 if v.operand == "float16" else torch.bfloat16]
+    is_second = v.rounds_weights or (v.operand == "float16" and not always_foldable(v.encoding))
+    plane = PLANES[torch.float16 if is_second else torch.bfloat16]
     return p.rows + Int64(plane * padded + cutlass.min(feature, padded - 2)) * 8
 
 

@@ -41,8 +41,9 @@ _LARGEST_FP32 = 0x7F7FFFFF
 @dataclass(frozen=True)
 class Decoder:
     encoding: Encoding
-    dtype: str
+    dtype: str | None  # None if the MMA takes the codes as bytes.
     fold: float | None = None  # The constant prescale, if this decoder is the folded one.
+    by_row: bool = False  # Whether it takes each row's own prescale in the place of that constant.
 
 
 def codec(encoding: Encoding):
@@ -51,8 +52,8 @@ def codec(encoding: Encoding):
 
 def decoders(v: Variant):
     """The decoders that a kernel holds. Of two, the first is for weights that `pack` has marked foldable."""
-    fold = None if v.act_quantized else fold_factor(v.encoding, getattr(torch, v.operand))
-    first = Decoder(v.encoding, v.operand, fold)
+    fold = None if v.decodes_to is None else fold_factor(v.encoding, getattr(torch, v.decodes_to))
+    first = Decoder(v.encoding, v.decodes_to, fold, v.rounds_weights)
     return [first] if fold is None or always_foldable(v.encoding) else [first, Decoder(v.encoding, v.operand)]
 
 
@@ -174,7 +175,7 @@ def _plain(decoder: Decoder, words: Words, step: int, record: dict, group: int, 
     ]
 
 
-def _folded_scales(decoder: Decoder, record: dict, group: int, gaps: list[int]):
+def _folded_scales(decoder: Decoder, record: dict, group: int, gaps: list[int], prescales: Floats = ()):
     """The two rows' scales, times the fold factor and two to the power of each row's gap."""
     encoding, dtype = decoder.encoding, decoder.dtype
     factors = [decoder.fold * 2.0**gap for gap in gaps]
@@ -182,6 +183,9 @@ def _folded_scales(decoder: Decoder, record: dict, group: int, gaps: list[int]):
         return _byte_pair(record["scales"], group) * 128 + (constant(dtype, *factors) - constant(dtype, 1.0))
     if encoding.kind.scale == "e4m3":
         pair, gap = _byte_pair(record["scales"], group) << (MANTISSA_BITS[dtype] - 3), 2.0 ** _gap(E4M3, dtype)
+        if decoder.by_row:  # It takes two multiplications, since fp16 cannot hold their product.
+            own = ptx.to_pair(dtype, *(x * (1 / decoder.fold) for x in prescales))
+            return ptx.pair_mul(dtype, ptx.pair_mul(dtype, pair, constant(dtype, gap * factors[0])), own)
         if dtype == "float16":
             return ptx.pair_mul(dtype, pair, constant(dtype, gap * factors[0]))
         return ptx.pair_mul(dtype, ptx.pair_mul(dtype, pair, constant(dtype, gap)), constant(dtype, *factors))
@@ -192,10 +196,10 @@ def _folded_scales(decoder: Decoder, record: dict, group: int, gaps: list[int]):
     return ptx.pair_mul(dtype, pair, constant(dtype, *factors))
 
 
-def _folded(decoder: Decoder, words: Words, step: int, record: dict, group: int):
+def _folded(decoder: Decoder, words: Words, step: int, record: dict, group: int, prescales: Floats):
     dtype, element, own = decoder.dtype, decoder.encoding.kind.element, codec(decoder.encoding)
     if not element.is_integer:
-        scales = _folded_scales(decoder, record, group, [_gap(element, dtype)] * 2)
+        scales = _folded_scales(decoder, record, group, [_gap(element, dtype)] * 2, prescales)
         return _scaled(dtype, own.minifloats(dtype, element, words, step), scales)
     # Up to 255, the bits of a bf16 count multiples of 2^-133.
     pairs, shifts = own.subnormals(words, step), own.SUBNORMAL_SHIFTS
@@ -214,5 +218,16 @@ def fragment(decoder: Decoder, words: Words, record: dict, step: int, prescales:
     """The four registers of a K tile's k-step for a 16-bit MMA, from the words of its chunk."""
     group = (32 if decoder.encoding.sparse else 16) * step // decoder.encoding.group
     if decoder.fold is not None:
-        return _folded(decoder, words, step % 4, record, group)
+        return _folded(decoder, words, step % 4, record, group, prescales)
     return _plain(decoder, words, step % 4, record, group, prescales)
+
+
+def fp8_shift(v: Variant):
+    """What takes a row's largest weight from the top of fp16's range into E4M3's. Folded weights are there already."""
+    return 2.0**-7 if decoders(v)[0].fold is None else 1.0
+
+
+def rounded_fragment(decoder: Decoder, words: Words, record: dict, step: int, prescales: Floats):
+    """The four registers of a k-step for an FP8 MMA, from two of fp16. A row's columns go as `tensors.activations`."""
+    halves = [fragment(decoder, words, record, 2 * step + i, prescales) for i in range(2)]
+    return [ptx.permute(ptx.to_e4m3(half[row], half[row + 2]), 0, 0x3120) for half in halves for row in range(2)]

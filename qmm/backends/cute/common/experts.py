@@ -34,12 +34,6 @@ def _clamped(p: KernelArgs, end: Int32):
     return cutlass.max(cutlass.min(end, p.m), 0)
 
 
-def _running_sum(x: Int32, lane: Int32):
-    for distance in (1, 2, 4, 8, 16):
-        x += cutlass.select_(lane >= distance, ptx.shuffle_up(x, distance), Int32(0))
-    return x
-
-
 def _search(p: KernelArgs, v: Variant, token_tile: Int32, base: Int32, found: Found, early: bool):
     """Search 128 experts. The answer stays in the lane that found it."""
     lane = cute.arch.lane_idx()
@@ -48,7 +42,7 @@ def _search(p: KernelArgs, v: Variant, token_tile: Int32, base: Int32, found: Fo
     ends[0] = cutlass.select_(first == 0, Int32(0), ends[0])
     counts = [ptx.ceil_div(cutlass.max(ends[i + 1] - ends[i], 0), v.tile_m) for i in range(_PER_LANE)]
     own = sum(counts[1:], counts[0])
-    before, answer = found.total + _running_sum(own, lane) - own, found[1:]
+    before, answer = found.total + ptx.running_sum(own, lane) - own, found[1:]
     for i, count in enumerate(counts):
         hit, candidate = Uint32(token_tile - before) < Uint32(count), (first + i, ends[i], ends[i + 1], before)
         answer = [cutlass.select_(hit, *both) for both in zip(candidate, answer, strict=True)]

@@ -52,11 +52,15 @@ class Variant:
     gathers: bool = False
     combines: bool = False
     by_slot: bool = False
+    unpromoted: bool = False  # FP8 sums stay in the MMA's accumulators, as `precision="fast"` allows.
     sm_shared_bytes: int = field(default=HOPPER_SHARED_BYTES, kw_only=True)  # Those of one SM of the card.
 
     def __post_init__(self) -> None:
         encoding, self.module = self.encoding, f"qmm.backends.cute.kernels.{self.name}.kernel"
         self.sparse, self.act_quantized = encoding.sparse, self.operand in FORMATS
+        # Unpromoted sums cannot be scaled by group, so such weights are scaled in fp16 and then rounded to FP8.
+        self.rounds_weights = self.unpromoted and encoding.scale_dtype is not None and encoding.kind.rounded_to is None
+        self.decodes_to = "float16" if self.rounds_weights else None if self.act_quantized else self.operand
         self.operand_bits = 16 if not self.act_quantized else 4 if FORMATS[self.operand].element.bits == 4 else 8
         self.strips, self.n_blocks = self.tile_n // STRIP_ROWS, ceil_div(self.tile_n, BLOCK_ROWS)
         self.k_tiles = ceil_div(self.tile_k, TILE_K)  # The K tiles that a stage touches.

@@ -16,7 +16,8 @@ class Hopper(Variant):
         super().__post_init__()
         self.warpgroups, self.persistent = self.warps // 4, not self.split
         self.steps = self.row_bytes // STEP_BYTES // (1 + self.sparse)  # The MMAs along a K tile.
-        self.promotes = self.operand == "fp8"  # Hopper sums FP8 in about 14 bits, so each K tile's sum moves to fp32.
+        # Hopper sums FP8 in about 14 bits, so each K tile's sum moves to fp32.
+        self.promotes = self.operand == "fp8" and not self.unpromoted
         self.balances_tokens = not self.grouped and self.tile_m > 64
         self.weight_runs = 1  # The pieces in which a block's K tile is copied.
         self._shape_mmas()

@@ -7,6 +7,7 @@ from typing import Any
 
 from qmm.backends.base import Problem
 from qmm.backends.cute.common.variant import Variant
+from qmm.backends.cute.planning import pairs
 from qmm.backends.cute.planning.grid import tile_width
 from qmm.backends.cute.planning.warp_model import dequant_instructions, norm
 from qmm.formats import ceil_div
@@ -15,12 +16,13 @@ from qmm.layouts.groups import TILE_K
 # A cluster cannot span two of a card's groups of SMs. These sizes give the counts of clusters that an H100 holds.
 _SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
 _COMBINE_MICROSECONDS = 2.0  # The launch that adds up a few tokens' slots.
+_ROUNDING_INSTRUCTIONS = 80  # What FP8 adds to a strip of a K tile: the slower fp16 decoder, and the conversions.
 _TWO_BLOCKS = 116  # The tokens that a warpgroup could multiply while it dequantizes two blocks.
 
 
 def table(problem: Problem) -> str:
-    """The name of the prices. Each mainloop has its own: 16-bit or int8 activations, and FP8 with either width."""
-    return f"hopper_w{problem.weight.kind.element.bits}_fp8" if problem.act == "fp8" else "hopper"
+    """The name of the prices. Each mainloop has its own: one that promotes FP8 for either width, and the other."""
+    return f"hopper_w{problem.weight.kind.element.bits}_fp8" if pairs.promotes(problem) else "hopper"
 
 
 @functools.cache
@@ -54,10 +56,12 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> SimpleNamespace
     stages, weight_stage = load * turns * rings, kernel.code_bytes + kernel.record_bytes
     units = stages * kernel.strips / 4 / 1000  # Strips of K tiles, for each of the SM's four schedulers.
     width = max(tokens, _TWO_BLOCKS if kernel.follows_share and kernel.tile_n == 256 else 8)
+    dequant = dequant_instructions(kernel.encoding, kernel.act_quantized and not kernel.rounds_weights)
+    dequant += _ROUNDING_INSTRUCTIONS * kernel.rounds_weights
     tile, on_warps = tokens * kernel.tile_n / 1000, not kernel.reduces_in_cluster
     return SimpleNamespace(
         tensor=units * width * (2 if kernel.act_quantized else 6 if on_warps else 4),
-        dequant=units * dequant_instructions(kernel.encoding, kernel.act_quantized) * kernel.dequantizes,
+        dequant=units * dequant * kernel.dequantizes,
         promote=units * kernel.tile_m * kernel.promotes,
         steps=stages * kernel.warps / rings / 4 / 1000,
         chain=4 / (together * kernel.warps),  # One warp's share of the instructions, which it runs end to end.

@@ -9,7 +9,31 @@ from qmm.layouts.groups import TILE_K, is_block_scaled_pair
 _LONGEST_SUM = 2**31 // (128 * 128) - 1
 
 
+def _scales_in_mainloop(problem: Problem) -> bool:
+    return problem.encoding.scale_dtype is not None and problem.encoding.kind.rounded_to is None
+
+
+def is_unpromoted(problem: Problem) -> bool:
+    """Whether Hopper keeps FP8 sums in the MMA's accumulators, which leaves no place to apply a K tile's scales."""
+    if not problem.fast or problem.act != "fp8" or problem.target.capability != 90 or problem.act_group is not None:
+        return False
+    element, encoding = problem.weight.kind.element, problem.encoding
+    return not encoding.sparse and (_scales_in_mainloop(problem) or element in (INT4, E4M3))
+
+
+def promotes(problem: Problem) -> bool:
+    return problem.act == "fp8" and not is_unpromoted(problem)
+
+
+def given_up(problem: Problem) -> tuple[str, ...]:
+    if not is_unpromoted(problem):
+        return ()
+    return "FP8 sums are not promoted to fp32", *["weights are rounded to FP8"] * _scales_in_mainloop(problem)
+
+
 def _check_hopper_pair(problem: Problem) -> None:
+    if is_unpromoted(problem) and _scales_in_mainloop(problem):
+        return
     encoding, weight = problem.encoding, problem.weight
     element, whole_tiles = encoding.kind.element, encoding.group == TILE_K and encoding.offset_dtype is None
     if problem.act == "fp8" and element in (INT4, E4M3) and encoding.kind.scale != "e8m0" and whole_tiles:

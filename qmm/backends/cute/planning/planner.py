@@ -43,7 +43,9 @@ def variant(problem: Problem, tiling: Tiling) -> Variant:
         fusion = (problem.epilogue, None if problem.residual_dtype is None else dtype_name(problem.residual_dtype))
         routing = (problem.routing.gathers, not problem.routing.gathers, problem.by_slot) if problem.routing else ()
         fields: Any = (*types, *shape, problem.grouped, bool(in_groups), bool(scales_2d), *fusion, *routing)
-        variants[tiling] = kind(*fields, sm_shared_bytes=problem.target.shared_bytes + RESERVED_SHARED_BYTES)
+        more: dict[str, Any] = {"unpromoted": pairs.is_unpromoted(problem)}
+        more["sm_shared_bytes"] = problem.target.shared_bytes + RESERVED_SHARED_BYTES
+        variants[tiling] = kind(*fields, **more)
     return variants[tiling]
 
 

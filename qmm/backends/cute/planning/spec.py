@@ -10,6 +10,7 @@ from typing import Any
 from qmm.backends.base import Problem
 from qmm.backends.candidates import Tiling, require
 from qmm.backends.cute.common.variant import Variant
+from qmm.backends.cute.planning import pairs
 from qmm.formats import ceil_div, round_up
 from qmm.layouts.groups import TILE_K
 
@@ -37,6 +38,8 @@ class KernelSpec:
             require(tiling, "tile_k", (128, 256), " with a sparse weight")
         most_parts = min(self.most_parts, ceil_div(problem.weight.k, round_up(tiling.tile_k, TILE_K)))
         require(tiling, "split_k", range(1, most_parts + 1), f" with K={problem.weight.k}")
+        if problem.invariant:
+            require(tiling, "split_k", (1,), " to be batch-invariant")
         if problem.grouped and not self.variant.reduces_in_cluster:
             require(tiling, "split_k", (1,), " with a stack of experts")
 
@@ -79,7 +82,7 @@ def token_tiles(problem: Problem, tile_n: int, everything: bool, more: tuple[int
         return [size for size in _EXPERT_TILES if everything or min(rows / 3, 96) <= size <= 2 * rows + 16]
     covering = [size for size in (16, 32, 64, 128, 256) if size // 2 < m or size == 16]
     between = [160 if tile_n == 256 else 192] if m > 128 else []
-    if problem.act == "fp8":  # Its tiles cost the same however full they are.
+    if pairs.promotes(problem):  # Its tiles cost the same however full they are.
         between += [96] if 64 < m <= 768 and round_up(m, 96) <= round_up(m, 128) else []
         between += [size for size in more if size // 2 < m]
     return (covering if everything else covering[-3 if m > 64 else -2 if m > 32 else -1 :]) + between

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from types import SimpleNamespace
 
 import torch
-from torch import Tensor
 
 from qmm.backends.base import GemmArgs, Launcher, Problem
 from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs, passed

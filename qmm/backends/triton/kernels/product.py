@@ -191,7 +191,7 @@ def product(
     strip = tl.minimum(first_feature // 16 + tl.arange(0, v.tile_n // 16), 4 * row_blocks - 1).to(tl.int64)
     first_records = groups + (strip // 4 * record_tiles * 4 + strip % 4) * w.record_bytes
     feature = tl.minimum(dequant.features(first_feature, v), n - 1)
-    factors += 2 * (feature.to(tl.int64) + (64 * row_blocks if v.mma == "float16" else 0))
+    factors += 2 * (feature.to(tl.int64) + (64 * row_blocks if v.mma == "float16" and w.scale != "e4m3" else 0))
     if v.split:
         part, parts = tl.program_id(1), tl.num_programs(1)
         start, stop = part * stop // parts, (part + 1) * stop // parts

@@ -4,6 +4,7 @@ from qmm.backends.base import Problem
 from qmm.backends.candidates import Tiling, require
 from qmm.backends.cute.hopper.spec import HopperSpec
 from qmm.backends.cute.kernels.direct.variant import Direct
+from qmm.backends.cute.planning import pairs
 from qmm.formats import BLOCK
 from qmm.layouts.groups import TILE_K
 
@@ -14,7 +15,8 @@ class DirectSpec(HopperSpec):
     def serves(self, problem: Problem) -> bool:
         weight, is_fp8 = problem.weight, problem.weight.format == problem.act == "fp8"
         shares_scales = problem.encoding.scale_dtype is None or weight.group_size == BLOCK
-        return super().serves(problem) and is_fp8 and shares_scales and not weight.sparse
+        is_wanted = pairs.promotes(problem) and not problem.invariant  # It rounds in another order than `wgmma`.
+        return super().serves(problem) and is_fp8 and shares_scales and not weight.sparse and is_wanted
 
     def check(self, problem: Problem, tiling: Tiling) -> None:
         super().check(problem, tiling)

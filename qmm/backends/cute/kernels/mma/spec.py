@@ -14,10 +14,14 @@ class MmaSpec(KernelSpec):
     sizes = ((2, 4, 8, 16, 24, 32), (16, 32, 48, 64), (TILE_K,), (1, 2, 4, 8, 16))
 
     def serves(self, problem: Problem) -> bool:
-        return problem.act is None
+        """Its warps share K, so it is batch-invariant only with itself, where it is the only kernel."""
+        is_alone = problem.weight.sparse and problem.target.capability != 90
+        return problem.act is None and (is_alone or not problem.invariant)
 
     def check(self, problem: Problem, tiling: Tiling) -> None:
         super().check(problem, tiling)
+        if problem.invariant:
+            require(tiling, "warps", (4,), " to be batch-invariant")
         if top_k := problem.routing and problem.routing.top_k:
             require(
                 tiling, "warps", [count for count in self.sizes[3] if count >= top_k], f" with {top_k} experts a token"

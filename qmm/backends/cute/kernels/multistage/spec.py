@@ -12,7 +12,8 @@ class MultistageSpec(KernelSpec):
     has_hopper_prices = False  # `wgmma` beats it everywhere.
 
     def serves(self, problem: Problem) -> bool:
-        return problem.act is None and not problem.weight.sparse
+        has_rival = problem.invariant and problem.target.capability == 90  # One kernel must serve every M.
+        return problem.act is None and not problem.weight.sparse and not has_rival
 
     def stages(self, tiling: Tiling, kernel: Multistage, half: int, whole: int) -> int:
         return min(half if kernel.ctas_per_sm > 1 and half >= 3 else whole, 8 if kernel.acc_registers <= 32 else 4)

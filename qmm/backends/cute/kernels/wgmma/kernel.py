@@ -43,7 +43,10 @@ def _load_factors(p: KernelArgs, v: Wgmma, warp: Warp, work: WorkTile):
     features = [_feature(work, warp, i) for i in range(v.warpgroup_blocks)]
     factors = [epilogue.load_factors(p, v, feature) for feature in features]
     prescales, postscales = [both[0] for both in factors], [both[1] for both in factors]
-    if v.act_quantized:  # Scales are applied in fp32, so the prescale is only there to be undone.
+    if v.rounds_weights:
+        prescales = [[x * dequant.fp8_shift(v) for x in pair] for pair in prescales]
+        postscales = [[x * (1 / dequant.fp8_shift(v)) for x in pair] for pair in postscales]
+    elif v.act_quantized:  # Scales are applied in fp32, so the prescale is only there to be undone.
         unit = getattr(dequant.codec(v.encoding), "FRAGMENT_UNIT", 1.0)
         postscales = [[both[0][j] * both[1][j] * (1 / unit) for j in range(2)] for both in factors]
     # After a split, any warp may finish any of the tile's features.

@@ -1,4 +1,4 @@
-"""The `wgmma` kernel's mainloop for 16-bit and int8 activations, whose accumulators stay put for a whole tile."""
+"""The `wgmma` kernel's mainloop for all but promoted FP8. Its accumulators stay put for a whole tile."""
 
 import itertools
 from typing import NamedTuple
@@ -70,9 +70,12 @@ def byte_fragment(v: Wgmma, loaded: Loaded, step: int):
 
 
 def _fragment(v: Wgmma, decoder: Decoder, loaded: Loaded, step: int, prescales: ptx.Floats):
-    if v.act_quantized:
+    if v.decodes_to is None:
         return byte_fragment(v, loaded, step)
-    registers = dequant.fragment(decoder, loaded.chunks[step // 4], loaded.record, step, prescales)
+    if v.rounds_weights:
+        registers = dequant.rounded_fragment(decoder, loaded.chunks[step // 2], loaded.record, step, prescales)
+    else:
+        registers = dequant.fragment(decoder, loaded.chunks[step // 4], loaded.record, step, prescales)
     return [ptxas.pinned(register) for register in registers]
 
 

@@ -6,6 +6,7 @@ from qmm.backends.base import Problem
 from qmm.backends.candidates import Tiling, require
 from qmm.backends.cute.hopper.spec import HopperSpec
 from qmm.backends.cute.kernels.wgmma.variant import Wgmma
+from qmm.backends.cute.planning import pairs
 from qmm.backends.cute.planning.spec import token_tiles
 from qmm.errors import UnsupportedError
 from qmm.layouts.groups import TILE_K
@@ -20,7 +21,7 @@ def _is_worth_compiling(problem: Problem, tiling: Tiling) -> bool:
     """False for tilings that another always matches, and that would only add kernels to the cache."""
     if (tiling.tile_m, tiling.warps) == (256, 4):
         return False
-    if problem.grouped or problem.act == "fp8":
+    if problem.grouped or pairs.promotes(problem):
         return problem.grouped or (tiling.tile_m, tiling.warps) != (32, 12)
     most_tokens = 32 if tiling.split_k > 1 else 128 if problem.weight.kind.element.bits > 4 else 256
     return tiling.tile_n < 256 or tiling.tile_m <= most_tokens
@@ -33,7 +34,7 @@ class WgmmaSpec(HopperSpec):
         require(tiling, "warps", _FEATURES)
         require(tiling, "tile_n", _FEATURES[tiling.warps], f" with {tiling.warps} warps")
         most_tokens = 192 if tiling.warps == 12 else 256  # ptxas holds one MMA to the registers at launch.
-        others = (8, 288, 320) if problem.act == "fp8" and tiling.warps < 12 else (8,)  # FP8 multiplies in pieces.
+        others = (8, 288, 320) if pairs.promotes(problem) and tiling.warps < 12 else (8,)  # FP8 multiplies in pieces.
         if tiling.tile_m not in (*others, *range(16, most_tokens + 1, 16)):
             allowed = f"{', '.join(map(str, others))} or a multiple of 16 up to {most_tokens}"
             raise UnsupportedError(f"tile_m must be {allowed}, got {tiling.tile_m}")

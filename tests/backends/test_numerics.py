@@ -1,0 +1,175 @@
+"""`precision="fast"` and `batch_invariant=True`."""
+
+import pytest
+import torch
+
+import qmm
+from qmm.backends.cute.runtime import cache
+from qmm.formats import BLOCK
+from qmm.nn import Experts
+from tests.support import (
+    BF16,
+    DEVICE,
+    FP32,
+    Kind,
+    Routing,
+    activations,
+    assert_within_contract,
+    meta_call,
+    meta_ends,
+    quantize_on_the_reference,
+)
+from tests.tilings import FAST, name, wgmma
+
+UNPROMOTED, ROUNDED = "FP8 sums are not promoted to fp32", "weights are rounded to FP8"
+
+
+@pytest.fixture
+def planning(monkeypatch):
+    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("format", "act", "group_size", "m", "arch", "instead", "gives_up"),
+    [
+        ("int4", "fp8", None, 16, "sm_90", "none", ()),
+        ("int4", "fp8", None, 512, "sm_90", None, (UNPROMOTED, ROUNDED)),
+        ("fp8", "fp8", None, 512, "sm_90", None, (UNPROMOTED,)),
+        ("fp8", "fp8", BLOCK, 512, "sm_90", None, ()),
+        ("nvfp4", "nvfp4", None, 512, "sm_90", "fp8", (UNPROMOTED, ROUNDED)),
+        ("nvfp4", "nvfp4", None, 512, "sm_120", None, ()),
+        ("mxfp4", "mxfp8", None, 512, "sm_80", "none", ()),
+        ("int8", "int8", None, 512, "sm_90", None, ()),
+        ("nvfp4", "int8", None, 512, "sm_90", "none", ()),
+        ("int4", None, None, 512, "sm_90", None, ()),
+    ],
+)
+def test_a_plan_says_what_it_gives_up(format, act, group_size, m, arch, instead, gives_up, planning, monkeypatch):
+    call = meta_call(format, m, 4096, 4096, group_size, act)
+    exact, fast = qmm.explain(*call, arch=arch), qmm.explain(*call, arch=arch, precision="fast")
+    assert (exact.act, exact.gives_up) == (None, ()) and "fast" not in str(exact)
+    assert (fast.backend, fast.act, fast.gives_up) == ("cute", instead, gives_up)
+    assert str(fast).count("fast: ") == bool(instead) + len(gives_up)
+    monkeypatch.setenv("QMM_PRECISION", "fast")
+    assert qmm.explain(*call, arch=arch) == fast and qmm.explain(*call, arch=arch, precision="exact") == exact
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize(("kind", "config"), FAST, ids=name)
+@pytest.mark.small(first=3)
+def test_fast_kernels_round_each_weight_once(kind, config, monkeypatch):
+    """Each token picks one column, so the result is that column as the MMA had it."""
+    quantize_on_the_reference(monkeypatch)
+    q, columns = kind.random(config.tile_n + 6, 272), torch.randperm(272)[: config.tile_m + 3]
+    a = qmm.quantize_activations(torch.eye(272)[columns].to(DEVICE, BF16), "fp8")
+    y = qmm.matmul(a, *qmm.pack(q), act="fp8", precision="fast", backend="cute", config=config, out_dtype=FP32)
+    w = qmm.dequantize(q)
+    step = (w.abs() + 2.0**-9 * w.abs().amax(1, keepdim=True)) * (2.0**-4 + 2.0**-9)  # Half of E4M3's, and fp16's.
+    is_exact = kind.format in ("fp8", "int4_fp8", "mxfp4") or kind.group_size == "channel"
+    assert ((y.T - w[:, columns]).abs() <= step[:, columns] * (2.0**-16 if is_exact else 1)).all()
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize("backend", ["cute", "triton"])
+@pytest.mark.parametrize("m", [3, 200])
+@pytest.mark.parametrize(
+    ("format", "act"), [("int4", "fp8"), ("fp8", "fp8"), ("nvfp4", "fp8"), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp8")]
+)
+def test_fast_costs_little_accuracy_on_gaussian_data(format, act, m, backend):
+    q, a = qmm.quantize(torch.randn(256, 4096, device=DEVICE), format, act=act), activations(m, 4096)
+    wanted = qmm.reference.matmul(a, q, act="none", out_dtype=torch.float64)
+    fast = qmm.matmul(a, *qmm.pack(q), precision="fast", backend=backend)
+    assert (fast - wanted).norm() <= 1.6 * (qmm.reference.matmul(a, q) - wanted).norm()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_fast_leaves_few_rows_in_16_bits(compiled, monkeypatch):
+    q, a = Kind("int4", act="fp8").random(64, 128), activations(3, 128)
+    multiply = torch.compile(qmm.matmul, backend="aot_eager", fullgraph=True) if compiled else qmm.matmul
+    packed, options = qmm.pack(q), {"backend": "triton"}
+    assert_within_contract(multiply(a, *packed, precision="fast", **options), a, q, act="none")
+    assert_within_contract(multiply(a, *packed, **options), a, q)
+    monkeypatch.setenv("QMM_PRECISION", "fast")
+    assert_within_contract(multiply(a, *packed, **options), a, q, act="none")
+    assert_within_contract(multiply(a, *packed, batch_invariant=True, **options), a, q)
+    given = qmm.quantize_activations(a, "fp8")
+    assert_within_contract(multiply(given, *packed, **options), given, q)
+
+
+@pytest.mark.parametrize("backend", ["cute", "triton"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize(
+    "weight", [{"format": "int4"}, {"format": "int4", "sparse": True}, {"format": "fp8", "act": "fp8"}], ids=str
+)
+def test_an_invariant_plan_adds_in_one_order_at_every_m(weight, arch, backend, planning):
+    backend = "triton" if arch == "sm_80" and "act" in weight else backend
+    orders = set()
+    for m in (1, 16, 24, 100, 700, 5000):
+        call = meta_call(m=m, n=1024, k=8192, **weight)
+        plan = qmm.explain(*call, arch=arch, backend=backend, batch_invariant=True, precision="fast")
+        config = plan.config
+        orders.add((plan.kernel, plan.act, config.split_k, config.warps if plan.kernel == "mma" else None))
+    assert len(orders) == 1 and orders.pop()[2] == 1
+
+
+def test_bad_options_are_named(planning, monkeypatch):
+    call = meta_call("int4", 4, 256, 1024)
+    for options, message in [
+        ({"precision": "quick"}, "precision must be 'exact' or 'fast'"),
+        ({"batch_invariant": "yes"}, "batch_invariant must be"),
+        ({"batch_invariant": True, "config": wgmma(16, 64, 4, 4, 2)}, "split_k must be 1 .* to be batch-invariant"),
+    ]:
+        with pytest.raises((ValueError, qmm.UnsupportedError), match=message):
+            qmm.explain(*call, arch="sm_90", **options)
+    for variable in ("QMM_BATCH_INVARIANT", "QMM_PRECISION"):
+        monkeypatch.setenv(variable, "maybe")
+        with pytest.raises(ValueError, match=f"{variable} must be"):
+            qmm.explain(*meta_call("int4", 4, 256, 1024, experts=2), ends=meta_ends(2))
+
+
+_INVARIANT = [
+    (Kind("int4"), "exact"),
+    (Kind("fp8", BLOCK, FP32, act="fp8"), "exact"),
+    (Kind("int4", act="fp8"), "fast"),
+]
+_TOKENS = (1, 2, 9, 16, 33, 100, 257, 1100, 5000)
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize("backend", ["cute", "triton"])
+@pytest.mark.parametrize(("kind", "precision"), _INVARIANT, ids=name)
+def test_a_row_keeps_its_bits_in_any_batch(kind, precision, backend):
+    """In fp32, where one addition in another order would show."""
+    packed, a, bias = qmm.pack(kind.random(1024, 1152)), activations(5000, 1152), activations(1024)
+    options = {"bias": bias, "precision": precision, "backend": backend, "batch_invariant": True, "out_dtype": FP32}
+    whole = qmm.matmul(a, *packed, **options)
+    for m in _TOKENS:
+        rows = torch.randperm(5000)[:m]
+        assert torch.equal(qmm.matmul(a[rows], *packed, **options), whole[rows]), m
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize("backend", ["cute", "triton"])
+def test_a_grouped_row_keeps_its_bits_under_any_routing(backend):
+    packed, a = qmm.pack(Kind("int4").stack(3, 256, 1152)), activations(900, 1152)
+    options = {"backend": backend, "batch_invariant": True, "out_dtype": FP32}
+    whole = qmm.grouped_matmul(a, *packed, Routing((0, 900, 0)).ends, **options)
+    for routing in (Routing((0, 1, 0)), Routing((5, 20, 7), 3), Routing((600, 77, 223))):
+        rows, own = torch.randperm(900)[: routing.m], routing.ranges[1]
+        assert torch.equal(qmm.grouped_matmul(a[rows], *packed, routing.ends, **options)[own], whole[rows[own]])
+
+
+@pytest.mark.parametrize(
+    "backend", ["reference", *(pytest.param(x, marks=pytest.mark.cute) for x in ("cute", "triton"))]
+)
+@torch.no_grad()
+def test_a_token_keeps_its_bits_in_an_expert_layer(backend, monkeypatch):
+    monkeypatch.setenv("QMM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("QMM_BACKEND", backend)
+    counts = (1, 2, 9) if backend == "reference" else (1, 2, 9, 100, 1100)
+    layer, most = Experts(Kind("int4").stack(16, 256, 384), Kind("int4").stack(16, 384, 128)), counts[-1]
+    inputs = activations(most, 384), torch.randint(-1, 16, (most, 2)).to(DEVICE), activations(most, 2, dtype=FP32)
+    whole = layer(*inputs)
+    for m in counts:
+        rows = torch.randperm(most)[:m]
+        assert torch.equal(layer(*(x[rows] for x in inputs)), whole[rows]), m
