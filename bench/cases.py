@@ -44,6 +44,8 @@ CASES = {
     **{format: Case(format) for format in ("fp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2", "int4_fp8")},
     "int4_fp8*fp8": Case("int4_fp8", "fp8", recorded_as="int4g128_afp8"),
     "int4*fp8": Case("int4", "fp8", recorded_as="int4g128_afp8"),
+    "mxfp4*fp8": Case("mxfp4", "fp8", recorded_as="mxfp4_afp8"),
+    "nvfp4*fp8": Case("nvfp4", "fp8"),
     "fp8*fp8": Case("fp8", "fp8", recorded_as="fp8_row"),
     "fp8-blocks*fp8": Case("fp8", "fp8", (128, 128), recorded_as="fp8_block"),
     "int8*int8": Case("int8", "int8", recorded_as="int8_w8a8"),

@@ -18,6 +18,7 @@ import qmm
 from bench import cases, vllm_peers
 from bench.cases import Case
 from qmm import backends
+from qmm.backends import numerics
 from qmm.backends.base import Target
 from qmm.formats import BLOCK, FORMATS
 
@@ -37,6 +38,7 @@ class Contender:
     is_peer: bool = True
     by_default: bool = True
     applies_scales: bool = True  # if not, it is checked against the product of the bare codes
+    is_exact: bool = True  # Otherwise it is held to a peer's bound.
     most_tokens: float = math.inf  # beyond this it is many times slower than the rest
 
     @property
@@ -73,20 +75,29 @@ def _as_torch(case: Case, a: qmm.Activations) -> tuple[torch.Tensor, torch.Tenso
     return values, a._token_scales[:, None] if scales is None else scales.T.contiguous().T
 
 
-def _qmm(backend: str) -> Contender:
+def _qmm(backend: str, **options: Any) -> Contender:
     def bind(case: Case, m: int, _: Any) -> Call:
-        return lambda a, weight: qmm.matmul(a, *weight, backend=backend)
+        return lambda a, weight: qmm.matmul(a, *weight, backend=backend, **options)
 
     def serves(case: Case) -> bool:
         target = Target.of(torch.device("cuda", torch.cuda.current_device()))
         problem = dataclasses.replace(cases.problem_of(case, 4096, 4096, 16), target=target)
+        problem = numerics.applied(problem, **options)
         try:
             backends.get(backend).supported(problem)
         except qmm.UnsupportedError:
             return False
         return backends.get(backend).unavailable(target) is None
 
-    return Contender(serves, lambda case, q: qmm.pack(q), bind, needs="triton", is_peer=False)
+    return Contender(
+        serves,
+        lambda case, q: qmm.pack(q),
+        bind,
+        needs="triton",
+        is_peer=False,
+        by_default=not options,
+        is_exact="precision" not in options,
+    )
 
 
 def _bind_weight_only(case: Case, m: int, _: Any) -> Call:
@@ -139,7 +150,9 @@ def _is_plain(case: Case) -> bool:
 
 
 def _humming_serves(case: Case) -> bool:
-    pair = case.act is None or (case.format, case.act) == ("int4", "fp8") or case.group_size == BLOCK
+    pair = (
+        case.act is None or (case.format, case.act) in (("int4", "fp8"), ("mxfp4", "fp8")) or case.group_size == BLOCK
+    )
     return pair and case.format in _HUMMING_WEIGHTS and _is_plain(case)
 
 
@@ -182,19 +195,22 @@ def _load_humming(case: Case, q: qmm.Quantized) -> Any:
     return layer
 
 
-def humming_tuning(layer: Any, m: int, dependent_launch: bool, gemm_type: str = "dense") -> str:
+def humming_tuning(
+    layer: Any, m: int, dependent_launch: bool, gemm_type: str = "dense", invariant: bool = False
+) -> str:
     """Only this M's entry of its own table, so that one kernel is compiled rather than all."""
     from humming.tune import get_heuristics_config
 
-    table = get_heuristics_config(layer.humming_config, gemm_type=gemm_type)
+    table = get_heuristics_config(layer.humming_config, gemm_type=gemm_type, use_batch_invariant=invariant)
     return json.dumps(next(entry for low, high, entry in table if low < m <= high) | {"use_pdl": dependent_launch})
 
 
-def _bind_humming(case: Case, m: int, layer: Any, dependent_launch: bool) -> Call:
-    tuning = humming_tuning(layer, m, dependent_launch)
+def _bind_humming(case: Case, m: int, layer: Any, dependent_launch: bool, invariant: bool) -> Call:
+    options = {"tuning_config": humming_tuning(layer, m, dependent_launch, invariant=invariant)}
+    options |= {"compute_config": json.dumps({"use_batch_invariant": True})} if invariant else {}
     if case.act is None:
-        return lambda a, weight: weight(a, tuning_config=tuning)
-    return lambda a, weight: weight(a[0], input_scale=a[1], tuning_config=tuning)
+        return lambda a, weight: weight(a, **options)
+    return lambda a, weight: weight(a[0], input_scale=a[1], **options)
 
 
 def _take_humming(case: Case, a: qmm.Activations) -> tuple[torch.Tensor, torch.Tensor]:
@@ -202,9 +218,11 @@ def _take_humming(case: Case, a: qmm.Activations) -> tuple[torch.Tensor, torch.T
     return values, scales.contiguous()
 
 
-def _humming(dependent_launch: bool) -> Contender:
-    bind = functools.partial(_bind_humming, dependent_launch=dependent_launch)
-    return Contender(_humming_serves, _load_humming, bind, _take_humming, _humming_takes, needs="humming")
+def _humming(dependent_launch: bool, invariant: bool = False) -> Contender:
+    bind = functools.partial(_bind_humming, dependent_launch=dependent_launch, invariant=invariant)
+    return Contender(
+        _humming_serves, _load_humming, bind, _take_humming, _humming_takes, needs="humming", by_default=not invariant
+    )
 
 
 def _load_gemlite(case: Case, q: qmm.Quantized) -> Any:
@@ -261,6 +279,8 @@ def _vllm(serves: Callable[[Case], bool], load: Any, bind: Any, **fields: Any) -
 CONTENDERS = {
     "cute": _qmm("cute"),
     "triton": _qmm("triton"),
+    "cute_fast": _qmm("cute", precision="fast"),
+    "cute_invariant": _qmm("cute", batch_invariant=True),
     "cute_no_wgmma": _weight_only(),
     "cublas": Contender(
         lambda case: True,
@@ -291,6 +311,7 @@ CONTENDERS = {
     ),
     "humming": _humming(dependent_launch=False),
     "humming_pdl": _humming(dependent_launch=True),
+    "humming_invariant": _humming(dependent_launch=True, invariant=True),
     "gemlite": Contender(_is_w4a16, _load_gemlite, _bind_gemlite, needs="gemlite"),
     "marlin": _vllm(
         lambda case: _is_weight_only(case, vllm_peers.MARLIN_FORMATS),

@@ -55,6 +55,7 @@ _CELLS = ("qwen3:int4", "qwen3:mxfp4", "qwen3-skewed:int4", "qwen3-skewed:mxfp4"
 _PEERS = ("humming", "humming_pdl")
 _CONTENDERS = ("cute", *_PEERS, "triton", "triton_products")
 _ALLOWED_ERROR = 2 * timing.CONTRACT_ERROR  # There are two products, and the expected result is itself in bf16.
+_QUANTIZED_ERROR = 2.0**-3  # The expected result quantizes no activations, and 8-bit ones cost about half of this.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -172,7 +173,8 @@ def _time(names: list[str], layer: Layer, case: str, counts: list[int]) -> Itera
             expected = [call().float() for call in calls] if name == "triton_products" else whole
             us, error = timing.measure_each(calls, expected)
             row = {"contender": name, "tokens": tokens, "us": round(us, 2), "error": error}
-            yield row if error <= _ALLOWED_ERROR else row | {"failed": "wrong result"}
+            allowed = _ALLOWED_ERROR if CASES[case].act is None else _QUANTIZED_ERROR
+            yield row if error <= allowed else row | {"failed": "wrong result"}
 
 
 def summary(rows: list[dict[str, Any]]) -> str:

@@ -106,7 +106,7 @@ def _time_cell(name: str, cell: Cell, copies: list[Any]) -> dict[str, Any]:
     us, error = timing.measure(contender.call(case, a, weight, schedule), copies, expected, least)
     row = dataclasses.asdict(cell) | {"contender": name, "us": round(us, 2), "error": error}
     row |= {"schedule": schedule} if schedule else {}
-    if not error <= (_PEER_ERROR if contender.is_peer else timing.CONTRACT_ERROR):
+    if not error <= (_PEER_ERROR if contender.is_peer or not contender.is_exact else timing.CONTRACT_ERROR):
         row["failed"] = f"wrong result, with relative error {error:.3g}"
     if name in ("cute", "triton"):
         row |= {"plan": str(qmm.explain(a, *weight, backend=name)), "bytes": contenders.nbytes(weight)}

@@ -15,8 +15,8 @@ from bench.cases import BANDS, CASES, Cell, ideal_bytes
 from bench.timing import floor_us
 
 Times = dict[Cell, dict[str, float]]
-OURS = ("cute", "triton", "cute_no_wgmma")
-_YARDSTICKS = ("plain", "cublas", "read-only")
+OURS = ("cute", "triton", "cute_no_wgmma", "cute_fast", "cute_invariant")
+_YARDSTICKS = ("plain", "cublas", "read-only", "humming_invariant")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -93,6 +93,9 @@ def summary(times: Times) -> str:
             ("cute", "machete"),
             ("cute", "marlin"),
             ("cute", "cublas"),
+            ("cute_fast", None),
+            ("cute_invariant", "humming_invariant"),
+            ("cute_invariant", "cute"),
             ("triton", None),
             ("triton", "gemlite"),
             ("triton", "cublas"),

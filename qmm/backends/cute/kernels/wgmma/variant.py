@@ -26,7 +26,8 @@ class Wgmma(Hopper):
             weights = 20 if self.widens else 16
             parts = self.mma_n // (1 + self.widens) if self.tile_m > 256 else min(acc, 64)
             return acc + parts + weights * blocks + (self.mma_n // 4 if self.act_group_scales else 0) + 16
-        return acc + blocks * (8 * k_unroll + self.encoding.codec.registers + self.encoding.record_bytes // 32) + 32
+        scales = 8 if self.table_bytes else self.encoding.record_bytes // 32
+        return acc + blocks * (8 * k_unroll + self.encoding.codec.registers + scales) + 32
 
     def _producer_registers(self) -> int:
         if self.warpgroups == 3:  # Finding a tile's expert takes more than 32, where the others can spare them.
