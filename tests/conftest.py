@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import os
 import sys
 
@@ -114,7 +115,7 @@ def _fill_cache(request, monkeypatch):
 
     def launcher(problem, plan):
         cute.precompile(problem, plan)
-        return reference.launcher(problem, plan)
+        return reference.launcher(dataclasses.replace(problem, invariant=False), plan)  # That would be slow.
 
     monkeypatch.setattr(Target, "of", lambda device: Target.named("sm_90"))
     monkeypatch.setattr(cute, "launcher", launcher)

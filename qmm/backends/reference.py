@@ -67,9 +67,11 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
 def _product(
     problem: Problem, x: torch.Tensor, q: Quantized, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    """torch's order of addition depends on M, so a batch-invariant product takes a row at a time."""
-    pieces = x.split(1) if problem.invariant else (x,)
-    return torch.cat([reference.matmul(rows, q, bias=bias, act="none", out_dtype=dtype) for rows in pieces])
+    if not problem.invariant:
+        return reference.matmul(x, q, bias=bias, act="none", out_dtype=dtype)
+    w = reference.dequantize(q, x.dtype)  # torch's order of addition depends on M, and on a row's alignment.
+    y = torch.stack([w @ row.clone() for row in x])
+    return (y if bias is None else y + bias).to(dtype)
 
 
 def _grouped(
