@@ -1,4 +1,4 @@
-"""Random Llama checkpoints, in the layouts that other tools write."""
+"""Random checkpoints of Llama and of Qwen3's mixture of experts, in the layouts that other tools write."""
 
 import json
 from collections.abc import Callable
@@ -29,10 +29,14 @@ _LLAMA = {
     "tie_word_embeddings": False,
     "dtype": "bfloat16",
 }
+QWEN3_MOE = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "norm_topk_prob": True}
+_QWEN3_30B = {"hidden_size": 2048, "num_key_value_heads": 4, "vocab_size": 151936, "hidden_act": "silu"}
+_QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": _LLAMA,  # Llama-3-8B
     "wide": _LLAMA | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64},  # 32 layers of 70B
     "short": _LLAMA | {"num_hidden_layers": 4, "vocab_size": 32000},
+    "moe": _LLAMA | QWEN3_MOE | _QWEN3_30B | {"num_hidden_layers": 8},  # 8 of Qwen3-30B-A3B's 48 layers
 }
 _DISTINCT_BLOCKS = 4  # later ones repeat these, which keeps a large model quick to write
 
@@ -227,13 +231,15 @@ def write(
     Stock vLLM misreads fused NVFP4 layers whose parts differ in global scale, so comparing needs `one_global_scale`.
     """
     device, hidden = "cuda" if torch.cuda.is_available() else "cpu", config["hidden_size"]
-    generator, inner = torch.Generator(device).manual_seed(seed), config["intermediate_size"]
+    generator, experts = torch.Generator(device).manual_seed(seed), config.get("num_experts", 0)
+    inner = config["moe_intermediate_size" if experts else "intermediate_size"]
     q, kv = (config[f"num_{name}_heads"] * config["head_dim"] for name in ("attention", "key_value"))
     # The outputs that join the residual stream are small, and the parts that vLLM fuses differ in size.
     layers = {"self_attn.q_proj": (q, hidden, 1), "self_attn.k_proj": (kv, hidden, 0.7)}
     layers |= {"self_attn.v_proj": (kv, hidden, 1.3), "self_attn.o_proj": (hidden, q, 0.3)}
-    layers |= {"mlp.gate_proj": (inner, hidden, 1), "mlp.up_proj": (inner, hidden, 0.8)}
-    layers |= {"mlp.down_proj": (hidden, inner, 0.3)}
+    for mlp in [f"mlp.experts.{e}" for e in range(experts)] or ["mlp"]:
+        layers |= {f"{mlp}.gate_proj": (inner, hidden, 1), f"{mlp}.up_proj": (inner, hidden, 0.8)}
+        layers |= {f"{mlp}.down_proj": (hidden, inner, 0.3)}
 
     def gaussian(*shape: int, size: float) -> torch.Tensor:
         return torch.randn(shape, generator=generator, device=device).mul_(size).bfloat16()
@@ -247,6 +253,9 @@ def write(
         if config.get("attention_bias"):
             tensors |= {f"{name}.bias": gaussian(n, size=0.3) for name, (n, _, _) in layers.items() if "attn" in name}
         norms = {f"{name}_layernorm.weight": torch.ones(hidden).bfloat16() for name in ("input", "post_attention")}
+        if experts:
+            tensors["mlp.gate.weight"] = gaussian(experts, hidden, size=hidden**-0.5)
+            norms |= {f"self_attn.{name}_norm.weight": torch.ones(config["head_dim"]).bfloat16() for name in "qk"}
         return weights, {name: x.contiguous().cpu() for name, x in (tensors | norms).items()}
 
     count, vocabulary = config["num_hidden_layers"], config["vocab_size"]
@@ -261,5 +270,11 @@ def write(
         save_file(tensors, folder / (file := f"model-{number:05}-of-{len(shards):05}.safetensors"))
         files |= dict.fromkeys(tensors, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": scheme.config}, indent=1))
+    settings = scheme.config
+    if experts:  # Routers stay in floats, which each tool says in its own way.
+        routers = [f"model.layers.{i}.mlp.gate" for i in range(count)]
+        ways = {"gptq": "dynamic", "awq": "modules_to_not_convert", "fp8": "ignored_layers"}
+        way = ways.get(settings["quant_method"], "ignore")
+        settings = settings | {way: {f"-:{x}$": {} for x in routers} if way == "dynamic" else [*routers, "lm_head"]}
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}, indent=1))
     return blocks[0][0]

@@ -10,11 +10,12 @@ import torch
 import qmm
 from qmm.backends.base import Problem, Target
 from qmm.cli import options
+from qmm.epilogue import PLAIN
 from qmm.errors import HALF_DTYPES
 from qmm.formats import FORMATS
 from qmm.startup import checkpoints, compiling, kernels
 from qmm.tensors.packed import Spec, dtype_name
-from qmm.vllm.shapes import served_specs
+from qmm.vllm.shapes import Served
 
 _FOR_SHAPES = ("format", "shape", "group_size", "zeros", "sparse", "experts", "scale_dtype")
 
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser, for_this_gpu: bool = False) -
         metavar="RANKS",
         help="only for vLLM, over this many ranks (default: for vLLM on one rank, and for load_model)",
     )
+    parser.add_argument("--expert-parallel", action="store_true", help="with --tp: vLLM's --enable-expert-parallel")
     options.add_weight_arguments(parser, None)
     options.add_dtype_argument(parser, default=None, meaning="MODEL's, else bf16")
     options.add_kernel_arguments(parser)
@@ -69,7 +71,8 @@ def _weights_of_shapes(arguments: argparse.Namespace) -> tuple[Iterable[Spec], t
     return [dataclasses.replace(Spec.usual(kind.name, n, k, *rule), **changes) for n, k in arguments.shape], dtype
 
 
-def _weights_of_model(arguments: argparse.Namespace, target: Target) -> tuple[Iterable[Spec], torch.dtype]:
+def _weights_of_model(arguments: argparse.Namespace, target: Target) -> tuple[Iterable[Spec], Served]:
+    """Those that `load_model` builds, and what vLLM serves."""
     if given := [name for name in _FOR_SHAPES if getattr(arguments, name)]:
         raise ValueError(
             f"--{given[0].replace('_', '-')} must not be given with MODEL, which describes its own weights"
@@ -82,22 +85,41 @@ def _weights_of_model(arguments: argparse.Namespace, target: Target) -> tuple[It
     config, layers = checkpoint.config, checkpoints.layer_specs(checkpoint)
     dtype = options.DTYPES.get(arguments.dtype or str(config.get("dtype") or config.get("torch_dtype")))
     dtype = dtype if dtype in HALF_DTYPES else torch.bfloat16
-    specs = list(served_specs(layers, config, arguments.tp or 1, dtype, target, checkpoint.method == "qmm"))
-    if arguments.tp is None:
-        specs += [dataclasses.replace(spec, act=arguments.act or spec.act) for spec in checkpoints.loaded_specs(layers)]
-    elif not specs:
-        raise ValueError(f"MODEL must have quantized linear layers for vLLM, got only experts in {checkpoint.path}")
-    return dict.fromkeys(specs), dtype
+    served = Served(
+        layers, config, checkpoint.method == "qmm", dtype, target, arguments.tp or 1, arguments.expert_parallel
+    )
+    loaded = () if arguments.tp else checkpoints.loaded_specs(layers)
+    return dict.fromkeys(dataclasses.replace(spec, act=arguments.act or spec.act) for spec in loaded), served
 
 
-def problems(arguments: argparse.Namespace, target: Target, tokens: list[int] | None) -> list[Problem]:
-    specs, dtype = _weights_of_shapes(arguments) if arguments.model is None else _weights_of_model(arguments, target)
-    out_dtype = options.DTYPES.get(arguments.out_dtype, dtype)
-    return [problem for spec in specs for problem in kernels.problems(spec, tokens, dtype, out_dtype, target)]
+def problems(
+    arguments: argparse.Namespace, target: Target, tokens: list[int] | None, fused: bool = False
+) -> list[Problem]:
+    """Plain products, or if `fused`, vLLM's with their epilogues and routing."""
+    if arguments.expert_parallel and arguments.tp is None:
+        raise ValueError("--expert-parallel needs --tp")
+    if arguments.model is None:
+        (specs, dtype), linear, layers = _weights_of_shapes(arguments), [], set()
+    else:
+        specs, served = _weights_of_model(arguments, target)
+        dtype, linear, layers = served.dtype, list(served.linear_layers()), set(served.expert_layers())
+    products = [(spec, epilogue if fused else PLAIN) for spec, epilogue in linear] + [(spec, PLAIN) for spec in specs]
+    found: list[Problem] = []
+    for first, second, x in layers:
+        if fused:
+            most = max(tokens or [kernels.MOST_TOKENS])
+            found += kernels.layer_problems(first, second, x.epilogue, x.top_k, dtype, target, most)
+        else:
+            products += [(first, PLAIN), (second, PLAIN)]
+    for spec, epilogue in dict.fromkeys(products):
+        found += kernels.problems(spec, tokens, dtype, options.DTYPES.get(arguments.out_dtype, dtype), target, epilogue)
+    if not found:
+        raise ValueError(f"MODEL must have layers that qmm takes in vLLM, got none in {arguments.model}")
+    return found
 
 
 def run(arguments: argparse.Namespace) -> int:
-    work = kernels.distinct(problems(arguments, _target(arguments), arguments.m))
+    work = kernels.distinct(problems(arguments, _target(arguments), arguments.m, fused=True))
     kernels.require_kernels(work)
     for backend, reason in {name: why for _, plan in work for name, why in plan.passed_over.items()}.items():
         print(f"Not {backend}: {reason}.")

@@ -1,4 +1,4 @@
-"""Other tools' checkpoints: vLLM's config says which layers are quantized and how, and qmm takes the linear ones."""
+"""Other tools' checkpoints: vLLM's config says which layers are quantized and how, and qmm takes those that it can."""
 
 import functools
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from qmm.errors import UnsupportedError
-from qmm.vllm import internals, linear
+from qmm.vllm import internals
+from qmm.vllm.experts import ExpertsMethod
+from qmm.vllm.linear import LinearMethod
 from qmm.vllm.switch import NAME
 
 
@@ -31,11 +33,11 @@ def adopted_config(settings: dict[str, Any]) -> Any:
 
 def _choose(config: Any, settings: dict[str, Any], only_qmm: bool, layer: torch.nn.Module, prefix: str) -> Any:
     stock = functools.cache(lambda: type(config).get_quant_method(config, layer, prefix))
-    reason = "qmm takes only the linear layers inside the model"
-    if internals.is_linear(layer):
+    reason = "qmm takes only the linear layers and experts inside the model, by their usual names"
+    if internals.is_linear(layer) or internals.is_experts(layer):
         try:
             if storage := internals.storage_of(config, settings, layer, prefix, stock):
-                return linear.LinearMethod(storage, layer)
+                return (LinearMethod if internals.is_linear(layer) else ExpertsMethod)(storage, layer)
         except UnsupportedError as refusal:
             reason = str(refusal)
     if internals.multiplies_quantized(stock()):

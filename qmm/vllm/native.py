@@ -27,7 +27,7 @@ class NativeConfig(Switch):
         if stacks := [key for key, layer in layers.items() if len(layer.shape) == 3]:
             raise UnsupportedError(
                 f"{model_name}: vLLM cannot load experts in qmm's format, got {some_of(stacks)}; "
-                "quantize with `--skip experts`, or serve another tool's checkpoint"
+                "serve what `qmm export` makes of it, or quantize with `--skip experts`"
             )
         for key, layer in layers.items():
             parts = {

@@ -1,4 +1,4 @@
-"""How each tool stores a linear layer: the tensors that vLLM must load for one rank, and the weight that they make.
+"""How each tool stores a layer: the tensors that vLLM must load for one rank, and the weight that they make.
 
 Nothing here imports vLLM. The weight's kind follows from the config alone, never from values, so that its kernels can
 be compiled beforehand and a reloaded weight fits the same memory.
@@ -42,12 +42,13 @@ def served_act(act: str | None, target: Target) -> str | None:
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's part of a layer, in which vLLM may have fused several."""
+    """One rank's part of a layer, in which vLLM may have fused several. A stack's experts count as fused parts."""
 
     widths: tuple[int, ...]  # the output features of each fused part
     columns: range  # of K
     full_k: int
     dtype: torch.dtype  # the model's
+    experts: int | None = None
 
     @property
     def n(self) -> int:
@@ -81,6 +82,16 @@ class Field:
         dims = {name: None if dim is None else 1 - dim for name, dim in vars(self).items() if name.endswith("_dim")}
         return dataclasses.replace(self, shape=self.shape[::-1], **dims)  # type: ignore[arg-type]
 
+    def of_stack(self, experts: int) -> Self:
+        """With a leading E. Its `output_dim` and `input_dim` are then those of one expert."""
+        shape = (size // experts if dim == (self.output_dim or 0) else size for dim, size in enumerate(self.shape))
+        return dataclasses.replace(self, shape=(experts, *shape))
+
+    def blank(self) -> torch.Tensor:
+        """A scale that no file fills stays NaN, and is refused."""
+        data = torch.zeros(self.shape, dtype=self.dtype)
+        return data.fill_(torch.nan) if self.dtype.is_floating_point and "scale" in self.name else data
+
 
 @dataclass(frozen=True)
 class Storage:
@@ -104,12 +115,14 @@ class Storage:
     def check(self, shard: Shard) -> None:
         """Raise `UnsupportedError` if vLLM's fusing or splitting would cut through a word or a scale."""
         self.shard_group(shard)
+        if self.reordered and shard.experts is not None:
+            raise UnsupportedError("qmm does not read experts in activation order")
         if shard.k < shard.full_k and shard.k % 32:
             raise UnsupportedError(f"a rank's part of K must be a multiple of 32, got {shard.k}")
         for field in self.fields(shard):
             widths, step = (shard.widths[:-1], BLOCK[0]) if field.in_blocks else (shard.widths, field.packed)
             if any(width % step for width in widths):
-                raise UnsupportedError(f"{field.name} needs outputs in multiples of {step}, got {list(shard.widths)}")
+                raise UnsupportedError(f"{field.name} needs outputs in multiples of {step}, got {sorted({*widths})}")
 
     def shard_group(self, shard: Shard) -> GroupSize:
         """The group size on this rank, whose columns may cut groups in two or meet groups from all over K."""
@@ -163,6 +176,8 @@ class Storage:
         if (index := fields.get("group_index")) is not None:
             fields["group_index"] = index[0, shard.columns.start : shard.columns.stop]
         if (calibrated := fields.pop("act_scale", None)) is not None and act is not None:
+            if shard.experts is not None:  # Calibration may never have reached some.
+                calibrated = calibrated.nan_to_num(0, 0, 0)
             fields["act_scale"] = calibrated.max()  # the parts read one input, and the largest scale clips none
         return {"scales": None} | fields | {"group_size": group, "act": act}
 

@@ -1,6 +1,7 @@
 """These tests need vLLM, and run it on the CPU. `make test-vllm` builds an environment for them."""
 
 import importlib.metadata
+import logging
 import os
 import sys
 from pathlib import Path
@@ -34,3 +35,9 @@ def write(tmp_path):
         return folder, checkpoints.write(folder, TINY_LLAMA | changes, checkpoints.SCHEMES[scheme], seed)
 
     return write
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr("qmm.vllm.internals.log", logging.getLogger("test").warning)
+    return lambda: list(dict.fromkeys(record.message for record in caplog.records if record.name == "test"))

@@ -17,7 +17,7 @@ import torch
 
 import qmm
 from tests.support import TINY_LLAMA
-from tests.vllm.support import IS_OLD
+from tests.vllm.support import IS_OLD, TINY_MIXTURE
 
 PROMPT, NEW_TOKENS = list(range(3, 483, 24)), 4
 # Logits are bf16, whose step at their size is up to 2^-5, and the two programs round in different places.
@@ -88,16 +88,22 @@ def test_one_rank_with_and_without_an_adapter(write, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "options", "layers"),
+    ("scheme", "model", "options", "taken"),
     [
-        ("qmm-nvfp4", ["--tensor-parallel-size", "2"], 8),
-        ("gptq", ["--pipeline-parallel-size", "2", "--enforce-eager"], 4),
+        ("qmm-nvfp4", {}, ["--tensor-parallel-size", "2"], "applies LlamaMLP's SwiGLU"),
+        ("gptq", {}, ["--pipeline-parallel-size", "2", "--enforce-eager"], "multiplies 4 linear layers"),
+        (
+            "ct-int4",
+            TINY_MIXTURE,
+            ["--tensor-parallel-size", "2", "--enable-expert-parallel", "--enforce-eager"],
+            "and 2 layers of experts",
+        ),
     ],
-    ids=["tensor-parallel-and-compiled", "pipeline-parallel"],
+    ids=["tensor-parallel-and-compiled", "pipeline-parallel", "expert-parallel"],
 )
-def test_two_ranks(scheme, options, layers, write):
-    folder, _ = write(scheme)
+def test_two_ranks(scheme, model, options, taken, write):
+    folder, _ = write(scheme, **model)
     with Server(folder, *options) as server:
         answer = server.complete()
-    assert f"qmm multiplies {layers} linear layers" in server.log.read_text()
+    assert taken in server.log.read_text()
     assert disagreement(qmm.nn.load_model(folder), *answer) < TOLERANCE

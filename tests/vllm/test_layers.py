@@ -1,29 +1,37 @@
 """Every scheme through vLLM's own config, model, layer and loader classes."""
 
 import copy
-import json
-import logging
 import pickle
 
 import pytest
 import torch
 import vllm
-from safetensors.torch import load_file, save_file
-from vllm.model_executor.model_loader import get_model_loader, reload
+from vllm.config import LoRAConfig
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 import qmm
 from bench.checkpoints import SCHEMES
 from qmm.backends.base import Target
 from qmm.cli import main
-from qmm.layouts.columns import sorted_spec
-from qmm.layouts.groups import Encoding
 from qmm.startup.checkpoints import layer_specs
-from qmm.vllm import internals
+from qmm.tensors import halves
 from qmm.vllm.linear import LinearMethod
-from qmm.vllm.shapes import served_specs
+from qmm.vllm.shapes import Served
 from tests.support import BF16, TINY_LLAMA
-from tests.vllm.support import IS_OLD, as_rank, engine_config, load
+from tests.vllm.support import (
+    IS_OLD,
+    RELOAD_MODES,
+    addresses,
+    as_rank,
+    edit_config,
+    edit_tensors,
+    engine_config,
+    kernel_kind,
+    load,
+    reload_from,
+)
 
+SWIGLU = qmm.Epilogue("silu", gated=True)
 LAYERS = {
     "self_attn.qkv_proj": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "self_attn.o_proj": ["self_attn.o_proj"],
@@ -35,7 +43,7 @@ SERVED = [name for name in SCHEMES if IS_OLD or name not in ("gptq-act-order", "
 
 
 def held(layer):
-    return qmm.unpack(*layer.quant_method._packed(layer))
+    return qmm.unpack(*layer.quant_method.weights[0].packed(layer))
 
 
 def assert_holds(model, weights, rank=0, ranks=1):
@@ -43,11 +51,15 @@ def assert_holds(model, weights, rank=0, ranks=1):
         layer, dim = model.model.layers[0].get_submodule(name), int(len(parts) == 1)
         wanted = torch.cat([qmm.dequantize(weights[part]).chunk(ranks, dim)[rank] for part in parts])
         q, first = held(layer), weights[parts[0]]
+        epilogue = SWIGLU if name == "mlp.gate_up_proj" and first.group_size != (128, 128) else None
+        wanted = halves.alternate(wanted, -2) if epilogue else wanted
         torch.testing.assert_close(qmm.dequantize(q), wanted, rtol=2**-22, atol=0)  # a stored divisor is rounded
         assert (q.act, q.sparse) == (first.act if first.act in ("fp8", "int8") else None, first.sparse)
         assert q.act is None or q.act_scale == first.act_scale
         x, bias = torch.randn(3, q.shape[1], dtype=BF16), layer.bias
-        assert torch.equal(layer.quant_method.apply(layer, x, bias), qmm.reference.matmul(x, q, bias=bias))
+        assert torch.equal(
+            layer.quant_method.apply(layer, x, bias), qmm.reference.matmul(x, q, bias=bias, epilogue=epilogue)
+        )
 
 
 @pytest.mark.parametrize("scheme", SERVED)
@@ -62,48 +74,33 @@ def test_each_rank_holds_its_part_of_every_weight(scheme, write):
 @pytest.mark.parametrize("scheme", [name for name in SERVED if name != "modelopt-mxfp8"])  # which qmm.load lacks
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_precompile_foresees_the_layers(scheme, ranks, write):
-    def kind(spec):
-        weight = sorted_spec(spec)
-        return weight.n, weight.k, Encoding.of(weight), spec.act, spec.group_size == (128, 128)
-
     folder, _ = write(scheme, num_hidden_layers=1, num_key_value_heads=1 if scheme == "gptq" else 4)
     methods = [(x, x.quant_method) for x in load(engine_config(folder), ranks - 1, ranks).modules() if is_taken(x)]
     checkpoint, cpu = qmm.load(folder), Target("cpu")
-    foreseen = served_specs(layer_specs(checkpoint), checkpoint.config, ranks, BF16, cpu, scheme.startswith("qmm"))
-    real = [method._packed(layer)[0]._spec for layer, method in methods]
-    assert len(real) == 4 and set(map(kind, foreseen)) == set(map(kind, real))
-    assert [method._spec(cpu) for _, method in methods] == real
+    served = Served(layer_specs(checkpoint), checkpoint.config, scheme.startswith("qmm"), BF16, cpu, ranks)
+    real = [(method.weights[0].packed(layer)[0]._spec, method.epilogue) for layer, method in methods]
+    with_adapters = [(spec, qmm.Epilogue()) for spec, _ in real]
+    foreseen = {(kernel_kind(spec), epilogue) for spec, epilogue in served.linear_layers()}
+    assert len(real) == 4 and foreseen == {(kernel_kind(spec), epilogue) for spec, epilogue in real + with_adapters}
+    assert [method.weights[0].spec(cpu) for _, method in methods] == [spec for spec, _ in real]
 
 
 def is_taken(layer):
     return isinstance(getattr(layer, "quant_method", None), LinearMethod)
 
 
-@pytest.mark.parametrize("mode", ["layerwise"] if IS_OLD else ["layerwise", "direct"])
+@pytest.mark.parametrize("mode", RELOAD_MODES)
 @pytest.mark.parametrize("scheme", ["gptq", "awq", "ct-int4", "ct-nvfp4", "modelopt-fp8", "fp8-blocks", "qmm-nvfp4"])
 def test_reloading_keeps_every_address(scheme, mode, write, monkeypatch):
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     config = engine_config(write(scheme)[0])
     model = load(config)
-    addresses = {name: x.data_ptr() for name, x in model.named_parameters() if ".qmm_" in name}
+    before = addresses(model)
     for seed in (1, 2):
         folder, weights = write(scheme, seed)
-        config.model_config.model = str(folder)
-        with as_rank(config):
-            tensors = get_model_loader(config.load_config).get_all_weights(config.model_config, model)
-            if IS_OLD:
-                reload.initialize_layerwise_reload(model)
-                model.load_weights(tensors)
-                reload.finalize_layerwise_reload(model, config.model_config)
-            else:
-                from vllm.model_executor.model_loader.reload import direct, inplace
-
-                inplace.reload_weights_from_iterator(config, model, tensors, True)
-                assert direct.reloads_directly(model) == (mode == "direct")
+        reload_from(folder, config, model, mode)
         assert_holds(model, weights)
-        assert addresses and addresses == {
-            name: x.data_ptr() for name, x in model.named_parameters() if ".qmm_" in name
-        }
+        assert before and before == addresses(model)
 
 
 def test_a_layer_keeps_one_copy_of_its_weight(write):
@@ -113,29 +110,49 @@ def test_a_layer_keeps_one_copy_of_its_weight(write):
     assert layer.weight_packed.numel() == layer.weight_scale.numel() == 0
 
 
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(internals, "log", logging.getLogger("test").warning)
-    return lambda: list(dict.fromkeys(record.message for record in caplog.records if record.name == "test"))
-
-
-def edit_config(folder, change):
-    config = json.loads((folder / "config.json").read_text())
-    change(config["quantization_config"])
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def edit_tensors(folder, change):
-    file = next(folder.glob("model-00001-*"))
-    tensors = {name.removeprefix("model.layers.0."): x.clone() for name, x in load_file(file).items()}
-    change(tensors)
-    save_file({f"model.layers.0.{name}": x for name, x in tensors.items()}, file)
-
-
 def test_it_says_what_it_took(write, log):
     load(engine_config(write("ct-nvfp4")[0]))
-    assert log()[0].startswith("qmm multiplies 8 linear layers (8 nvfp4 with 16-bit activations)")
-    assert log()[1].startswith("qmm passes over its cute backend: it needs a GPU")
+    assert log()[0] == "qmm applies LlamaMLP's SwiGLU in its product."
+    assert log()[1].startswith("qmm multiplies 8 linear layers (8 nvfp4 with 16-bit activations)")
+    assert log()[2].startswith("qmm passes over its cute backend: it needs a GPU")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "model_type", "obstacle", "said"),
+    [
+        ("ct-int4", "Llama", None, "applies LlamaMLP's SwiGLU"),
+        ("awq", "Mistral", None, "applies MistralMLP's SwiGLU"),
+        ("ct-nvfp4", "Qwen3", None, "MLP's SwiGLU in its product"),
+        ("ct-int4", "Llama", "adapters", "SwiGLU to vLLM: an adapter's update"),
+        ("ct-int4", "Llama", "bias", "SwiGLU to vLLM: the product has a bias"),
+        ("modelopt-fp8-blocks", "Llama", None, "SwiGLU to vLLM: interleaving gate and up"),
+    ],
+)
+def test_an_mlp_gives_the_same_whoever_applies_its_swiglu(scheme, model_type, obstacle, said, write, log):
+    family = {"architectures": [f"{model_type}ForCausalLM"], "model_type": model_type.lower(), "attention_bias": False}
+    folder, weights = write(scheme, num_hidden_layers=1, mlp_bias=obstacle == "bias", **family)
+    config = engine_config(folder)
+    config.lora_config = LoRAConfig() if obstacle == "adapters" else None
+    mlp, x = load(config).model.layers[0].mlp, torch.randn(3, 256, dtype=BF16)
+    if obstacle == "bias":
+        mlp.gate_up_proj.bias.data.zero_(), mlp.down_proj.bias.data.zero_()
+    gate, up, down = (qmm.dequantize(weights[f"mlp.{name}_proj"]) for name in ("gate", "up", "down"))
+    wanted = (torch.nn.functional.silu(x.float() @ gate.T) * (x.float() @ up.T)) @ down.T
+    assert (mlp(x) - wanted).norm() < 2**-7 * wanted.norm()
+    assert said in log()[0] and isinstance(mlp.act_fn, torch.nn.Identity) == ("to vLLM" not in said)
+
+
+def test_an_mlp_of_unknown_class_keeps_its_activation(write):
+    from vllm.model_executor.models.llama import LlamaMLP
+
+    class Scaled(LlamaMLP):
+        """A subclass may do anything between the product and the activation."""
+
+    config = engine_config(write("ct-int4", num_hidden_layers=1)[0])
+    with as_rank(config), set_default_torch_dtype(BF16):
+        known, unknown = (x(256, 512, "silu", config.quant_config, prefix="mlp") for x in (LlamaMLP, Scaled))
+    assert known.gate_up_proj.quant_method.epilogue == SWIGLU != unknown.gate_up_proj.quant_method.epilogue
+    assert type(unknown.act_fn).__name__ == "SiluAndMul"
 
 
 def first_method(config):
@@ -181,9 +198,7 @@ def test_another_method_is_left_whole(write, log):
     folder, _ = write("ct-int4", num_hidden_layers=1)
     edit_config(folder, lambda config: config.update(quant_method="mxfp4"))
     assert engine_config(folder).model_config.quantization == "mxfp4"
-    assert log() == [
-        "qmm leaves every layer to vLLM: this checkpoint quantizes only experts, and qmm takes only linear layers."
-    ]
+    assert log() == ["qmm leaves every layer to vLLM: qmm does not read the quantization method 'mxfp4'."]
 
 
 def test_it_acts_only_when_asked_and_never_shares_a_compiled_graph(write, log):

@@ -36,13 +36,22 @@ def _attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens,
         ).transpose(0, 1)
 
 
+def _route(weights, ids, _, logits, renormalize=False, *rest, **options):
+    weights[:], ids[:] = logits.float().softmax(-1).topk(ids.shape[1])
+    weights /= weights.sum(-1, keepdim=True) if renormalize else 1
+
+
+def _no_kernel(*arguments, **keywords):
+    return None, None
+
+
 def _nothing(*arguments, **keywords):
     return None
 
 
 @functools.cache
 def supply_operators():
-    from vllm.model_executor.layers.quantization import auto_gptq, modelopt
+    from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8, modelopt, moe_wna16
     from vllm.v1.attention.backends.cpu_attn import ops
 
     torch.ops._C.init_cpu_memory_env = _nothing
@@ -51,5 +60,8 @@ def supply_operators():
     # vLLM 0.26 has no CPU kernel for these, and wants one before it says how a layer is stored.
     modelopt.init_nvfp4_linear_kernel = modelopt.init_mxfp8_linear_kernel = modelopt.MarlinNvFp4LinearKernel = _nothing
     auto_gptq.verify_marlin_supported = _nothing  # On a CPU it refuses 8 bits, which a GPU takes.
+    for module in (auto_awq, auto_gptq, fp8, modelopt, moe_wna16):  # Likewise for experts, in both releases.
+        vars(module).update({name: _no_kernel for name in vars(module) if name.endswith("_moe_backend")})
+    ops.topk_softmax = _route
     ops.cpu_attn_get_scheduler_metadata = _nothing
     ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = _write_cache, _attend
