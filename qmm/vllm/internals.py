@@ -134,7 +134,18 @@ def is_experts(layer: torch.nn.Module) -> bool:
 def layer_before_swiglu(mlp: torch.nn.Module, name: str, child: torch.nn.Module) -> Any:
     """The linear layer whose result goes only to `child`, if that is the SwiGLU of an MLP; else None."""
     is_plain = type(mlp).__name__ in _PLAIN_MLPS and type(mlp).__module__.startswith("vllm.model_executor.models.")
-    return mlp.gate_up_proj if is_plain and name == "act_fn" and type(child) is activation.SiluAndMul else None
+    found = child.act if _is_wrapped(child) else child if is_plain and name == "act_fn" else None
+    return mlp.gate_up_proj if type(found) is activation.SiluAndMul else None
+
+
+def without_activation(child: torch.nn.Module) -> torch.nn.Module:
+    """What stands in for an MLP's SwiGLU once its product applies it."""
+    return type(child)(torch.nn.Identity()) if _is_wrapped(child) else torch.nn.Identity()
+
+
+def _is_wrapped(child: torch.nn.Module) -> bool:
+    """vLLM 0.36 runs Llama and others from transformers' code, and wraps the activation of each MLP that it fuses."""
+    return type(child).__name__ == "ActAndMulQuant"
 
 
 def unquantized_method() -> Any:
@@ -170,7 +181,7 @@ def mixture_of(layer: Any, stored: Storage) -> Mixture:
         "the router's weights apply to the experts' inputs": layer.apply_router_weight_on_input,
         "qmm reads experts' biases only from gpt-oss's MXFP4": moe.has_bias and not is_gpt_oss,
         "the model loads or runs them in a way of its own": (
-            type(layer).__name__ not in ("RoutedExperts", "GptOssRoutedExperts")
+            type(layer).__name__ not in ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
             or is_padded
             or getattr(moe, "qat_activation_key", None)
         ),

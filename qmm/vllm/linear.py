@@ -72,4 +72,4 @@ def _take_swiglu(mlp: torch.nn.Module, name: str, child: torch.nn.Module) -> tor
         return None
     internals.log(f"qmm applies {type(mlp).__name__}'s SwiGLU in its product.")
     method.epilogue, method.weights[0].interleave = SWIGLU, True
-    return torch.nn.Identity()
+    return internals.without_activation(child)

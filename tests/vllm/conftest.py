@@ -1,8 +1,11 @@
 """These tests need vLLM, and run it on the CPU. `make test-vllm` builds an environment for them."""
 
+import functools
 import importlib.metadata
+import json
 import logging
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -26,13 +29,25 @@ else:  # it then runs its own Triton kernels in the interpreter
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.fixture(scope="session")
+def written(tmp_path_factory):
+    """Quantizing would take most of a test's time, so each model is made once."""
+
+    @functools.cache
+    def written(scheme, seed, config):
+        folder = tmp_path_factory.mktemp("model")
+        return folder, checkpoints.write(folder, json.loads(config), checkpoints.SCHEMES[scheme], seed)
+
+    return written
+
+
 @pytest.fixture
-def write(tmp_path):
+def write(written, tmp_path):
     """Writes a tiny model in a scheme, and returns its folder and its first block's weights."""
 
     def write(scheme, seed=0, **changes):
-        folder = tmp_path / f"{scheme}-{seed}"
-        return folder, checkpoints.write(folder, TINY_LLAMA | changes, checkpoints.SCHEMES[scheme], seed)
+        original, weights = written(scheme, seed, json.dumps(TINY_LLAMA | changes))
+        return shutil.copytree(original, tmp_path / f"{scheme}-{seed}"), weights
 
     return write
 

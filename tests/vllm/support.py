@@ -28,9 +28,10 @@ RELOAD_MODES = ["layerwise"] if IS_OLD else ["layerwise", "direct"]
 
 def engine_config(folder, **options):
     defaults = {"quantization": "qmm", "skip_tokenizer_init": True, "enforce_eager": True}
-    return EngineArgs(
-        str(folder), compilation_config={"custom_ops": ["none"]}, **defaults | options
-    ).create_engine_config()
+    arguments = EngineArgs(str(folder), compilation_config={"custom_ops": ["none"]}, **defaults | options)
+    # vLLM would look at each new architecture in a process of its own, which takes many seconds to start.
+    with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()):
+        return arguments.create_engine_config()
 
 
 @contextlib.contextmanager

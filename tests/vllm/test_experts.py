@@ -124,12 +124,14 @@ def test_ranks_may_cut_a_group_in_two(scheme, write_mixture):
     assert_sums(layers, swiglu(*stacks(weights)))
 
 
-def test_vllms_router_drives_the_layer(write_mixture):
+@pytest.mark.parametrize("implementation", ["vllm", "transformers"])
+def test_vllms_router_drives_the_layer(implementation, write_mixture):
     folder, weights = write_mixture("ct-int4")
-    config, expert = engine_config(folder), swiglu(*stacks(weights))
+    config, expert = engine_config(folder, model_impl=implementation), swiglu(*stacks(weights))
     mlp, x = load(config).model.layers[0].mlp, torch.randn(5, 256, dtype=BF16)
     with as_rank(config), set_forward_context(None, config):
-        found = mlp(x)
+        found = mlp(x if implementation == "vllm" else x[None])
+    assert experts_of(mlp)
     router = qmm.load(folder)["model.layers.0.mlp.gate.weight"]
     chosen, ids = F.linear(x, router).float().softmax(-1).topk(2)
     shares = torch.zeros(5, 3).scatter(1, ids, chosen / chosen.sum(1, keepdim=True))
@@ -235,7 +237,8 @@ def bare_layer(config, ranks=1, **options):
     stock = mock.MagicMock(fused_moe.FusedMoEMethodBase, maybe_roundup_sizes=lambda *sizes: sizes[:2])
     sizes = {"num_experts": 3, "top_k": 2, "hidden_size": 256, "intermediate_size": 256, "params_dtype": BF16}
     with as_rank(config, 0, ranks), mock.patch.object(type(config.quant_config), "get_quant_method", lambda *_: stock):
-        return build(quant_config=config.quant_config, prefix="model.layers.0.mlp.experts", **sizes | options)
+        with mock.patch.object(fused_moe.config, "current_platform"):  # On a CPU, vLLM 0.26 wants a gate.
+            return build(quant_config=config.quant_config, prefix="model.layers.0.mlp.experts", **sizes | options)
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_it_says_what_it_took(write, log):
     ("scheme", "model_type", "obstacle", "said"),
     [
         ("ct-int4", "Llama", None, "applies LlamaMLP's SwiGLU"),
-        ("awq", "Mistral", None, "applies MistralMLP's SwiGLU"),
+        ("awq", "Qwen2", None, "applies Qwen2MLP's SwiGLU"),
         ("ct-nvfp4", "Qwen3", None, "MLP's SwiGLU in its product"),
         ("ct-int4", "Llama", "adapters", "SwiGLU to vLLM: an adapter's update"),
         ("ct-int4", "Llama", "bias", "SwiGLU to vLLM: the product has a bias"),
@@ -139,7 +139,7 @@ def test_an_mlp_gives_the_same_whoever_applies_its_swiglu(scheme, model_type, ob
     gate, up, down = (qmm.dequantize(weights[f"mlp.{name}_proj"]) for name in ("gate", "up", "down"))
     wanted = (torch.nn.functional.silu(x.float() @ gate.T) * (x.float() @ up.T)) @ down.T
     assert (mlp(x) - wanted).norm() < 2**-7 * wanted.norm()
-    assert said in log()[0] and isinstance(mlp.act_fn, torch.nn.Identity) == ("to vLLM" not in said)
+    assert said in log()[0] and ("SiluAndMul" in repr(mlp)) == ("to vLLM" in said)
 
 
 def test_an_mlp_of_unknown_class_keeps_its_activation(write):
