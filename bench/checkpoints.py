@@ -232,19 +232,20 @@ def write(
     """
     device, hidden = "cuda" if torch.cuda.is_available() else "cpu", config["hidden_size"]
     generator, experts = torch.Generator(device).manual_seed(seed), config.get("num_experts", 0)
-    inner = config["moe_intermediate_size" if experts else "intermediate_size"]
     q, kv = (config[f"num_{name}_heads"] * config["head_dim"] for name in ("attention", "key_value"))
     # The outputs that join the residual stream are small, and the parts that vLLM fuses differ in size.
-    layers = {"self_attn.q_proj": (q, hidden, 1), "self_attn.k_proj": (kv, hidden, 0.7)}
-    layers |= {"self_attn.v_proj": (kv, hidden, 1.3), "self_attn.o_proj": (hidden, q, 0.3)}
-    for mlp in [f"mlp.experts.{e}" for e in range(experts)] or ["mlp"]:
-        layers |= {f"{mlp}.gate_proj": (inner, hidden, 1), f"{mlp}.up_proj": (inner, hidden, 0.8)}
-        layers |= {f"{mlp}.down_proj": (hidden, inner, 0.3)}
+    attention = {"self_attn.q_proj": (q, hidden, 1), "self_attn.k_proj": (kv, hidden, 0.7)}
+    attention |= {"self_attn.v_proj": (kv, hidden, 1.3), "self_attn.o_proj": (hidden, q, 0.3)}
 
     def gaussian(*shape: int, size: float) -> torch.Tensor:
         return torch.randn(shape, generator=generator, device=device).mul_(size).bfloat16()
 
-    def block() -> tuple[dict[str, qmm.Quantized], Tensors]:
+    def block(index: int) -> tuple[dict[str, qmm.Quantized], Tensors]:
+        is_mixture = experts and index not in config.get("mlp_only_layers", ())
+        layers, inner = dict(attention), config["moe_intermediate_size" if is_mixture else "intermediate_size"]
+        for mlp in [f"mlp.experts.{e}" for e in range(experts)] if is_mixture else ["mlp"]:
+            layers |= {f"{mlp}.gate_proj": (inner, hidden, 1), f"{mlp}.up_proj": (inner, hidden, 0.8)}
+            layers |= {f"{mlp}.down_proj": (hidden, inner, 0.3)}
         weights = {
             name: scheme.quantize(gaussian(n, k, size=gain / k**0.5), one_global_scale)
             for name, (n, k, gain) in layers.items()
@@ -253,13 +254,14 @@ def write(
         if config.get("attention_bias"):
             tensors |= {f"{name}.bias": gaussian(n, size=0.3) for name, (n, _, _) in layers.items() if "attn" in name}
         norms = {f"{name}_layernorm.weight": torch.ones(hidden).bfloat16() for name in ("input", "post_attention")}
-        if experts:
+        if is_mixture:
             tensors["mlp.gate.weight"] = gaussian(experts, hidden, size=hidden**-0.5)
+        if config["model_type"].startswith("qwen3"):
             norms |= {f"self_attn.{name}_norm.weight": torch.ones(config["head_dim"]).bfloat16() for name in "qk"}
         return weights, {name: x.contiguous().cpu() for name, x in (tensors | norms).items()}
 
     count, vocabulary = config["num_hidden_layers"], config["vocab_size"]
-    blocks = [block() for _ in range(min(count, _DISTINCT_BLOCKS))]
+    blocks = [block(index) for index in range(min(count, _DISTINCT_BLOCKS))]
     shards = [{f"model.layers.{i}.{name}": x for name, x in blocks[i % len(blocks)][1].items()} for i in range(count)]
     ends = {"model.embed_tokens.weight": gaussian(vocabulary, hidden, size=1).cpu()}
     ends |= {"lm_head.weight": gaussian(vocabulary, hidden, size=2 / hidden**0.5).cpu()}

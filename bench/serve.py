@@ -1,4 +1,4 @@
-"""Time vLLM with qmm beside vLLM with its own kernels, on random Llama checkpoints."""
+"""Time vLLM with qmm beside vLLM with its own kernels, on random checkpoints."""
 
 import argparse
 import contextlib
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check-only", action="store_true", help="compare log-probabilities, eagerly, and time nothing"
     )
+    parser.add_argument("--graphs-only", action="store_true", help="time only the decode graphs, which starts sooner")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for a start or a timing (default: 600)")
 
 
@@ -46,7 +47,7 @@ class Engine:
         self.result.unlink(missing_ok=True)
         caches = {x: str(folder / name / x) for x in ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         eager = {"enforce_eager": True, "kv_cache_memory_bytes": 2**29, "max_num_batched_tokens": 4096}
-        options = ENGINES[name] | (eager if arguments.check_only else {})
+        options = ENGINES[name] | (eager if arguments.check_only else {"graphs_only": arguments.graphs_only})
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "bench.engine", folder, json.dumps(options), self.result],
@@ -89,11 +90,13 @@ def _started(folders: list[Path], arguments: argparse.Namespace) -> Iterator[dic
 
 
 def _compare(rows: list[Row]) -> None:
-    """Replace each engine's log-probabilities with their largest difference from the first engine's."""
+    """Replace each engine's log-probabilities with their largest difference from the first engine's, by batch."""
     first = rows[0].get("log_probabilities")
     for row in rows:
         if (own := row.pop("log_probabilities", None)) and first:
-            row["log_probability_difference"] = max(abs(x - y) for x, y in zip(own, first, strict=True))
+            for batch, values in own.items():
+                differences = (abs(x - y) for x, y in zip(values, first[batch], strict=True))
+                row[f"log_probability_difference_{batch}"] = max(differences)
 
 
 def run(arguments: argparse.Namespace) -> Iterator[Row]:

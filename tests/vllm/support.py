@@ -21,6 +21,7 @@ TINY_MIXTURE = QWEN3_MOE | {
     "num_experts": 3,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 256,
+    "attention_bias": False,
     "hidden_act": "silu",
 }
 RELOAD_MODES = ["layerwise"] if IS_OLD else ["layerwise", "direct"]

@@ -90,20 +90,19 @@ def test_one_rank_with_and_without_an_adapter(write, tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "model", "options", "taken"),
     [
-        ("qmm-nvfp4", {}, ["--tensor-parallel-size", "2"], "applies LlamaMLP's SwiGLU"),
-        ("gptq", {}, ["--pipeline-parallel-size", "2", "--enforce-eager"], "multiplies 4 linear layers"),
         (
             "ct-int4",
-            TINY_MIXTURE,
-            ["--tensor-parallel-size", "2", "--enable-expert-parallel", "--enforce-eager"],
-            "and 2 layers of experts",
+            TINY_MIXTURE | {"mlp_only_layers": [1]},
+            ["--tensor-parallel-size", "2", "--enable-expert-parallel"],
+            ["applies Qwen3MoeMLP's SwiGLU", "multiplies 6 linear layers", "and 1 layers of experts"],
         ),
+        ("qmm-nvfp4", {}, ["--pipeline-parallel-size", "2", "--enforce-eager"], ["multiplies 4 linear layers"]),
     ],
-    ids=["tensor-parallel-and-compiled", "pipeline-parallel", "expert-parallel"],
+    ids=["tensor-and-expert-parallel-compiled", "pipeline-parallel"],
 )
 def test_two_ranks(scheme, model, options, taken, write):
     folder, _ = write(scheme, **model)
     with Server(folder, *options) as server:
         answer = server.complete()
-    assert taken in server.log.read_text()
+    assert all(words in server.log.read_text() for words in taken)
     assert disagreement(qmm.nn.load_model(folder), *answer) < TOLERANCE
