@@ -16,7 +16,7 @@ from qmm.vllm.weight import Weight
 
 
 class ExpertsMethod(Method, internals.ExpertsMethodBase):
-    layers = "layers of experts"
+    noun = "layer{} of experts"
 
     def __init__(self, storage: Storage, layer: torch.nn.Module) -> None:
         internals.check_engine()

@@ -20,7 +20,7 @@ from qmm.vllm.weight import Weight
 
 @internals.uses_parameter_loaders
 class LinearMethod(Method, internals.LinearMethodBase):  # type: ignore[misc, valid-type]
-    layers = "linear layers"
+    noun = "linear layer{}"
 
     def __init__(self, storage: Storage, layer: torch.nn.Module) -> None:
         internals.check_engine()

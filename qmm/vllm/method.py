@@ -18,7 +18,7 @@ _warm: set[tuple[object, ...]] = set()
 class Method:
     """One for each layer. A constructor raises `UnsupportedError` if the layer must be left to vLLM."""
 
-    layers: str  # what the log calls them
+    noun: str  # what the log calls its layer, with a place for the plural's ending
     weights: list[Weight]
 
     def _problems(self, specs: list[Spec], target: Target) -> list[Problem]:
@@ -61,8 +61,8 @@ def _compile_and_announce(target: Target) -> None:
     taken: dict[str, Counter[str]] = {}
     for method in methods:
         spec = specs[method._kind][0]
-        taken.setdefault(method.layers, Counter())[f"{spec.format} with {spec.act or '16-bit'} activations"] += 1
-    layers = (f"{counts.total()} {what} ({_listed(counts, ', ')})" for what, counts in taken.items())
+        taken.setdefault(method.noun, Counter())[f"{spec.format} with {spec.act or '16-bit'} activations"] += 1
+    layers = (f"{counts.total()} {noun.format('s' * (counts.total() > 1))} ({_listed(counts, ', ')})" for noun, counts in taken.items())
     backends = Counter(plan.backend for _, plan in needed)
     internals.log(f"qmm multiplies {' and '.join(layers)}, with {_listed(backends, ' and ')} kernels.")
     for backend, reason in {name: why for _, plan in needed for name, why in plan.passed_over.items()}.items():

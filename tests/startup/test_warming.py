@@ -194,8 +194,8 @@ def test_a_kernel_that_the_compiler_refuses_does_not_stop_the_others(tmp_path, m
 
 @pytest.fixture
 def model(tmp_path):
-    def write(scheme):
-        config = TINY_LLAMA | {"num_hidden_layers": 1, "num_key_value_heads": 1}
+    def write(scheme, **changes):
+        config = TINY_LLAMA | {"num_hidden_layers": 1, "num_key_value_heads": 1} | changes
         checkpoints.write(tmp_path, config, checkpoints.SCHEMES[scheme])
         return str(tmp_path)
 
@@ -223,8 +223,21 @@ def test_precompile_fuses_and_splits_as_vllm_does(ranks, shapes, model, card, mo
 
 
 @pytest.mark.parametrize(
+    ("flags", "stacks"), [([], {(2, 128, 256), (2, 256, 64)}), (["--expert-parallel"], {(1, 256, 256), (1, 256, 128)})]
+)
+def test_precompile_shares_out_experts_as_vllm_does(flags, stacks, model, card, monkeypatch):
+    work, sizes = [], {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "hidden_act": "silu"}
+    monkeypatch.setattr(compiling, "compile_all", lambda kernels, jobs: work.extend(kernels))
+    folder = model("ct-mxfp4", **checkpoints.QWEN3_MOE | sizes)
+    assert main(["precompile", folder, "--arch", "sm_90a", "--tp", "2", "--m", "1", *flags]) == 0
+    routed = [problem for problem, _ in work if problem.grouped]
+    assert {x.spec.shape for x in routed} == stacks and all(x.routing.gathers == x.epilogue.gated for x in routed)
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["MODEL", "--expert-parallel"], "--expert-parallel needs --tp"),
         (["MODEL", "--format", "int4"], "--format must not be given with MODEL"),
         (["MODEL", "--tp", "3"], "--tp must divide the features of model.layers.0."),
         (["--format", "int4"], "it needs MODEL, or both --format and --shape"),

@@ -94,7 +94,7 @@ def test_one_rank_with_and_without_an_adapter(write, tmp_path):
             "ct-int4",
             TINY_MIXTURE | {"mlp_only_layers": [1]},
             ["--tensor-parallel-size", "2", "--enable-expert-parallel"],
-            ["applies Qwen3MoeMLP's SwiGLU", "multiplies 6 linear layers", "and 1 layers of experts"],
+            ["applies Qwen3MoeMLP's SwiGLU", "multiplies 6 linear layers", "and 1 layer of experts"],
         ),
         ("qmm-nvfp4", {}, ["--pipeline-parallel-size", "2", "--enforce-eager"], ["multiplies 4 linear layers"]),
     ],

@@ -113,7 +113,7 @@ def test_an_expert_on_another_rank_adds_nothing(scheme, write_mixture, log):
     for layer, own in zip(layers, (slice(0, 2), slice(2, 3)), strict=True):
         assert_holds(layer, *(stack[own] for stack in stacks(weights)))
     assert_sums(layers, swiglu(*stacks(weights)))
-    assert " activations) and 1 layers of experts (1 " in log()[0]
+    assert " activations) and 1 layer of experts (1 " in log()[0]
 
 
 @pytest.mark.parametrize("scheme", ["ct-int4", "gptq"])
@@ -236,9 +236,12 @@ def bare_layer(config, ranks=1, **options):
     build = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
     stock = mock.MagicMock(fused_moe.FusedMoEMethodBase, maybe_roundup_sizes=lambda *sizes: sizes[:2])
     sizes = {"num_experts": 3, "top_k": 2, "hidden_size": 256, "intermediate_size": 256, "params_dtype": BF16}
-    with as_rank(config, 0, ranks), mock.patch.object(type(config.quant_config), "get_quant_method", lambda *_: stock):
-        with mock.patch.object(fused_moe.config, "current_platform"):  # On a CPU, vLLM 0.26 wants a gate.
-            return build(quant_config=config.quant_config, prefix="model.layers.0.mlp.experts", **sizes | options)
+    with (
+        as_rank(config, 0, ranks),
+        mock.patch.object(type(config.quant_config), "get_quant_method", lambda *_: stock),
+        mock.patch.object(fused_moe.config, "current_platform"),  # On a CPU, vLLM 0.26 wants a gate.
+    ):
+        return build(quant_config=config.quant_config, prefix="model.layers.0.mlp.experts", **sizes | options)
 
 
 @pytest.mark.parametrize(
