@@ -14,6 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from qmm.backends import cute, reference
 from qmm.backends.base import Target
+from qmm.backends.cute.runtime import cache
 from qmm.ops import operands
 from tests import interpreter, model, simulator
 from tests.support import HAS_GPU, HOPPER, forget_routes
@@ -116,10 +117,13 @@ def _fill_cache(request, monkeypatch):
         cute.precompile(problem, plan)
         return reference.launcher(problem, plan)
 
+    def converter(conversion, backend, target):
+        if backend == "cute":
+            cache.ensure(*cute._row_kernel(conversion, target))
+
     monkeypatch.setattr(Target, "of", lambda device: Target.named("sm_90"))
     monkeypatch.setattr(cute, "launcher", launcher)
     monkeypatch.setattr("qmm.startup.compiling.compile_all", lambda kernels: None)
     monkeypatch.setattr(cute, "verify", lambda problem, plan, device: True)
     forget_routes(monkeypatch)
-    quantize = operands.quantize_activations
-    monkeypatch.setattr(operands, "quantize_activations", lambda *arguments: quantize(*arguments[:-1], "reference"))
+    monkeypatch.setattr(operands, "_converter", converter)

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import qmm
 from qmm.formats import BLOCK, FORMATS, SPARSE_FORMATS, scale_shape
 from qmm.ops import checks, dispatch, operands
+from qmm.tensors.activations import Widened
 from qmm.tensors.packed import Spec
 from qmm.tensors.sparsity import zero_points
 
@@ -191,6 +192,32 @@ def activations(*shape, dtype=BF16):
     return torch.randn(shape).to(DEVICE, dtype)
 
 
+def awkward_rows(m, k, dtype, exponent=0):
+    """Heavy tails, then a row of signed zeros, one that is half tiny, and two that are spoiled."""
+    a = (torch.randn(m, k) * torch.randn(m, k).exp() * 2.0**exponent).to(dtype)
+    a[1:2] *= 0
+    a[2:3, : k // 2] *= 2.0**-12
+    a[3:4, -1], a[4:5, k // 2] = torch.nan, -torch.inf
+    return a
+
+
+def assert_same_activations(got, expected):
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    for ours, theirs in zip(*((x._token_scales, *x._to_plain()) for x in (got, expected)), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got._codes, expected._codes)  # padding too, since an MMA reads it
+    assert FORMATS[got.format].scale == "float" or torch.equal(got._group_scales, expected._group_scales)
+
+
+def assert_widened(got, expected):
+    """The values of each sound row to the bit, and a mark on each other."""
+    wide, sound = Widened._of(expected), ~expected._token_scales.isnan()
+    assert torch.equal(got._codes[sound], wide._codes[sound])
+    assert torch.equal(got._token_scales[sound], wide._token_scales[sound])
+    marked = got._token_scales.isnan() | got._codes.isnan().view(len(sound), -1, 8).all(-1).any(-1)
+    assert torch.equal(marked, ~sound)
+
+
 def forget_routes(patch):
     patch.setattr(dispatch, "_checked", {})
     patch.setattr(dispatch, "_routes", {})
@@ -207,9 +234,8 @@ def plan_for(patch, target):
 
 def quantize_on_the_reference(patch):
     """Unless there is a GPU. The bits are the same, and Triton's interpreter takes half a second over block scales."""
-    quantize = operands.quantize_activations
     if not HAS_GPU:
-        patch.setattr(operands, "quantize_activations", lambda *arguments: quantize(*arguments[:-1], "reference"))
+        patch.setattr(operands, "_converter", lambda *kernel: None)
 
 
 def error_bound(a, q, y, act=None):

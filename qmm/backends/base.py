@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -101,6 +101,7 @@ class Problem:
     fast: bool = False  # This is set only with an `act`.
     invariant: bool = False
     quantized_already: bool = False  # Whether the caller gave `Activations`.
+    widened: bool = False  # Only `emulation` sets this.
 
     @functools.cached_property
     def weight(self) -> Spec:
@@ -111,7 +112,7 @@ class Problem:
     def for_any_m(self) -> str:
         """A key for what holds at every M. It is a string, which is hashed once."""
         types = f"{self.dtype} {self.out_dtype} {self.act} {self.act_group} {self.residual_dtype}"
-        options = f"{self.epilogue} {self.routing} {self.fast} {self.invariant} {self.quantized_already}"
+        options = f"{self.epilogue} {self.routing} {self.fast} {self.invariant} {self.quantized_already} {self.widened}"
         return f"{self.spec.key} {self.target.key} {types} {options}"
 
     @functools.cached_property
@@ -123,6 +124,11 @@ class Problem:
         other = object.__new__(Problem)
         other.__dict__.update(self.__dict__, m=m)
         return other
+
+    def emulation(self) -> "Problem":
+        """The weight-only product of `Widened` activations, which stands in for a pair that has no MMA."""
+        plain: dict[str, Any] = {"act": None, "act_group": None, "fast": False, "quantized_already": False}
+        return dataclasses.replace(self, dtype=torch.bfloat16, widened=True, **plain)
 
     @property
     def grouped(self) -> bool:

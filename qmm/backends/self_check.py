@@ -11,6 +11,7 @@ from qmm.backends.base import Backend, GemmArgs, Input, Launcher, Plan, Problem,
 from qmm.backends.candidates import Tiling
 from qmm.formats import ceil_div
 from qmm.layouts.packing import describe, pack
+from qmm.tensors.activations import Widened
 from qmm.tensors.packed import Spec
 from qmm.tensors.quantized import Quantized
 from qmm.tensors.routing import sort_by_expert
@@ -54,6 +55,13 @@ def weight(generator: torch.Generator, like: Spec) -> Quantized:
     return q
 
 
+def _operand(problem: Problem, plan: Plan, x: torch.Tensor) -> Input:
+    if problem.act is None:
+        return x
+    a = reference.quantize_activations(x, problem.act, group_size=problem.act_group, sparse=problem.spec.sparse)
+    return Widened._of(a) if plan.emulated else a
+
+
 def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) -> float:
     """The worst row's, or NaN. The input has ragged edges, more tiles than blocks and more steps than stages.
 
@@ -74,9 +82,7 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
     x = values(generator, m, k).to(problem.dtype)
     if ends is not None:
         x[ends[-1] :] = torch.nan
-    a: Input = x
-    if problem.act is not None:
-        a = reference.quantize_activations(x, problem.act, group_size=problem.act_group, sparse=q.sparse)
+    a = _operand(problem, plan, x)
     if ends is None:
         exact = reference.matmul(a, q, bias=bias, act="none", out_dtype=torch.float64)
     else:
@@ -114,9 +120,7 @@ def _routed_error(
     routing = dataclasses.replace(problem.routing, top_k=problem.routing.top_k and top_k)
     weights, x = values(generator, len(ids), top_k), values(generator, m, q.shape[-1])
     x = x[: len(ids) if gathers else m].to(problem.dtype)
-    a: Input = x
-    if problem.act is not None:
-        a = reference.quantize_activations(x, problem.act, group_size=problem.act_group, sparse=q.sparse)
+    a = _operand(problem, plan, x)
     one_sm = dataclasses.replace(problem.target, processors=1)
     small = dataclasses.replace(problem, spec=describe(q), m=m, target=one_sm, routing=routing)
 

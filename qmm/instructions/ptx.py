@@ -1,6 +1,7 @@
 """Single PTX instructions. Shared addresses are Int32, global ones Int64, and two 16-bit floats an Int32."""
 
 import itertools
+import struct
 from collections.abc import Sequence
 
 import torch
@@ -32,6 +33,10 @@ def capability():
 def word(value: Value):
     """An Int32, from one or from an unsigned Python bit pattern."""
     return Int32(value - (value >> 31 << 32) if isinstance(value, int) and value > 0 else value)
+
+
+def float_bits(value: float):
+    return int.from_bytes(struct.pack("<f", value), "little")
 
 
 def constant(dtype: str, low: float, high: float | None = None):
@@ -115,6 +120,10 @@ def as_float(x: Value):
     return _compute("mov.b32 $0, $1;", x, kind=Float32)
 
 
+def as_word(x: Value):
+    return _compute("mov.b32 $0, $1;", x)
+
+
 def float_op(name: str, *inputs: Value):
     """An instruction from fp32 values to one, such as "max.NaN"."""
     return _compute(f"{name}.f32 {', '.join(f'${i}' for i in range(len(inputs) + 1))};", *inputs, kind=Float32)
@@ -146,6 +155,10 @@ def pair_sub(dtype: str, x: Value, y: Value):
     return _compute(f"sub.rn.{PAIR_TYPES[dtype]} $0, $1, $2;", x, y)
 
 
+def pair_max(dtype: str, x: Value, y: Value):
+    return _compute(f"max.NaN.{PAIR_TYPES[dtype]} $0, $1, $2;", x, y)
+
+
 def clamp(dtype: str, x: Value, limit: Value):
     """Keep the magnitude of a pair, or of an fp32, at most `limit`, which is given as its bits."""
     name, kind = (PAIR_TYPES[dtype], Int32) if dtype in PAIR_TYPES else ("f32", Float32)
@@ -171,6 +184,12 @@ def to_e4m3(first: Value, second: Value):
     convert = "cvt.rn.satfinite.e4m3x2.f16x2"
     text = f"{{ .reg .b16 low, high; {convert} low, $1; {convert} high, $2; mov.b32 $0, {{low, high}}; }}"
     return _compute(text, first, second)
+
+
+def to_fp8(element: str, x: Value):
+    """A word whose two low bytes are both the code."""
+    convert = f"cvt.rn.satfinite.{element}x2.f32"
+    return _compute(f"{{ .reg .b16 codes; {convert} codes, $1, $1; mov.b32 $0, {{codes, codes}}; }}", x)
 
 
 def running_sum(x: Int32, lane: Int32):
@@ -217,6 +236,13 @@ def load(space: str, address: Value, nbytes: int, kind: type = Int32):
     return asm(f"ld.{space}{suffix}.b32 {registers}, [${nbytes // 4}];", address, returns=[kind] * (nbytes // 4))
 
 
+def load_if(address: Value, nbytes: int, present: Boolean, otherwise: Value = 0):
+    """`load` from global memory, of one byte or of up to four words."""
+    suffix, registers = vector(0, count := max(1, nbytes // 4))
+    text = f"ld.global{suffix}.{'u8' if nbytes == 1 else 'b32'} {registers}, [${count}];"
+    return asm(text, address, updates=[_typed(otherwise)] * count, when=present)
+
+
 def load_16_or_zeros(address: Value, present: Boolean):
     """For what is read once, and so should leave the caches first."""
     return asm("ld.global.cs.v4.b32 {$0, $1, $2, $3}, [$4];", address, updates=[Int32(0)] * 4, when=present)
@@ -229,6 +255,10 @@ def store(space: str, address: Value, values: Sequence[Value], when: When = None
 
 def store_half(address: Value, pair: Value, when: When):
     asm("st.global.u16 [$0], $1;", address, pair, when=when)
+
+
+def store_byte(address: Value, value: Value, when: When):
+    asm("st.global.u8 [$0], $1;", address, value, when=when)
 
 
 def load_matrices(address: Value):

@@ -1,37 +1,60 @@
 """Bringing `a` and `out` into the form that a launcher takes, with a copy only where it is needed."""
 
+import functools
 import itertools
 
 import torch
 from torch import Tensor
 
 from qmm import backends
+from qmm.backends import conversions
 from qmm.backends.base import GemmArgs, Input, Plan, Problem, Target
+from qmm.backends.conversions import Conversion, Converter
 from qmm.errors import UnsupportedError
 from qmm.formats import FORMATS, ceil_div, round_up
 from qmm.layouts.columns import gather_columns
 from qmm.quantization import activations
-from qmm.tensors.activations import Activations, empty_activations
+from qmm.tensors.activations import Activations, Widened, empty_activations
 from qmm.tensors.packed import Scales
 
 
-def quantize_activations(
-    a: torch.Tensor, format: str, group: int | None, natural: bool, scale: torch.Tensor | None, backend: str
-) -> Activations:
-    """One Triton kernel, unless the reference is asked for or is all that runs here."""
-    target = Target.of(a.device)
-    wanted = backend == "triton" or (backend != "reference" and target.is_gpu)
-    if wanted and (reason := backends.get("triton").unavailable(target)) is None:
-        from qmm.backends.triton.activations import quantize
+@functools.cache
+def _converter(conversion: Conversion, backend: str, target: Target) -> Converter | None:
+    """The first kernel that is at hand, from `backend` on, since all give the same bits. None is the reference."""
+    if backend == "reference" or not (target.is_gpu or backend == "triton"):
+        return None
+    reasons = []
+    for name in ("triton",) if backend == "triton" else ("cute", "triton"):
+        try:
+            if (reason := backends.get(name).unavailable(target)) is None:
+                return backends.get(name).converter(conversion, target)  # type: ignore[attr-defined, no-any-return]
+        except UnsupportedError as refusal:
+            reason = str(refusal)
+        reasons.append(reason)
+    if backend != "auto":
+        raise UnsupportedError(f"the {backend} backend cannot quantize activations: {reasons[0]}")
+    return None
 
-        result = empty_activations(a, format, group, natural)
-        if a.numel() > 0:
-            with torch.cuda.device(a.get_device()):
-                quantize(*aligned_rows(a, a.numel() // a.shape[-1], a.shape[-1]), scale, result, target)
-        return result
-    if wanted and backend != "auto":
-        raise UnsupportedError(f"the triton backend cannot quantize activations: {reason}")
-    return activations.quantize_activations(a, format, group_size=group, global_scale=scale, sparse=natural)
+
+def convert(a: Input, conversion: Conversion, scale: Tensor | None, backend: str) -> Activations:
+    """Quantize or widen `a`, which is on the current device. `scale` is a calibrated one."""
+    _, format, group, natural, widens = conversion
+    if (kernel := _converter(conversion, backend, Target.of(a.device))) is None:
+        if isinstance(a, Tensor):
+            a = activations.quantize_activations(a, format, group_size=group, global_scale=scale, sparse=natural)
+        return Widened._of(a) if widens else a
+    result = Widened._empty(a, format) if widens else empty_activations(a, format, group, natural)
+    if m := len(result._codes):
+        source = aligned_rows(a, m, result._k) if isinstance(a, Tensor) else (a, a._codes.shape[1])
+        kernel(*source, None if scale is None else scale.contiguous(), result)
+    return result
+
+
+def quantize_activations(
+    a: Tensor, format: str, group: int | None, natural: bool, scale: Tensor | None, backend: str
+) -> Activations:
+    with torch.cuda.device(a.get_device()):
+        return convert(a, Conversion(a.dtype, format, group, natural, False), scale, backend)
 
 
 def aligned_rows(a: torch.Tensor, m: int, k: int) -> tuple[torch.Tensor, int]:
@@ -115,15 +138,17 @@ def kernel_input(args: GemmArgs, problem: Problem, plan: Plan) -> tuple[Input, i
     m, columns = args.m if args.slots is None else a.shape[0], scales._columns
     if columns is not None and problem.grouped:
         columns = _by_row(columns.long(), args)
-    if problem.act is None and isinstance(a, Tensor):
+    conversion, calibrated = conversions.of(problem, plan), None
+    if isinstance(a, Tensor):
         a = a if columns is None else gather_columns(a.reshape(m, -1), columns)
-        return aligned_rows(a, m, problem.weight.k)
-    if isinstance(a, torch.Tensor):
+        if conversion is None:
+            return aligned_rows(a, m, problem.weight.k)
         calibrated = scales._act_scale if problem.spec.act in (None, problem.act) else None
         if problem.grouped and calibrated is not None and calibrated.ndim:
             calibrated = _by_row(calibrated, args).view(a.shape[:-1])
-        natural = problem.spec.sparse
-        a = quantize_activations(a, str(problem.act), problem.act_group, natural, calibrated, plan.backend)
-    if columns is not None or a._natural != problem.spec.sparse:
+    elif columns is not None or a._natural != problem.spec.sparse:
         a = _rearranged(a, columns, problem)
+    if conversion is not None:
+        a = convert(a, conversion, calibrated, plan.backend)
+    assert isinstance(a, Activations)
     return a, a._codes.shape[1]

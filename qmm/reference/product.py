@@ -44,11 +44,7 @@ def widened(a: torch.Tensor | Activations) -> torch.Tensor:
     """The values of `a`, in the dtype that products are computed in."""
     if not isinstance(a, Activations):
         return a.to(_widest(a.device))
-    kind, (codes, scales) = FORMATS[a.format], a._to_plain()
-    x = kind.element.decode(codes).to(_widest(a.device))
-    if scales is not None and a.group_size is not None:
-        x = x * kind.decode_scales(scales)[:, torch.arange(a._k, device=a.device) // a.group_size]
-    return (x * a._token_scales.reshape(-1, 1)).reshape(a.shape)
+    return (a._group_values(_widest(a.device)) * a._token_scales.reshape(-1, 1)).reshape(a.shape)
 
 
 def dequantize(q: Quantized | Activations, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -18,8 +18,6 @@ from tqdm import tqdm
 from qmm import backends
 from qmm.backends.base import Plan, Problem
 from qmm.backends.cute.runtime import cache
-from qmm.backends.triton import activations
-from qmm.backends.triton.programs import Program
 from qmm.errors import UnsupportedError
 from qmm.startup.kernels import Kernel
 
@@ -35,16 +33,8 @@ def compile_all(kernels: Sequence[Kernel], jobs: int | None = None) -> None:
                 _compile_elsewhere(missing, jobs or len(os.sched_getaffinity(0)))
 
 
-def _quantizers(problem: Problem, plan: Plan) -> list[Program]:
-    return [] if problem.act is None or plan.backend == "reference" else activations.programs(problem)
-
-
 def _missing(kernels: Sequence[Kernel]) -> list[Kernel]:
-    return [
-        (problem, plan)
-        for problem, plan in kernels
-        if not _is_compiled(problem, plan) or not all(program.is_compiled() for program in _quantizers(problem, plan))
-    ]
+    return [kernel for kernel in kernels if not _is_compiled(*kernel)]
 
 
 def _compile_elsewhere(kernels: list[Kernel], jobs: int) -> None:
@@ -91,5 +81,3 @@ def _is_compiled(problem: Problem, plan: Plan) -> bool:
 
 def _compile(problem: Problem, plan: Plan) -> None:
     backends.get(plan.backend).precompile(problem, plan)
-    for program in _quantizers(problem, plan):
-        program.compile()

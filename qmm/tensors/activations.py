@@ -127,12 +127,46 @@ class Activations(Bundle):
             scales = by_tile[..., :used].flatten(1)[:, : ceil_div(self._k, self.group_size)]
         return codes.reshape(m, width)[:, : self._k] ^ kind.element.zero_code, scales
 
+    def _group_values(self, dtype: torch.dtype) -> torch.Tensor:
+        """[M, K] values, before the tokens' scales."""
+        kind, (codes, scales) = FORMATS[self.format], self._to_plain()
+        x = kind.element.decode(codes).to(dtype)
+        if scales is None or self.group_size is None:
+            return x
+        return x * kind.decode_scales(scales)[:, torch.arange(self._k, device=self.device) // self.group_size]
+
     @property
     def shape(self) -> torch.Size:
         return torch.Size((*self._token_scales.shape, self._k))
 
     def _summary(self) -> dict[str, object]:
         return {"format": self.format, "shape": list(self.shape), "group_size": self.group_size, "dtype": self.dtype}
+
+
+class Widened(Activations):
+    """Quantized activations for a 16-bit MMA. `_codes` holds each element times its group's scale, in bf16.
+
+    They are in their natural order, with no `_group_scales`. A row is also spoiled if it has eight aligned NaNs.
+    """
+
+    @classmethod
+    def _empty(cls, a: torch.Tensor | Activations, format: str) -> "Widened":
+        if isinstance(a, Activations):
+            token_scales, k = a._token_scales, a._k
+        else:
+            token_scales, k = a.new_empty(a.shape[:-1], dtype=torch.float32), a.shape[-1]
+        values = token_scales.new_empty((token_scales.numel(), round_up(k, K_MULTIPLE)), dtype=torch.bfloat16)
+        return cls._build(_codes=values, _token_scales=token_scales, format=format, dtype=a.dtype, _k=k, _natural=True)
+
+    @classmethod
+    def _of(cls, a: Activations) -> "Widened":
+        """What the kernels that widen must give."""
+        wide = cls._empty(a, a.format)
+        wide._codes.copy_(F.pad(a._group_values(torch.float32), (0, -a._k % K_MULTIPLE)))
+        return wide
+
+    def _group_values(self, dtype: torch.dtype) -> torch.Tensor:
+        return self._codes[:, : self._k].to(dtype)
 
 
 def resolve_layout(kind: Format, group_size: object, sparse: bool) -> tuple[int | None, bool]:

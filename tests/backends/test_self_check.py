@@ -68,7 +68,7 @@ def card(monkeypatch, tmp_path):
 def product(**options):
     q, a = Kind("nvfp4", act="nvfp4").random(64, 256), activations(3, 256)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(operands, "quantize_activations", lambda a, act, *_: qmm.reference.quantize_activations(a, act))
+        patch.setattr(operands, "_converter", lambda *kernel: None)
         assert_within_contract(qmm.matmul(a, *qmm.pack(q), **options), a, q)
     return qmm.explain(a, *qmm.pack(q))
 

@@ -226,8 +226,7 @@ def test_an_interrupted_run_goes_on_where_it_stopped(card, capsys):
     ("format", "act", "flags", "experts"), [("nvfp4", None, [], 7), ("fp8", "fp8", ["--sparse", "--act", "fp8"], None)]
 )
 def test_other_kinds_of_weight(card, format, act, flags, experts, monkeypatch):
-    quantize = operands.quantize_activations
-    monkeypatch.setattr(operands, "quantize_activations", lambda *arguments: quantize(*arguments[:-1], "reference"))
+    monkeypatch.setattr(operands, "_converter", lambda *kernel: None)
     flags = [*flags, "--experts", str(experts)] if experts else flags
     assert main(["tune", "--format", format, "--shape", "40x200", "--m", "8", *flags]) == 0
     w = torch.randn(experts or 1, 40, 200, dtype=BF16)

@@ -17,6 +17,7 @@ import triton
 from qmm.backends import verified
 from qmm.backends.base import Target
 from qmm.backends.cute.runtime import cache, toolchain
+from qmm.ops import operands
 from tests.model.retarget import retarget
 from tests.support import plan_for
 
@@ -59,6 +60,7 @@ def install(patch, arch, *, processors=2, swapped=None):
     patch.setattr(cache, "missing_compiler", lambda: None)
     patch.setattr(cache, "ensure", functools.partial(ensure, swapped=swapped))
     patch.setattr(cache, "load", cache.load.__wrapped__)  # which would otherwise remember another model's
+    patch.setattr(operands, "_converter", getattr(operands._converter, "__wrapped__", operands._converter))
     patch.setattr(verified, "failures", {})
     patch.setattr(verified, "has_passed", lambda *kernel: False)
     patch.setattr(verified, "record", lambda *kernel: None)

@@ -6,8 +6,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qmm
+from qmm.backends.conversions import Conversion
 from qmm.formats import ACTIVATION_FORMATS, FORMATS
-from tests.support import BF16, DEVICE, FP16, FP32, Kind, activations, seeds
+from qmm.ops import operands
+from tests.support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    Kind,
+    activations,
+    assert_same_activations,
+    assert_widened,
+    awkward_rows,
+    seeds,
+)
 
 SCHEMES = [*((format, None) for format in ACTIVATION_FORMATS), ("fp8", 128), ("int8", 128)]
 
@@ -20,17 +33,11 @@ SCHEMES = [*((format, None) for format in ACTIVATION_FORMATS), ("fp8", 128), ("i
     dtype=st.sampled_from([BF16, FP16, FP32]),
     exponent=st.sampled_from([0, 0, -10, 8, -125, 100]),
     calibrated=st.sampled_from([None, None, 0.013]),
-    spoiler=st.sampled_from([None, math.nan, -math.inf]),
     seed=seeds,
 )
-def test_the_kernel_has_the_references_bits(format, group_size, m, k, dtype, exponent, calibrated, spoiler, seed):
+def test_the_kernel_has_the_references_bits(format, group_size, m, k, dtype, exponent, calibrated, seed):
     torch.manual_seed(seed)
-    a = (torch.randn(m, k) * torch.randn(m, k).exp() * 2.0**exponent).to(dtype)
-    a[1:2] = 0
-    a[2:3, : k // 2] *= 2.0**-12
-    if spoiler is not None:
-        a[3:4, -1] = spoiler
-    assert_the_references_bits(a, format, calibrated, group_size=group_size)
+    assert_the_references_bits(awkward_rows(m, k, dtype, exponent), format, calibrated, group_size=group_size)
 
 
 @pytest.mark.parametrize(
@@ -49,13 +56,17 @@ def assert_the_references_bits(a, format, calibrated, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QMM_BACKEND", "triton")
         got = qmm.quantize_activations(a.to(DEVICE), format, global_scale=calibrated, **options).to("cpu")
-    assert (got.shape, got.dtype) == (a.shape, a.dtype)
-    for ours, theirs in zip(
-        (got._token_scales, *got._to_plain()), (expected._token_scales, *expected._to_plain()), strict=True
-    ):
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
-    assert torch.equal(got._codes, expected._codes)  # padding too, since an MMA reads it
-    assert FORMATS[format].scale == "float" or torch.equal(got._group_scales, expected._group_scales)
+    assert_same_activations(got, expected)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("format", "group_size"), SCHEMES)
+def test_tritons_values_are_the_references(format, group_size, sparse):
+    a, scale = awkward_rows(4, 2100 if format == "nvfp4" else 139, BF16), torch.tensor(0.013) if sparse else None
+    expected = qmm.reference.quantize_activations(a, format, group_size=group_size, global_scale=scale, sparse=sparse)
+    for given, dtype, natural, own in ((a, BF16, True, scale), (expected, None, sparse, None)):
+        conversion, own = Conversion(dtype, format, expected.group_size, natural, True), own and own.to(DEVICE)
+        assert_widened(operands.convert(given.to(DEVICE), conversion, own, "triton").to("cpu"), expected)
 
 
 @pytest.mark.parametrize(("format", "group_size"), SCHEMES)

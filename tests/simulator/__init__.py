@@ -11,8 +11,8 @@ import torch
 
 from qmm.backends import cute, verified
 from qmm.backends.base import Target
-from qmm.backends.cute.common.args import KernelArgs, passed
 from qmm.backends.cute.runtime import cache, launch
+from qmm.ops import operands
 from tests.simulator import dsl, machine
 from tests.support import plan_for
 
@@ -20,9 +20,9 @@ from tests.support import plan_for
 def _run(variant, arch, *values):
     entry = dsl.load("qmm.backends.cute.common.entry")
     machine.card.capability = int(arch[3:].rstrip("a"))
-    kinds = [entry.ARGUMENT_TYPES[name] for name in passed(variant.routed)]
+    kinds = entry.argument_types(variant).values()
     typed = [kind(value) for kind, value in zip(kinds, values[:-1], strict=True)]
-    entry.launch(KernelArgs(*typed), variant, values[-1])
+    entry.call(variant, *typed, values[-1])
 
 
 def _watching(launcher):
@@ -33,15 +33,15 @@ def _watching(launcher):
         machine.card.map(tensor)
         return data_ptr(tensor)
 
-    def watched(launch_once, args):
+    def watched(launch_once, *arguments):
         torch.Tensor.data_ptr = mapped
         try:
-            launch_once(args)
+            launch_once(*arguments)
         finally:
             del torch.Tensor.data_ptr
             machine.card.tensors.clear()
 
-    return lambda problem, plan: functools.partial(watched, launcher(problem, plan))
+    return lambda *kernel: functools.partial(watched, launcher(*kernel))
 
 
 def retarget(patch, arch, *, processors=2):
@@ -57,3 +57,10 @@ def install(patch):
     patch.setattr(verified, "has_passed", lambda *kernel: True)
     patch.setattr(launch, "current_stream", lambda device: 0)
     patch.setattr(cute, "launcher", _watching(cute.launcher))
+    patch.setattr(cute, "converter", _watching(cute.converter))
+    patch.setattr(operands, "_converter", operands._converter.__wrapped__)
+
+
+def convert_as(patch, arch, *, processors=2):
+    """Simulate the activations' kernels too. They are otherwise left to the reference, since a row takes a CTA."""
+    patch.setattr(Target, "of", lambda device: dataclasses.replace(Target.named(arch), processors=processors))

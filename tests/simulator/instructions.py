@@ -21,8 +21,9 @@ _HINTS = (
 )
 _UNSET = np.full(32, 2**32 - 1, np.uint32)  # A register that nothing has written is NaN.
 _LARGEST = {"bf16": float.fromhex("0x1.fep127"), "f16": 65504.0}
+_FP8 = {"e4m3x2": (3, -6, 0x7E), "e5m2x2": (2, -14, 0x7B)}  # Mantissa bits, least exponent and largest finite code.
 _ARITHMETIC = {"fma": lambda x, y, z: x * y + z, "mul": np.multiply, "sub": np.subtract, "min": np.fmin, "max": np.fmax}
-_ARITHMETIC |= {"abs": np.abs, "ex2": np.exp2, "rcp": np.reciprocal}
+_ARITHMETIC |= {"abs": np.abs, "ex2": np.exp2, "rcp": np.reciprocal, "add": np.add, "div": np.divide}
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
@@ -70,9 +71,13 @@ def _arithmetic(name, *inputs):
 
 
 def _convert(name, *inputs):
-    if name[-2] == "e4m3x2":
-        halves = [np.clip(_rounded(_widen("f16", inputs[0] >> shift), 3, -6), -448, 448) for shift in (0, 16)]
-        low, high = (np.searchsorted(tensor_cores.values("e4m3")[:127], abs(x)) + 128 * np.signbit(x) for x in halves)
+    if name[-2] in _FP8:
+        *precision, top = _FP8[name[-2]]
+        finite = tensor_cores.values(name[-2][:4])[: top + 1]
+        pair = [_widen("f16", inputs[0] >> shift) for shift in (0, 16)]
+        pair = [_widen("f32", x) for x in inputs[::-1]] if name[-1] == "f32" else pair
+        halves = [np.clip(_rounded(x, *precision), -finite[-1], finite[-1]) for x in pair]
+        low, high = (np.searchsorted(finite, abs(x)) + 128 * np.signbit(x) for x in halves)
         return (low | high << 8).astype(np.uint32)
     if name[-2] == "f32":
         return _narrow("f32", _widen(name[-1], inputs[0]))
@@ -102,13 +107,14 @@ def _move(name, source):
 
 
 def _size(name):
-    return 2 if name[-1] == "u16" else 4 * next((int(part[1]) for part in name if re.fullmatch(r"v\d", part)), 1)
+    count = next((int(part[1]) for part in name if re.fullmatch(r"v\d", part)), 1)
+    return {"u8": 1, "u16": 2}.get(name[-1], 4 * count)
 
 
-def _load(name, address):
-    space = "settled" if "relaxed" in name else name[1]
-    loaded = local.warp.read(space, address, _size(name))
-    return list(loaded.view(np.uint32).T) if name[-1] != "u16" else [loaded.view(np.uint16)[:, 0].astype(np.uint32)]
+def _load(name, address, on=LANE >= 0):
+    loaded = np.zeros((32, max(4, _size(name))), np.uint8)
+    loaded[on, : _size(name)] = local.warp.read("settled" if "relaxed" in name else name[1], address[on], _size(name))
+    return list(loaded.view(np.uint32).T)
 
 
 def _load_matrices(name, address):
@@ -218,6 +224,10 @@ def asm(text, *inputs, returns=(), updates=(), pure=False, when=None):
             at = labels[operands[0] if key == "bra" else labels[operands[1]][value(operands[0])[0]]]
         elif key in _EFFECTS:
             _EFFECTS[key](name, on, *map(value, operands))
+        elif key == "ld" and when is not None:  # The other lanes keep what they had.
+            targets = operands[0] if isinstance(operands[0], list) else operands[:1]
+            loaded = zip(targets, _load(name, value(operands[1]), on), strict=True)
+            registers.update({target: np.where(on, x, value(target)) for target, x in loaded})
         else:
             target, values = operands[0], list(map(value, operands))
             result = tensor_cores.warpgroup_mma(name, *values) if key == "wgmma" else _RESULTS[key](name, *values[1:])

@@ -68,7 +68,7 @@ class Card:
         patch.setattr(compiling, "compile_all", lambda work, *_: self.compiled.update(cute.kernel_of(*x) for x in work))
         patch.setattr(cute, "launcher", launcher)
         patch.setattr(backends, "choose", counted)
-        patch.setattr(operands, "quantize_activations", lambda a, act, *_: qmm.reference.quantize_activations(a, act))
+        patch.setattr(operands, "_converter", lambda *kernel: None)
         forget_routes(patch)
 
 

@@ -5,13 +5,16 @@ import sys
 
 import torch
 
-from qmm.backends import disk, self_check, verified
+from qmm.backends import conversions, disk, self_check, verified
 from qmm.backends.base import Config, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
+from qmm.backends.conversions import Conversion, Converter
+from qmm.backends.cute.activations.variant import RowVariant
 from qmm.backends.cute.common.variant import Variant
-from qmm.backends.cute.planning import pairs, planner
+from qmm.backends.cute.planning import emulation, pairs, planner
 from qmm.backends.cute.runtime import cache, launch
 from qmm.errors import UnsupportedError, one_of
+from qmm.tensors.packed import dtype_name
 
 ARCHES = {
     "sm_80": "sm_80",
@@ -34,7 +37,19 @@ def unavailable(target: Target) -> str | None:
 
 def kernel_of(problem: Problem, plan: Plan) -> tuple[Variant, str]:
     """What the cache knows a kernel by."""
-    return planner.variant(problem, Tiling.of(plan.config)), ARCHES[problem.target.arch]
+    arch = ARCHES[problem.target.arch]
+    return planner.variant(problem.emulation() if plan.emulated else problem, Tiling.of(plan.config)), arch
+
+
+def _row_kernel(conversion: Conversion, target: Target) -> tuple[RowVariant, str]:
+    dtype, *layout = conversion
+    source = ("widen", None) if dtype is None else ("quantize", dtype_name(dtype))
+    return RowVariant(*source, *layout), ARCHES[target.arch]  # type: ignore[arg-type, call-arg]
+
+
+def _kernels(problem: Problem, plan: Plan) -> list[tuple[Variant | RowVariant, str]]:
+    ahead = [_row_kernel(conversion, problem.target)] if (conversion := conversions.of(problem, plan)) else []
+    return [*ahead, kernel_of(problem, plan)]
 
 
 def _name(problem: Problem, plan: Plan) -> str:
@@ -42,8 +57,9 @@ def _name(problem: Problem, plan: Plan) -> str:
 
 
 def plan(problem: Problem, config: Config) -> Plan:
-    tiling = planner.rank(problem, config)[0]
-    chosen = Plan("cute", tiling.kernel, tiling.config, gives_up=pairs.given_up(problem))
+    tiling = emulation.rank(problem, config)[0]
+    emulated = emulation.applies(problem, tiling.kernel)
+    chosen = Plan("cute", tiling.kernel, tiling.config, emulated, gives_up=() if emulated else pairs.given_up(problem))
     verified.refuse_if_failed(_name, problem, chosen)
     if (reason := cache.missing_compiler()) and not cache.has_held(*kernel_of(problem, chosen)):
         raise UnsupportedError(f"this kernel is not in {disk.directory()} (see qmm precompile), and {reason}")
@@ -51,19 +67,20 @@ def plan(problem: Problem, config: Config) -> Plan:
 
 
 def supported(problem: Problem) -> list[Config]:
-    return [tiling.tile for tiling in planner.supported(problem)]
+    return [tiling.tile for tiling in emulation.supported(problem)]
 
 
 def worth_timing(problem: Problem) -> list[Config]:
-    return [tiling.config for tiling in planner.rank(problem, Config())]
+    return [tiling.config for tiling in emulation.rank(problem, Config())]
 
 
 def is_compiled(problem: Problem, plan: Plan) -> bool:
-    return cache.holds(*kernel_of(problem, plan))
+    return all(cache.holds(*kernel) for kernel in _kernels(problem, plan))
 
 
 def precompile(problem: Problem, plan: Plan) -> None:
-    cache.ensure(*kernel_of(problem, plan))
+    for kernel in _kernels(problem, plan):
+        cache.ensure(*kernel)
 
 
 def verify(problem: Problem, plan: Plan, device: torch.device) -> bool:
@@ -74,3 +91,8 @@ def verify(problem: Problem, plan: Plan, device: torch.device) -> bool:
 def launcher(problem: Problem, plan: Plan) -> Launcher:
     kernel, arch = kernel_of(problem, plan)
     return launch.bind(cache.load(kernel, arch), problem, kernel, Tiling.of(plan.config).split_k)
+
+
+def converter(conversion: Conversion, target: Target) -> Converter:
+    kernel, arch = _row_kernel(conversion, target)
+    return launch.bind_rows(cache.load(kernel, arch), kernel, target)

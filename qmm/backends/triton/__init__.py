@@ -19,6 +19,8 @@ from qmm.errors import UnsupportedError
 from qmm.formats import ceil_div, round_up
 from qmm.layouts.groups import Encoding, record_tiles
 
+converter = activations.converter
+
 
 def unavailable(target: Target) -> str | None:
     if importlib.util.find_spec("triton") is None:
@@ -35,7 +37,7 @@ def unavailable(target: Target) -> str | None:
 def plan(problem: Problem, config: Config) -> Plan:
     tiling, mma = planner.rank(problem, config)[0], planner.mma(problem)
     kernel = "dot_scaled" if mma == "scaled" else tiling.kernel
-    chosen = Plan("triton", kernel, tiling.config, emulated=problem.act is not None and mma == "bfloat16")
+    chosen = Plan("triton", kernel, tiling.config, emulated=planner.is_emulated(problem))
     verified.refuse_if_failed(_name, problem, chosen)
     return chosen
 
@@ -59,14 +61,19 @@ def _weight(encoding: Encoding) -> Weight:
 
 def product_programs(problem: Problem, tiling: Tiling, bias_dtype: torch.dtype | None, aligned: bool) -> list[Program]:
     """The product and, if it is split along K, the kernel that adds the parts. `aligned` is said of the output."""
+    problem = planner.as_run(problem)
     tokens = None if problem.act is None else activations.operand(problem.act, problem.act_group)
     shape, split, target = (tiling.tile_m, tiling.tile_n, tiling.tile_k), tiling.split_k > 1, problem.target
     types = (machine(target), _weight(problem.encoding), tokens, planner.mma(problem))
     output = Output(bias_dtype is not None, problem.epilogue, problem.residual_dtype is not None, aligned)
     routing = (True, problem.routing.gathers, problem.by_slot) if problem.routing else ()
     own = Output(False, PLAIN, False, True) if split else output
-    product = Product(*types, *shape, split, own, problem.grouped, *routing)
-    inputs: tuple[Pointer | None, ...] = (Pointer(problem.dtype), None, None)
+    product = Product(*types, *shape, split, own, problem.grouped, *routing, widened=problem.widened)
+    inputs: tuple[Pointer | None, ...] = (
+        Pointer(problem.dtype),
+        Pointer(torch.float32) if problem.widened else None,
+        None,
+    )
     if tokens is not None:
         inputs = (Pointer(torch.uint8), Pointer(torch.float32), activations.scale_pointer(tokens))
     inputs += (Pointer(torch.int32), Pointer(torch.uint8), Pointer(torch.float32), Pointer(torch.int32))
@@ -87,6 +94,7 @@ def _usual_programs(problem: Problem, plan: Plan) -> Iterator[Program]:
     for bias_dtype in (None, problem.dtype):
         yield from product_programs(problem, Tiling.of(plan.config), bias_dtype, aligned)
     yield from slots.usual_programs(problem)
+    yield from activations.programs(problem, plan)
 
 
 def is_compiled(problem: Problem, plan: Plan) -> bool:

@@ -1,14 +1,18 @@
-"""Launching the activation quantizer."""
+"""Launching the kernels that quantize and widen activations."""
 
 import functools
 
 import torch
 
-from qmm.backends.base import Problem, Target
+from qmm.backends import conversions
+from qmm.backends.base import Input, Plan, Problem, Target
+from qmm.backends.conversions import Conversion, Converter
 from qmm.backends.triton.kernels.variants import Operand, Quantizer
 from qmm.backends.triton.programs import Pointer, Program, machine
-from qmm.formats import FORMATS, round_up
+from qmm.formats import FORMATS, ceil_div, round_up
 from qmm.tensors.activations import SCALE_TILE, Activations
+
+_NARROWEST = 2048  # The columns of a step with few of them, and of a program that widens.
 
 
 def operand(format: str, group: int | None) -> Operand:
@@ -22,28 +26,36 @@ def scale_pointer(tokens: Operand) -> Pointer | None:
 
 
 @functools.lru_cache(maxsize=256)
-def program(
-    format: str, group: int | None, natural: bool, dtype: torch.dtype, k: int, calibrated: bool, target: Target
-) -> Program:
-    width, warps = (2048, 4) if k <= 2048 else (4096, 8) if k <= 4096 else (8192, 8)
+def program(conversion: Conversion, k: int, calibrated: bool, target: Target) -> Program:
+    dtype, format, group, natural, widens = conversion
+    width, warps = (_NARROWEST, 4) if k <= _NARROWEST or dtype is None else (4096, 8) if k <= 4096 else (8192, 8)
     tokens, scale = operand(format, group), Pointer(torch.float32, aligned=False) if calibrated else None
-    pointers = (Pointer(dtype), scale, Pointer(torch.uint8), Pointer(torch.float32), scale_pointer(tokens))
-    variant = Quantizer(machine(target), tokens, natural, calibrated, width)
+    variant, out = Quantizer(machine(target), tokens, natural, calibrated, width, widens), Pointer(torch.bfloat16)
+    if dtype is None:
+        arguments = (Pointer(torch.uint8), scale_pointer(tokens), out, "i32", "i32")
+        return Program("quantize.widen", arguments, variant, warps, 1, target)
+    codes, scales = (out, None) if widens else (Pointer(torch.uint8), scale_pointer(tokens))
+    pointers = (Pointer(dtype), scale, codes, Pointer(torch.float32), scales)
     return Program("quantize.quantize", (*pointers, "i64", "i32", "i32", "i32"), variant, warps, 1, target)
 
 
-def programs(problem: Problem) -> list[Program]:
-    """The quantizers that a product with an `act` can launch: with a calibrated scale, and without."""
-    assert problem.act is not None
-    layout = (problem.act, problem.act_group, problem.spec.sparse)
-    return [program(*layout, problem.dtype, problem.spec.k, calibrated, problem.target) for calibrated in (False, True)]
+def programs(problem: Problem, plan: Plan) -> list[Program]:
+    """Those that can run ahead of a product: with a calibrated scale, and without."""
+    if (conversion := conversions.of(problem, plan)) is None:
+        return []
+    choices = (False,) if conversion.dtype is None else (False, True)
+    return [program(conversion, problem.weight.k, calibrated, problem.target) for calibrated in choices]
 
 
-def quantize(a: torch.Tensor, stride: int, calibrated: torch.Tensor | None, out: Activations, target: Target) -> None:
-    """`a` is as a `Launcher` takes it, and `calibrated` a scalar or one value a token."""
-    m, k = out._token_scales.numel(), a.shape[-1]
-    launch = program(out.format, out.group_size, out._natural, a.dtype, k, calibrated is not None, target)
-    rows = round_up(m, SCALE_TILE) if FORMATS[out.format].scale != "float" else m
-    step = 0 if calibrated is None else min(calibrated.ndim, 1)
-    calibrated = calibrated if calibrated is None else calibrated.contiguous()
-    launch((rows, 1, 1), a, calibrated, out._codes, out._token_scales, out._group_scales, stride // 8, step, m, k)
+def converter(conversion: Conversion, target: Target) -> Converter:
+    is_padded = FORMATS[conversion.format].scale != "float" and not conversion.widens
+
+    def convert(a: Input, stride: int, scale: torch.Tensor | None, out: Activations) -> None:
+        m, k = len(out._codes), out._k
+        launch = program(conversion, k, scale is not None, target)
+        if isinstance(a, Activations):
+            return launch((m, ceil_div(k, _NARROWEST), 1), a._codes, a._group_scales, out._codes, m, k)
+        rows, step = round_up(m, SCALE_TILE) if is_padded else m, 0 if scale is None else min(scale.ndim, 1)
+        return launch((rows, 1, 1), a, scale, out._codes, out._token_scales, out._group_scales, stride // 8, step, m, k)
+
+    return convert

@@ -49,15 +49,23 @@ def mma(problem: Problem) -> Mma:
     return "fp8" if has_fp8 and weight.element in (INT4, E4M3, E5M2) else "bfloat16"
 
 
+def is_emulated(problem: Problem) -> bool:
+    return problem.act is not None and mma(problem) == "bfloat16"
+
+
+def as_run(problem: Problem) -> Problem:
+    return problem.emulation() if is_emulated(problem) else problem
+
+
 def _shared_bytes(problem: Problem, tiling: Tiling) -> int:
     """An upper estimate: the stages, and a tile that passes through shared memory to change its layout."""
-    encoding, kind = problem.encoding, mma(problem)
+    encoding = problem.encoding
     codes = tiling.tile_n // 64 * (encoding.tile_bytes * tiling.tile_k // TILE_K + 4 * encoding.record_bytes)
     stage = codes + tiling.tile_m * (tiling.tile_k * 2 if problem.act is None else tiling.tile_k + 8)
     if problem.act is None:
         in_registers = encoding.kind.element.bits == 4 and not encoding.sparse
         return tiling.stages * stage + (0 if in_registers else 2 * tiling.tile_n * tiling.tile_k) + 4096
-    passing = (tiling.tile_m + tiling.tile_n) * tiling.tile_k * (2 if kind == "bfloat16" else 1)
+    passing = (tiling.tile_m + tiling.tile_n) * tiling.tile_k
     return tiling.stages * stage + passing + 4096
 
 
@@ -120,12 +128,13 @@ def _candidates(problem: Problem) -> Iterator[Tiling]:
 
 
 def rank(problem: Problem, config: Config) -> list[Tiling]:
-    candidates.require_kernel_input(problem)
+    candidates.require_kernel_input(problem := as_run(problem))
     return candidates.ranked(_candidates(problem), config, functools.partial(_resolve, problem), lambda tiling: 0)
 
 
 def worth_timing(problem: Problem) -> list[Tiling]:
     """The heuristic's pick, then the tiles near M. Each is a kernel to compile, so they have few depths."""
+    problem = as_run(problem)
     m, target, tilings = _tokens(problem), problem.target, rank(problem, Config())[:1]
     covering = [tile_m for tile_m in _TILE_MS if tile_m == 16 or tile_m // 2 < m * (1 + problem.grouped)]
     shapes, resolve = ((64, 4), (128, 4), (128, 8), (256, 8)), functools.partial(_resolve, problem)
@@ -141,6 +150,7 @@ def worth_timing(problem: Problem) -> list[Tiling]:
 
 
 def supported(problem: Problem) -> list[Tiling]:
+    problem = as_run(problem)
     sizes = itertools.product(_TILE_MS, _TILE_NS, _tile_ks(problem), (4, 8))
     tilings = (Tiling("dot", *size, stages=2) for size in sizes)
     return candidates.working(tilings, functools.partial(_resolve, problem))[0]

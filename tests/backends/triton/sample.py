@@ -61,8 +61,10 @@ def facts(target, index, kind, act, m, experts=None):
     product, *_ = [
         program.compile() for program in triton.product_programs(problem, Tiling.of(plan.config), dtype, True)
     ]
-    if act is not None:
-        triton.activations.program(act, problem.act_group, spec.sparse, dtype, 1024, False, target).compile()
+    narrow = dataclasses.replace(problem, spec=dataclasses.replace(spec, k=1024))
+    for given in (False, True):
+        for program in triton.activations.programs(dataclasses.replace(narrow, quantized_already=given), plan)[:1]:
+            program.compile()
     assembly = product.asm["ptx" if target.capability else "amdgcn"]
     return {
         "format": kind.format,

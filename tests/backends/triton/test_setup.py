@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from qmm.backends.base import Target
+from qmm.backends.conversions import Conversion
 from qmm.backends.triton import activations, programs
 from tests.support import BF16, run_python
 
@@ -13,18 +14,23 @@ from tests.support import BF16, run_python
 @pytest.fixture
 def program(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    return activations.program.__wrapped__("fp8", None, False, BF16, 128, False, Target.named("sm_90"))
+    return activations.program.__wrapped__(
+        Conversion(BF16, "fp8", None, False, False), 128, False, Target.named("sm_90")
+    )
 
 
 _COMPILE_TWICE = """
 import os, pathlib, sys, torch
 from qmm.backends.base import Target
+from qmm.backends.conversions import Conversion
 from qmm.backends.triton import activations, programs
+
+conversion = Conversion(torch.bfloat16, "fp8", None, False, False)
 
 def complaint():
     programs._compiled.clear()
     try:
-        activations.program("fp8", None, False, torch.bfloat16, 128, False, Target.named("sm_90")).compile()
+        activations.program(conversion, 128, False, Target.named("sm_90")).compile()
     except OSError as error:
         return error
 
@@ -65,5 +71,5 @@ def test_a_launcher_that_cannot_be_built_is_told_from_other_faults(program, faul
 @pytest.mark.gpu
 def test_a_real_launch_without_a_c_compiler(tmp_path):
     code = "import qmm, torch; qmm.quantize_activations(torch.ones(1, 128, device='cuda').bfloat16(), 'fp8')"
-    process = run_python("-c", code, TRITON_CACHE_DIR=str(tmp_path), CC="no-such-compiler")
+    process = run_python("-c", code, TRITON_CACHE_DIR=str(tmp_path), CC="no-such-compiler", QMM_BACKEND="triton")
     assert "OSError: Triton could not build its launcher" in process.stderr.splitlines()[-1]

@@ -8,12 +8,12 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
+from qmm.backends.cute.activations import rows
+from qmm.backends.cute.activations.variant import RowArgs, RowVariant
 from qmm.backends.cute.common import combine, sort, tma, workspace
 from qmm.backends.cute.common.args import KernelArgs, Wide, passed
 from qmm.backends.cute.common.variant import Variant
 from qmm.instructions import ptx
-
-ARGUMENT_TYPES = {name: Int64 if kind == Wide else Int32 for name, kind in KernelArgs.__annotations__.items()}
 
 
 @cute.jit
@@ -37,12 +37,25 @@ def launch(p: KernelArgs, v: Constexpr[Variant], stream: CUstream):
         combine.launch(p, v, stream)
 
 
-def compile_object(variant: Variant, arch: str, target: Path, more_options: str = "") -> None:
-    def qmm(*values: object) -> None:
+def argument_types(variant: Variant | RowVariant) -> dict[str, type]:
+    table, names = (KernelArgs, passed(variant.routed)) if isinstance(variant, Variant) else (RowArgs, RowArgs._fields)
+    return {name: Int64 if table.__annotations__[name] == Wide else Int32 for name in names}
+
+
+def call(variant: Variant | RowVariant, *values: object) -> None:
+    """`values` are the arguments, and then the stream."""
+    if isinstance(variant, Variant):
         launch(KernelArgs(*values[:-1]), variant, values[-1])
+    else:
+        rows.launch(importlib.import_module(variant.module).kernel, RowArgs(*values[:-1]), variant, values[-1])
+
+
+def compile_object(variant: Variant | RowVariant, arch: str, target: Path, more_options: str = "") -> None:
+    def qmm(*values: object) -> None:
+        call(variant, *values)
 
     # The DSL exports a function by its signature.
-    integers = {name: ARGUMENT_TYPES[name] for name in passed(variant.routed)}
+    integers = argument_types(variant)
     types, kind = integers | {"stream": CUstream}, inspect.Parameter.POSITIONAL_OR_KEYWORD
     qmm.__signature__ = inspect.Signature([inspect.Parameter(name, kind, annotation=x) for name, x in types.items()])
     arguments = [*(kind(0) for kind in integers.values()), cute.runtime.make_fake_stream()]

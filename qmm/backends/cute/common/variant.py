@@ -53,11 +53,13 @@ class Variant:
     combines: bool = False
     by_slot: bool = False
     unpromoted: bool = False  # FP8 sums stay in the MMA's accumulators, as `precision="fast"` allows.
+    widened: bool = field(default=False, kw_only=True)  # The 16-bit activations have a scale for each token.
     sm_shared_bytes: int = field(default=HOPPER_SHARED_BYTES, kw_only=True)  # Those of one SM of the card.
 
     def __post_init__(self) -> None:
         encoding, self.module = self.encoding, f"qmm.backends.cute.kernels.{self.name}.kernel"
         self.sparse, self.act_quantized = encoding.sparse, self.operand in FORMATS
+        self.format, self.scales_tokens = encoding.format, self.act_quantized or self.widened
         # Unpromoted sums cannot be scaled by group, so such weights are scaled in fp16 and then rounded to FP8.
         self.rounds_weights = self.unpromoted and encoding.scale_dtype is not None and encoding.kind.rounded_to is None
         self.decodes_to = "float16" if self.rounds_weights else None if self.act_quantized else self.operand

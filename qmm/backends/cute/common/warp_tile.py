@@ -75,6 +75,7 @@ def load_epilogue_inputs(p: KernelArgs, v: WarpTiled, warp: Warp, work: WorkTile
     postscales, token_scales = [post for _, post in factors], [None] * v.warp_octets
     if v.act_quantized:  # Its mainloop applies no prescale.
         postscales = [[pre[i] * post[i] for i in range(2)] for pre, post in factors]
+    if v.scales_tokens:
         tokens = [_first_token(warp, work) + octet * v.octet_stride for octet in range(v.warp_octets)]
         token_scales = [[epilogue.load_token_scale(p, v, token + odd) for odd in range(2)] for token in tokens]
     return postscales, [] if v.split else epilogue.load_biases(p, features(v, warp, work)), token_scales

@@ -9,6 +9,7 @@ from qmm.formats import ceil_div, round_up
 from qmm.layouts.groups import TILE_K
 
 _PREFETCH_CYCLES = 2270  # The gap between two kernels, in which an H100 reads 4 MiB. More would slow the one before.
+_QUANTIZER_CYCLES = 2270  # What a quantizer between them adds to that.
 
 
 class Grid(NamedTuple):
@@ -42,4 +43,5 @@ def of(problem: Problem, kernel: Variant, split_k: int) -> Grid:
     k_tile_bytes = readers * kernel.code_bytes * TILE_K // kernel.tile_k
     if kernel.combines_in_cta and problem.routing:
         ctas //= problem.routing.top_k
-    return Grid(split_k, ctas, max(1, _PREFETCH_CYCLES * memory_rate(target) // k_tile_bytes), tile_tokens, token_tiles)
+    gap = _PREFETCH_CYCLES + _QUANTIZER_CYCLES * (problem.act is not None and not problem.quantized_already)
+    return Grid(split_k, ctas, max(1, gap * memory_rate(target) // k_tile_bytes), tile_tokens, token_tiles)

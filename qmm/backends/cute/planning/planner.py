@@ -44,6 +44,7 @@ def variant(problem: Problem, tiling: Tiling) -> Variant:
         routing = (problem.routing.gathers, not problem.routing.gathers, problem.by_slot) if problem.routing else ()
         fields: Any = (*types, *shape, problem.grouped, bool(in_groups), bool(scales_2d), *fusion, *routing)
         more: dict[str, Any] = {"unpromoted": pairs.is_unpromoted(problem)}
+        more["widened"] = problem.widened
         more["sm_shared_bytes"] = problem.target.shared_bytes + RESERVED_SHARED_BYTES
         variants[tiling] = kind(*fields, **more)
     return variants[tiling]

@@ -18,14 +18,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from qmm.backends.base import announce_compile
-from qmm.backends.cute.common.variant import Variant
 from qmm.backends.cute.runtime import toolchain
+from qmm.backends.cute.runtime.toolchain import AnyVariant
 from qmm.backends.disk import directory, writing
 from qmm.errors import UnsupportedError
 
 _ROOT = Path(__file__).parents[4]
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_found: set[tuple[Variant, str, Path]] = set()
+_found: set[tuple[AnyVariant, str, Path]] = set()
 _compiling = threading.Lock()  # the DSL keeps its state in globals
 
 
@@ -57,10 +57,10 @@ def _builds() -> tuple[int, ...]:
     return toolchain.loadable_builds() if toolchain.missing() else (toolchain.dsl_build(),)
 
 
-def path(variant: Variant, arch: str, build: int | None = None) -> Path:
+def path(variant: AnyVariant, arch: str, build: int | None = None) -> Path:
     identity = f"{_source_digest(variant.module)} {variant!r} {arch} {platform.machine()}"
     key = hashlib.sha256(identity.encode()).hexdigest()
-    return directory() / f"{variant.name}-{variant.encoding.format}-{arch}-cu{build or _builds()[0]}-{key[:24]}.so"
+    return directory() / f"{variant.name}-{variant.format}-{arch}-cu{build or _builds()[0]}-{key[:24]}.so"
 
 
 @functools.cache
@@ -84,15 +84,15 @@ def _is_whole(entry: Path) -> bool:
         return False
 
 
-def _find(variant: Variant, arch: str) -> Path | None:
+def _find(variant: AnyVariant, arch: str) -> Path | None:
     return next(filter(_is_whole, (path(variant, arch, build) for build in _builds())), None)
 
 
-def holds(variant: Variant, arch: str) -> bool:
+def holds(variant: AnyVariant, arch: str) -> bool:
     return _find(variant, arch) is not None
 
 
-def has_held(variant: Variant, arch: str) -> bool:
+def has_held(variant: AnyVariant, arch: str) -> bool:
     """`holds`, for planning, which asks hundreds of times: an entry that was once found whole is not read again."""
     key = (variant, arch, directory())
     if key not in _found and holds(variant, arch):
@@ -119,7 +119,7 @@ def lock() -> Iterator[None]:
         yield
 
 
-def ensure(variant: Variant, arch: str) -> Path:
+def ensure(variant: AnyVariant, arch: str) -> Path:
     """The entry's path, after building it if it is missing or damaged."""
     with _compiling:
         if found := _find(variant, arch):
@@ -132,7 +132,7 @@ def ensure(variant: Variant, arch: str) -> Path:
     return entry
 
 
-def _build(variant: Variant, arch: str, entry: Path) -> None:
+def _build(variant: AnyVariant, arch: str, entry: Path) -> None:
     with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".building-") as folder:
         library = Path(folder, "kernel.so")
         toolchain.build(variant, arch, library)
@@ -151,11 +151,11 @@ def _open_cuda_runtime() -> ctypes.CDLL:
 
 
 @functools.cache
-def load(variant: Variant, arch: str) -> Callable[..., None]:
+def load(variant: AnyVariant, arch: str) -> Callable[..., None]:
     import tvm_ffi
 
     if not holds(variant, arch) and not missing_compiler():
-        announce_compile(f"a CuTe {variant.name} kernel for {variant.encoding.format}")
+        announce_compile(f"a CuTe {variant.name} kernel for {variant.format}")
     entry = ensure(variant, arch)
     _open_cuda_runtime()
     try:

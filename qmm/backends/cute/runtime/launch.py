@@ -6,12 +6,15 @@ from types import SimpleNamespace
 
 import torch
 
-from qmm.backends.base import GemmArgs, Launcher, Problem
+from qmm.backends.base import GemmArgs, Input, Launcher, Problem, Target
+from qmm.backends.conversions import Converter
+from qmm.backends.cute.activations.variant import RowVariant
 from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs, passed
 from qmm.backends.cute.common.variant import WORKSPACE_FEATURES, Variant
 from qmm.backends.cute.planning import grid
 from qmm.formats import round_up
 from qmm.layouts.groups import record_tiles
+from qmm.tensors.activations import Activations
 from qmm.tensors.torch_compat import current_stream
 
 _BIAS_KINDS = {getattr(torch, name): kind for name, kind in BIAS_KINDS.items()}
@@ -22,6 +25,7 @@ _ZEROS = KernelArgs._make(0 for _ in KernelArgs._fields)
 
 def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split_k: int) -> Launcher:
     weight, out_size, device = problem.weight, problem.out_dtype.itemsize, problem.target.index
+    code_size = 2 if kernel.widened else 1
     has_workspace = kernel.workspace_split or kernel.combines_apart
     parts, workspace_dtype = (1, problem.out_dtype) if kernel.combines else (split_k, torch.float32)
 
@@ -38,7 +42,7 @@ def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split
         if isinstance(a, torch.Tensor):
             values[_AT.a], values[_AT.a_stride] = a.data_ptr(), 2 * args.a_stride
         else:
-            values[_AT.a], values[_AT.a_stride] = a._codes.data_ptr(), args.a_stride
+            values[_AT.a], values[_AT.a_stride] = a._codes.data_ptr(), code_size * args.a_stride
             values[_AT.token_scales] = a._token_scales.data_ptr()
             values[_AT.act_group_scales] = 0 if a._group_scales is None else a._group_scales.data_ptr()
         values[_AT.words], values[_AT.foldable] = args.b_packed._words.data_ptr(), scales._foldable.data_ptr()
@@ -63,3 +67,19 @@ def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split
         function(*values)
 
     return launch
+
+
+def bind_rows(function: Callable[..., None], kernel: RowVariant, target: Target) -> Converter:
+    shares = functools.lru_cache(maxsize=512)(functools.partial(kernel.shares, processors=target.processors))
+
+    def convert(a: Input, stride: int, scale: torch.Tensor | None, out: Activations) -> None:
+        """The arguments are in the order of `RowArgs`."""
+        source, groups = (a, out._group_scales) if isinstance(a, torch.Tensor) else (a._codes, a._group_scales)
+        m, k = len(out._codes), out._k
+        function(
+            source.data_ptr(), stride * source.itemsize, out._codes.data_ptr(), out._token_scales.data_ptr(),
+            0 if groups is None else groups.data_ptr(), 0 if scale is None else scale.data_ptr(),
+            4 if scale is not None and scale.ndim else 0, m, k, *shares(m, k), current_stream(target.index),
+        )  # fmt: skip
+
+    return convert

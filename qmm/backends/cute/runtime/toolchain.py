@@ -12,9 +12,11 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from qmm.backends.cute.activations.variant import RowVariant
 from qmm.backends.cute.common.variant import Variant
 from qmm.errors import one_of
 
+AnyVariant = Variant | RowVariant
 DSL_RELEASES = ("4.6", "4.8", "4.9")
 _COMPILERS = ("cc", "gcc", "clang")
 # Host code reports a failed launch through this function, which the static runtime lacks before DSL 4.9.
@@ -111,7 +113,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def build(variant: Variant, arch: str, library: Path) -> None:
+def build(variant: AnyVariant, arch: str, library: Path) -> None:
     with _collector_paused():
         from qmm.backends.cute.common.entry import compile_object
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 from qmm.backends.triton.kernels import dequant, epilogue, scheduler, slots, sparse
-from qmm.backends.triton.kernels.quantize import pack_nibbles, slot_of, tiled_place
+from qmm.backends.triton.kernels.quantize import elements, pack_nibbles, tiled_place
 from qmm.instructions import numbers
 
 
@@ -24,40 +24,16 @@ def _load_scales(group_scales, token, step, m, k, v: tl.constexpr):
     if v.tokens.scale == "float32":
         return tl.load(group_scales + group[None, :].to(tl.int64) * (tl.cdiv(m, 4) * 4) + token[:, None])
     else:
-        return tl.load(group_scales + tiled_place(token[:, None], slot_of(group, v)[None, :], k, v, v.mma == "scaled"))
+        return tl.load(group_scales + tiled_place(token[:, None], group[None, :], k, v, True))
 
 
 @triton.jit
-def _token_elements(stored, v: tl.constexpr):
-    element: tl.constexpr = v.tokens.element
-    if element.is_integer:
-        return stored.to(tl.int8, bitcast=True).to(tl.float32)
-    elif element.bits == 4:
-        nibbles = tl.join(stored & 15, stored >> 4)
-        if not v.weight.sparse:
-            nibbles = nibbles.reshape(v.tile_m, v.tile_k // 8, 4, 2).permute(0, 1, 3, 2)
-        return numbers.decode_float(nibbles.reshape(v.tile_m, v.tile_k).to(tl.int32), element)
-    else:
-        return numbers.decode_float(stored.to(tl.int32), element)
-
-
-@triton.jit
-def _wide_tokens(rows, group_scales, token, present, step, m, k, v: tl.constexpr):
-    """A 16-bit tile of activations, in their natural order."""
-    if v.tokens is None:
-        column = step * v.tile_k + tl.arange(0, v.tile_k)
-        inside = column[None, :] < tl.cdiv(k, 8) * 8
-        if v.tile_m == 16:  # reading one token sixteen times would queue on its few lines of L2
-            inside &= present[:, None]
-        return tl.load(rows[:, None] + column[None, :], inside, other=0.0)
-    else:
-        x = _token_elements(_load_codes(rows, step, k, v), v)
-        if not v.weight.sparse:
-            x = x.reshape(v.tile_m, v.tile_k // 16, 8, 2).permute(0, 1, 3, 2).reshape(v.tile_m, v.tile_k)
-        if v.tokens.scale is not None:
-            stored = _load_scales(group_scales, token, step, m, k, v)
-            x *= dequant.spread(numbers.decode_scales(stored, v.tokens.scale), v.tile_k)
-        return numbers.narrow(x, tl.bfloat16, v.machine)
+def _wide_tokens(rows, present, step, k, v: tl.constexpr):
+    column = step * v.tile_k + tl.arange(0, v.tile_k)
+    inside = column[None, :] < tl.cdiv(k, 8) * 8
+    if v.tile_m == 16:  # reading one token sixteen times would queue on its few lines of L2
+        inside &= present[:, None]
+    return tl.load(rows[:, None] + column[None, :], inside, other=0.0)
 
 
 @triton.jit
@@ -68,7 +44,7 @@ def _narrow_dot(blocks, records, stored, step, v: tl.constexpr):
         weights = dequant.elements(blocks, records, step, v, False)
         if w.sparse:
             weights = sparse.expand(weights, blocks, step, v)
-        return tl.dot(weights, _token_elements(stored, v).T, input_precision="ieee")
+        return tl.dot(weights, elements(stored, v).T, input_precision="ieee")
     else:
         if not w.element.is_integer:
             weights = dequant.codes(blocks, step, v, False).to(tl.int8).to(numbers.byte_type(w.element), bitcast=True)
@@ -123,7 +99,7 @@ def _mainloop(sums, tokens, group_scales, weights, start, stop, m, k, folded: tl
                 partial *= _load_scales(group_scales, token, step, m, k, v).T
             sums += partial
         else:
-            x = _wide_tokens(rows, group_scales, token, present, step, m, k, v)
+            x = _wide_tokens(rows, present, step, k, v)
             sums = numbers.dot(dequant.halves(blocks, records, step, pre, folded, v), x.T, sums, v.machine)
     return sums
 
@@ -208,7 +184,7 @@ def product(
         sums, start = _mainloop(sums, tokens, group_scales, weights, start, middle, m, k, True, v), middle
     sums = _mainloop(sums, tokens, group_scales, weights, start, stop, m, k, False, v)
 
-    if v.tokens is not None:
+    if v.tokens is not None or v.widened:
         sums *= tl.load(token_scales + token)[None, :]
     sums *= (tl.load(factors + 1) * pre if v.mma == "scaled" else tl.load(factors + 1))[:, None]
     sums = epilogue.add_bias(sums, bias, feature, v)

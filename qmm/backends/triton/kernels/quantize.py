@@ -1,4 +1,4 @@
-"""Quantizing activations, a row to a program, with the bits of `quantization.activations`."""
+"""Quantizing activations, a row to a program, with the bits of `quantization.activations`, and widening them."""
 
 import triton
 import triton.language as tl
@@ -81,6 +81,20 @@ def _encode(units, v: tl.constexpr):
 
 
 @triton.jit
+def elements(codes, v: tl.constexpr):
+    """The fp32 values of activations' codes, one to a byte."""
+    if v.tokens.element.is_integer:
+        return codes.to(tl.int8, bitcast=True).to(tl.float32)
+    else:
+        return numbers.decode_float(codes.to(tl.int32), v.tokens.element)
+
+
+@triton.jit
+def _run_places(token, run, k, size: tl.constexpr):
+    return (token * 2 * tl.cdiv(k, 32) + run[:, None]) * size + tl.arange(0, size)[None, :]
+
+
+@triton.jit
 def _scale_groups(x, amax, token_scale, v: tl.constexpr):
     """Each run's stored group scale, and `x` in code units."""
     largest: tl.constexpr = float(v.tokens.element.largest)
@@ -107,14 +121,16 @@ def _emit(x, start, token_scale, codes, group_scales, m, k, v: tl.constexpr):
     runs: tl.constexpr = v.width // 16
     token, run = tl.program_id(0).to(tl.int64), start // 16 + tl.arange(0, runs)
     if v.tokens.scale is None:
-        units = _divide(x, token_scale)
+        units, scales = _divide(x, token_scale), 1.0
     else:
         together: tl.constexpr = v.tokens.group // 16
         amax = tl.max(_run_magnitudes(x).reshape(runs // together, together), axis=1, keep_dims=True)
         amax = tl.broadcast_to(amax, (runs // together, together)).reshape(runs)
         stored, units = _scale_groups(x, numbers.float_of(amax), token_scale, v)
         group, groups, leads = run // together, tl.cdiv(k, v.tokens.group), run % together == 0
-        if v.tokens.scale == "float32":
+        if v.widens:
+            scales = numbers.decode_scales(stored, v.tokens.scale)[:, None]
+        elif v.tokens.scale == "float32":
             place = group.to(tl.int64) * (tl.cdiv(m, 4) * 4) + token
             tl.store(group_scales + place, stored, leads & (group < groups))
         else:
@@ -122,13 +138,12 @@ def _emit(x, start, token_scale, codes, group_scales, m, k, v: tl.constexpr):
             if v.tokens.group == 64:  # a group's second run clears a spare slot
                 slot, stored, leads = tl.where(leads, slot, slot + 2), tl.where(leads, stored, 0), run % together < 2
             tl.store(group_scales + tiled_place(token, slot, k, v), stored, leads & (slot < tiled_slots(k, v)))
-    stored_codes = _encode(units, v)
-    if v.tokens.element.bits == 4:
-        stored_codes = pack_nibbles(stored_codes, v.natural)
-    size: tl.constexpr = stored_codes.shape[1]
-    row_runs = 2 * tl.cdiv(k, 32)
-    pointers = codes + (token * row_runs + run[:, None]) * size + tl.arange(0, size)[None, :]
-    tl.store(pointers, stored_codes, run[:, None] < row_runs)
+    result = _encode(units, v)
+    if v.widens:
+        result = numbers.narrow(elements(result, v) * scales, tl.bfloat16, v.machine)
+    elif v.tokens.element.bits == 4:
+        result = pack_nibbles(result, v.natural)
+    tl.store(codes + _run_places(token, run, k, result.shape[1]), result, run[:, None] < 2 * tl.cdiv(k, 32))
 
 
 @triton.jit
@@ -145,7 +160,7 @@ def quantize(a, calibrated, codes, token_scales, group_scales, a_stride, calibra
     if v.machine.dependent_launch:
         cuda.gdc_launch_dependents()
         cuda.gdc_wait()
-    if v.tokens.scale == "e4m3" or v.tokens.scale == "e8m0":
+    if not v.widens and (v.tokens.scale == "e4m3" or v.tokens.scale == "e8m0"):
         if tl.program_id(0) >= m:
             _pad_scales(group_scales, k, v)
             return
@@ -172,3 +187,31 @@ def quantize(a, calibrated, codes, token_scales, group_scales, a_stride, calibra
     else:  # zeros, from a load of no columns
         for start in range(0, k, v.width):
             _emit(_load(row, start, 0 * k, v), start, token_scale, codes, group_scales, m, k, v)
+
+
+@triton.jit
+def widen(codes, group_scales, values, m, k, v: tl.constexpr):
+    """One step of a row of `Activations`, as `Widened`."""
+    runs: tl.constexpr = v.width // 16
+    token, run = tl.program_id(0).to(tl.int64), tl.program_id(1) * runs + tl.arange(0, runs)
+    if v.machine.dependent_launch:
+        cuda.gdc_launch_dependents()
+        cuda.gdc_wait()
+    present = 16 * run < k
+    x = tl.load(codes + _run_places(token, run, k, 8 if v.tokens.element.bits == 4 else 16), present[:, None], other=0)
+    if v.tokens.element.bits == 4:
+        x = tl.join(x & 15, x >> 4)
+        if not v.natural:
+            x = x.reshape(runs, 2, 4, 2).permute(0, 1, 3, 2)
+    if not v.natural:
+        x = x.reshape(runs, 8, 2).permute(0, 2, 1)
+    x = elements(x.reshape(runs, 16), v)
+    if v.tokens.scale is not None:
+        group = 16 * run // v.tokens.group
+        if v.tokens.scale == "float32":
+            place = group.to(tl.int64) * (tl.cdiv(m, 4) * 4) + token
+        else:
+            place = tiled_place(token, slot_of(group, v), k, v)
+        x *= numbers.decode_scales(tl.load(group_scales + place, present, other=0), v.tokens.scale)[:, None]
+    inside = run[:, None] < 2 * tl.cdiv(k, 32)
+    tl.store(values + _run_places(token, run, k, 16), numbers.narrow(x, tl.bfloat16, v.machine), inside)

@@ -80,12 +80,13 @@ class Product:
     routed: bool = False
     gathers: bool = False
     by_slot: bool = False
+    widened: bool = False  # Whether 16-bit activations have a scale for each token.
     scale_element: Element = E4M3  # of NVFP4
 
     @property
     def can_fold(self) -> bool:
         """Whether there is a second mainloop, for a weight that `layouts.rows` finds foldable."""
-        return self.weight.scale == "e8m0" and self.mma == "bfloat16" and self.tokens is None and not self.weight.sparse
+        return self.weight.scale == "e8m0" and self.mma == "bfloat16" and not self.weight.sparse
 
     @property
     def kept_k(self) -> int:
@@ -107,4 +108,5 @@ class Quantizer:
     natural: bool  # the order of the codes
     calibrated: bool
     width: int  # columns a step
+    widens: bool  # whether it writes values in place of codes
     scale_element: Element = E4M3  # of NVFP4

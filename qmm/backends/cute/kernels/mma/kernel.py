@@ -155,6 +155,11 @@ def _feature(warp: Warp, strip: Int32):
     return STRIP_ROWS * (warp.work.strip + strip) + 2 * (warp.lane >> 2)
 
 
+def _token_scales(p: KernelArgs, v: Mma, warp: Warp, quad: Int32):
+    token = warp.work.token + 8 * (quad % v.token_octets) + 2 * (warp.lane & 3)
+    return [epilogue.load_token_scale(p, v, token + odd) for odd in range(2)] if v.scales_tokens else None
+
+
 def _reduce(v: Mma, address: Int32):
     """Add up one quad over the warps."""
     parts = [ptx.load("shared", address + i * v.ring_bytes, 16, Float32) for i in range(v.warps)]
@@ -173,9 +178,9 @@ def _claim(whole: KernelArgs, v: Mma, thread: Int32, index: Int32):
     return p, Warp(turn, turns, thread & 31, ring, work)
 
 
-def _weighted(v: Mma, warp: Warp, acc: cute.Tensor, quad: int, postscales: list, bias: list, weight: Float32):
+def _weighted(v: Mma, warp: Warp, acc: cute.Tensor, quad: int, scales: tuple, bias: list, weight: Float32):
     """A warp's share of its token's output. One of an expert's warps adds the bias."""
-    sums = epilogue.rescale([acc[i, quad] for i in range(4)], postscales)
+    sums = epilogue.rescale([acc[i, quad] for i in range(4)], *scales)
     sums = [cutlass.select_(warp.turn == 0, x + bias[i // 2], x) * weight for i, x in enumerate(sums)]
     return [cutlass.select_(warp.work.exists, x, Float32(0.0)) for x in sums]
 
@@ -198,6 +203,7 @@ def kernel(whole: KernelArgs, v: Constexpr[Mma], maps: list):
     mine = [index + i * v.warps for i in range(ceil_div(v.quads, v.warps))]
     scaled = list(range(v.quads)) if const_expr(v.combines_in_cta) else mine
     postscales = [epilogue.load_factors(p, v, _feature(warp, quad // v.token_octets))[1] for quad in scaled]
+    scales = [(postscales[i], _token_scales(p, v, warp, scaled[i])) for i in range(len(scaled))]
     prescales = [epilogue.load_factors(p, v, _feature(warp, strip))[0] for strip in range(v.strips)]
     weight = combine.load_weight(whole, warp.work.token) if const_expr(v.combines_in_cta) else None
     foldable = dequant.load_foldable(p, v)
@@ -209,7 +215,7 @@ def kernel(whole: KernelArgs, v: Constexpr[Mma], maps: list):
 
     for quad in cutlass.range_constexpr(v.quads):
         if const_expr(v.combines_in_cta):
-            sums = _weighted(v, warp, acc, quad, postscales[quad], biases[quad], weight)
+            sums = _weighted(v, warp, acc, quad, scales[quad], biases[quad], weight)
         else:
             sums = [acc[i, quad] for i in range(4)]
         ptx.store("shared", warp.ring + quad * QUAD_BYTES + 16 * warp.lane, sums)
@@ -223,5 +229,5 @@ def kernel(whole: KernelArgs, v: Constexpr[Mma], maps: list):
                 row = ptx.divide(warp.work.token, p.top_k)[0]
                 epilogue.finish_quads(p._replace(m=row + 1), v, row + token, feature, [total], [Float32(0.0)] * 2)
             else:
-                total = epilogue.rescale(total, postscales[i])
+                total = epilogue.rescale(total, *scales[i])
                 epilogue.finish_quads(p, v, warp.work.token + token, feature, [total], biases[i])

@@ -52,7 +52,7 @@ def _load_factors(p: KernelArgs, v: Wgmma, warp: Warp, work: WorkTile):
     # After a split, any warp may finish any of the tile's features.
     biases = epilogue.load_biases(p, cluster.tile_features(v, work, warp.lane) if v.split else features)
     # A short tile cannot hide this load's latency later; a long one has no registers for it now.
-    lane_scales = _load_token_scales(p, v, warp, work) if v.act_quantized and v.tile_m <= 128 else None
+    lane_scales = _load_token_scales(p, v, warp, work) if v.scales_tokens and v.tile_m <= 128 else None
     return Factors(prescales, postscales, biases, lane_scales)
 
 
@@ -65,7 +65,7 @@ def _finish_reduced(p: KernelArgs, v: Wgmma, work: WorkTile, lane: Int32, biases
 def _reduce_and_finish(p: KernelArgs, v: Wgmma, smem: Smem, warp: Warp, work: WorkTile, acc: list, factors: Factors):
     token, octets = work.token + 2 * (warp.lane & 3), range(v.tile_m // 8)
     token_scales = [None for _ in octets]
-    if v.act_quantized:
+    if v.scales_tokens:
         lane_scales = factors.lane_scales or _load_token_scales(p, v, warp, work)
         lanes = [[8 * i + 2 * (warp.lane & 3) + odd for odd in range(2)] for i in range(4)]
         token_scales = [[cute.arch.shuffle_sync(lane_scales[i // 4], lane) for lane in lanes[i % 4]] for i in octets]

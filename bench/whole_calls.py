@@ -1,0 +1,70 @@
+"""Time whole calls with an `act`, quantizing included, beside the same weight with act="none"."""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import qmm
+from bench import cases, contenders, matmul, report, timing
+from qmm.backends.base import Target
+from qmm.cli.timing import copies_needed
+from qmm.startup import compiling, kernels
+from qmm.tensors.packed import Spec
+
+_PAIRS = ("fp8:fp8", "int4:fp8", "nvfp4:nvfp4", "mxfp4:mxfp8")
+_SHAPES = ((4096, 4096), (28672, 4096), (4096, 14336))  # Those of Llama-3-8B.
+_TOKENS = (1, 16, 256, 4096)
+_TURNS = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    matmul.add_jobs_argument(parser)
+    parser.add_argument("--pairs", nargs="+", default=_PAIRS, metavar="FORMAT:ACT", help="default: %(default)s")
+    parser.add_argument("--m", nargs="+", type=int, default=_TOKENS, help="default: %(default)s")
+    parser.add_argument("--compile-only", action="store_true", help="fill the CuTe cache for an H100, with no GPU")
+
+
+def compile_only(arguments: argparse.Namespace) -> int:
+    problems, dtype = [], torch.bfloat16
+    for pair, (n, k) in itertools.product(arguments.pairs, _SHAPES):
+        format, act = pair.split(":")
+        spec = Spec.usual(format, n, k, None, dtype, act)
+        own = kernels.problems(spec, arguments.m, dtype, dtype, Target.named("sm_90"))
+        problems += own + [dataclasses.replace(problem, act=None, act_group=None, fast=False) for problem in own]
+    compiling.compile_all(kernels.distinct(problems), arguments.jobs)
+    return 0
+
+
+def _product(a: torch.Tensor, act: str, weight: Any) -> torch.Tensor:
+    return qmm.matmul(a, *weight, act=act, backend="cute")
+
+
+def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """The two take turns, and each keeps its best."""
+    table = defaultdict(list)
+    for pair, (n, k) in itertools.product(arguments.pairs, _SHAPES):
+        format, act = pair.split(":")
+        q = qmm.quantize(cases.gaussian(n, k, torch.bfloat16) * 0.02, format, method="absmax", act=act)
+        packed, dense = qmm.pack(q), qmm.dequantize(q)
+        copies = [contenders.clone(packed) for _ in range(copies_needed(contenders.nbytes(packed)))]
+        for m in arguments.m:
+            a = cases.gaussian(m, k, torch.bfloat16, seed=1)
+            inputs = {"none": a.float(), act: qmm.dequantize(qmm.reference.quantize_activations(a, act))}
+            trials = [(name, x @ dense.T) for name, x in inputs.items()]
+            least, timings = timing.floor_us(contenders.nbytes(packed), 2 * m * n * k, False), defaultdict(list)
+            for name, expected in trials * _TURNS:
+                timings[name].append(timing.measure(functools.partial(_product, a, name), copies, expected, least))
+            for name, own in timings.items():
+                row = {"contender": "cute", "format": format, "act": name, "n": n, "k": k, "m": m}
+                row["us"] = round(min(own).us, 2)
+                yield row if all(x.error <= timing.CONTRACT_ERROR for x in own) else row | {"failed": "wrong result"}
+            table[f"{format} x {act}, {n}x{k}"].append(f"{min(timings[act]).us:.1f} / {min(timings['none']).us:.1f}")
+    text = report.markdown(("µs with the act / without", *map(str, arguments.m)), [[x, *table[x]] for x in table])
+    arguments.out.with_suffix(".md").write_text(text + "\n")
+    print(text)

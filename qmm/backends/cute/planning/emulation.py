@@ -1,0 +1,42 @@
+"""The choice between a pair's own MMA and the weight-only kernels on `Widened` activations."""
+
+import functools
+
+from qmm.backends.base import Config, Problem
+from qmm.backends.candidates import Tiling
+from qmm.backends.cute.kernels.mma.variant import Mma
+from qmm.backends.cute.planning import pairs, planner
+from qmm.errors import UnsupportedError
+
+
+@functools.lru_cache(maxsize=256)
+def _is_lacking(problem: Problem) -> bool:
+    try:
+        pairs.check(problem)
+    except UnsupportedError:
+        return True
+    return False
+
+
+def applies(problem: Problem, kernel: str | None) -> bool:
+    """Whether a kernel emulates the problem's pair. `mma` has only 16-bit MMAs, so it emulates every pair."""
+    if problem.act is None:
+        return False
+    return (kernel == Mma.name and not problem.invariant) or _is_lacking(problem.with_m(1))
+
+
+def rank(problem: Problem, config: Config) -> list[Tiling]:
+    """`planner.rank`. With so few tokens that `mma` is the best weight-only kernel, it also beats Hopper's FP8 ones."""
+    if applies(problem, config.kernel):
+        return planner.rank(problem.emulation(), config)
+    tilings = planner.rank(problem, config)
+    is_open = config == Config() and not (problem.quantized_already or problem.invariant or problem.weight.sparse)
+    if problem.act == "fp8" and problem.target.capability == 90 and is_open:
+        emulated = planner.rank(problem.emulation(), config)
+        if emulated[0].kernel == Mma.name:
+            return [tiling for tiling in emulated if tiling.kernel == Mma.name] + tilings
+    return tilings
+
+
+def supported(problem: Problem) -> list[Tiling]:
+    return planner.supported(problem.emulation() if applies(problem, None) else problem)
