@@ -236,11 +236,11 @@ def load(space: str, address: Value, nbytes: int, kind: type = Int32):
     return asm(f"ld.{space}{suffix}.b32 {registers}, [${nbytes // 4}];", address, returns=[kind] * (nbytes // 4))
 
 
-def load_if(address: Value, nbytes: int, present: Boolean, otherwise: Value = 0):
+def load_if(address: Value, nbytes: int, present: Boolean, otherwise: Value | None = None):
     """`load` from global memory, of one byte or of up to four words."""
     suffix, registers = vector(0, count := max(1, nbytes // 4))
     text = f"ld.global{suffix}.{'u8' if nbytes == 1 else 'b32'} {registers}, [${count}];"
-    return asm(text, address, updates=[_typed(otherwise)] * count, when=present)
+    return asm(text, address, updates=[Int32(0) if otherwise is None else otherwise] * count, when=present)
 
 
 def load_16_or_zeros(address: Value, present: Boolean):

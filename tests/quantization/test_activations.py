@@ -64,9 +64,9 @@ def assert_the_references_bits(a, format, calibrated, **options):
 def test_tritons_values_are_the_references(format, group_size, sparse):
     a, scale = awkward_rows(4, 2100 if format == "nvfp4" else 139, BF16), torch.tensor(0.013) if sparse else None
     expected = qmm.reference.quantize_activations(a, format, group_size=group_size, global_scale=scale, sparse=sparse)
-    for given, dtype, natural, own in ((a, BF16, True, scale), (expected, None, sparse, None)):
+    for source, dtype, natural, own in ((a, BF16, True, scale), (expected, None, sparse, None)):
         conversion, own = Conversion(dtype, format, expected.group_size, natural, True), own and own.to(DEVICE)
-        assert_widened(operands.convert(given.to(DEVICE), conversion, own, "triton").to("cpu"), expected)
+        assert_widened(operands.convert(source.to(DEVICE), conversion, own, "triton").to("cpu"), expected)
 
 
 @pytest.mark.parametrize(("format", "group_size"), SCHEMES)

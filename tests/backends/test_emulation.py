@@ -1,0 +1,102 @@
+"""Pairs that a card has no MMA for, on the weight-only kernels."""
+
+import pytest
+import torch
+
+import qmm
+from tests.layer import check_layer
+from tests.support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    Kind,
+    Routing,
+    activations,
+    assert_within_contract,
+    check_grouped,
+    guarded_matmul,
+    meta_call,
+    quantize_on_the_reference,
+)
+from tests.tilings import MMA, cute, multistage, name, wgmma
+
+NVFP4, DOT = Kind("nvfp4", global_scale="rows", act="nvfp4"), qmm.Config(kernel="dot", tile_m=16, tile_n=64, split_k=1)
+DENSE = [
+    ("triton", NVFP4, DOT),
+    cute(NVFP4, MMA),
+    cute(NVFP4, wgmma(16, 64, 4, 3, 2)),
+    cute(NVFP4, multistage(32, 64, 4, 3, 2)),
+    cute(Kind("mxfp4", act="mxfp8"), wgmma(144, 64, 4, 3)),
+    cute(Kind("int4", 64, group_index="even", act="int8"), multistage(32, 128, 4, 3)),
+    cute(Kind("fp8", (128, 128), FP32, act="fp8"), MMA),
+    cute(Kind("nvfp4", sparse=True, act="nvfp4"), MMA),
+    cute(Kind("mxfp4", sparse=True, act="mxfp8"), wgmma(32, 64, 4, 3)),
+]
+
+
+def uneven_rows(m, k, dtype=BF16):
+    """Rows of different sizes, so that a token's scale in the wrong place shows."""
+    return activations(m, k, dtype=dtype) * torch.randint(-4, 4, (m, 1), device=DEVICE).exp2().to(dtype)
+
+
+@pytest.mark.small(first=4)
+@pytest.mark.parametrize(("backend", "kind", "config"), DENSE, ids=name)
+def test_every_kernel_scales_each_token(backend, kind, config):
+    q, a, bias = kind.random(70, 268), uneven_rows(config.tile_m + 3, 268, FP16), activations(70)
+    packed, options = qmm.pack(q), {"backend": backend, "config": config}
+    assert qmm.explain(a, *packed, arch="sm_90", **options).emulated
+    a[1, 266] = torch.inf
+    y, sound = guarded_matmul(a, packed, FP32, bias=bias, **options), torch.arange(len(a), device=DEVICE) != 1
+    assert y[1].isnan().all()
+    assert_within_contract(y[sound], a[sound], q, bias=bias)
+
+
+@pytest.mark.small
+@pytest.mark.parametrize(("backend", "kind", "config"), DENSE[:2], ids=name)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_given_activations_in_either_order(backend, kind, config, sparse):
+    q, a = kind.random(64, 140), uneven_rows(3, 140)
+    given = qmm.reference.quantize_activations(a, "nvfp4", sparse=sparse)
+    y = qmm.matmul(given, *qmm.pack(q), out_dtype=FP32, backend=backend, config=config)
+    assert_within_contract(y, given, q)
+    assert sparse or torch.equal(y, qmm.matmul(a, *qmm.pack(q), out_dtype=FP32, backend=backend, config=config))
+
+
+@pytest.mark.small(first=1)
+@pytest.mark.parametrize(("backend", "config"), [cute(MMA), cute(wgmma(16, 64, 4, 3)), cute(multistage(16, 64, 4, 3))])
+def test_a_stack(backend, config):
+    check_grouped(NVFP4, Routing((17, 0, 2), 1), 70, 140, act="nvfp4", backend=backend, config=config)
+
+
+@pytest.mark.small(first=2)
+@pytest.mark.parametrize(
+    ("backend", "config", "is_sorted"),
+    [cute(MMA, False), cute(wgmma(16, 64, 4, 3), True), cute(MMA, True), ("triton", DOT, True), ("triton", DOT, False)],
+    ids=name,
+)
+def test_an_expert_layer(backend, config, is_sorted, monkeypatch):
+    quantize_on_the_reference(monkeypatch)
+    ids = torch.tensor([[2, 0], [-1, 2], [0, 3]], device=DEVICE)
+    stacks, weights = (NVFP4.stack(3, 96, 64), NVFP4.stack(3, 64, 48, 3)), torch.rand(3, 2, device=DEVICE)
+    biases = [activations(*q.shape[:2]) for q in stacks]
+    check_layer(uneven_rows(3, 64), ids, weights, stacks, biases, qmm.Epilogue("silu", gated=True), config, is_sorted)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("m", [1, 16, 300, 4096])
+def test_a_lacking_pair_takes_the_weight_only_tile(arch, m, monkeypatch):
+    monkeypatch.setattr("qmm.backends.cute.runtime.cache.missing_compiler", lambda: None)
+    call = meta_call("nvfp4", m, 4096, 4096, act="nvfp4")
+    pair, plain = (qmm.explain(*call, act=act, arch=arch) for act in (None, "none"))
+    assert (pair.backend, pair.emulated, pair.config) == ("cute", True, plain.config)
+
+
+def test_few_fp8_rows_go_to_mma_unless_they_must_be_invariant(monkeypatch):
+    monkeypatch.setattr("qmm.backends.cute.runtime.cache.missing_compiler", lambda: None)
+
+    def emulated(m, **options):
+        return qmm.explain(*meta_call("fp8", m, 4096, 4096, act="fp8"), arch="sm_90", **options).emulated
+
+    assert emulated(1) and not emulated(64) and not emulated(1, batch_invariant=True)
+    assert not emulated(1, config=qmm.Config(kernel="wgmma"))
