@@ -30,8 +30,8 @@ DENSE = [
     cute(Kind("mxfp4", act="mxfp8"), wgmma(144, 64, 4, 3)),
     cute(Kind("int4", 64, group_index="even", act="int8"), multistage(32, 128, 4, 3)),
     cute(Kind("fp8", (128, 128), FP32, act="fp8"), MMA),
-    cute(Kind("nvfp4", sparse=True, act="nvfp4"), MMA),
-    cute(Kind("mxfp4", sparse=True, act="mxfp8"), wgmma(32, 64, 4, 3)),
+    cute(Kind("int8", 32, sparse=True, act="mxfp8"), MMA),
+    cute(Kind("int4", sparse=True, act="fp8"), wgmma(32, 64, 4, 3)),
 ]
 
 

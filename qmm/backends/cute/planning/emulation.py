@@ -20,7 +20,7 @@ def _is_lacking(problem: Problem) -> bool:
 
 def applies(problem: Problem, kernel: str | None) -> bool:
     """Whether a kernel emulates the problem's pair. `mma` has only 16-bit MMAs, so it emulates every pair."""
-    if problem.act is None:
+    if problem.act is None or _is_lacking(problem.with_m(1).emulation()):
         return False
     return (kernel == Mma.name and not problem.invariant) or _is_lacking(problem.with_m(1))
 
