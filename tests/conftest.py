@@ -121,6 +121,12 @@ def _fill_cache(request, monkeypatch):
         if backend == "cute":
             cache.ensure(*cute._row_kernel(conversion, target))
 
+    def packer(*kernel):
+        with monkeypatch.context() as patch:
+            patch.setattr(cache, "load", cache.ensure)
+            cute.packer(*kernel)
+
+    monkeypatch.setattr(operands, "_packer", packer)
     monkeypatch.setattr(Target, "of", lambda device: Target.named("sm_90"))
     monkeypatch.setattr(cute, "launcher", launcher)
     monkeypatch.setattr("qmm.startup.compiling.compile_all", lambda kernels: None)

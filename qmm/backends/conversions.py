@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from qmm.backends.base import Input, Plan, Problem
-from qmm.tensors.activations import Activations
+from qmm.tensors.activations import Activations, GivenCodes
 
 
 class Conversion(NamedTuple):
@@ -22,7 +22,9 @@ class Conversion(NamedTuple):
 
 
 # It takes `a` and its stride as a `Launcher` does, any calibrated scale as a contiguous tensor, and the result.
-Converter = Callable[[Input, int, torch.Tensor | None, Activations], None]
+# Last comes the address of an int32 count of rows, past which it need write nothing, or 0.
+Converter = Callable[[Input, int, torch.Tensor | None, Activations, int], None]
+Packer = Callable[[GivenCodes, Activations], None]
 
 
 def of(problem: Problem, plan: Plan) -> Conversion | None:

@@ -9,9 +9,11 @@ from qmm import epilogue, reference
 from qmm.backends import reference as oracle
 from qmm.backends.base import Backend, GemmArgs, Input, Launcher, Plan, Problem, Slots
 from qmm.backends.candidates import Tiling
+from qmm.backends.conversions import Conversion, Converter
+from qmm.errors import UnsupportedError
 from qmm.formats import ceil_div
 from qmm.layouts.packing import describe, pack
-from qmm.tensors.activations import Widened
+from qmm.tensors.activations import Widened, empty_activations
 from qmm.tensors.packed import Spec
 from qmm.tensors.quantized import Quantized
 from qmm.tensors.routing import sort_by_expert
@@ -53,6 +55,22 @@ def weight(generator: torch.Generator, like: Spec) -> Quantized:
     if like.scale_dtype is None:
         q = q._replace(scales=None, global_scale=torch.tensor(1 / like.kind.element.largest, device=q.device).float())
     return q
+
+
+def check_converter(convert: Converter, conversion: Conversion, device: torch.device) -> None:
+    """Raise `UnsupportedError` unless a kernel for activations gives the reference's values."""
+    dtype, format, group, natural, widens = conversion
+    x = values(torch.Generator().manual_seed(0), 2, 2208).to(dtype or torch.float32)
+    a = reference.quantize_activations(x, format, group_size=group, sparse=natural)
+    wanted = Widened._of(a) if widens else a
+    source, stride = (a.to(device), a._codes.shape[1]) if dtype is None else (x.to(device), x.shape[1])
+    out = Widened._empty(source, format) if widens else empty_activations(x.to(device), format, group, natural)
+    with torch.cuda.device(out._codes.get_device()):
+        convert(source, stride, None, out, 0)
+    if not torch.equal(reference.dequantize(out.to("cpu")), reference.dequantize(wanted)):
+        raise UnsupportedError(
+            f"its kernel for {format} activations was wrong on a trial input; please report the output of qmm selftest"
+        )
 
 
 def _operand(problem: Problem, plan: Plan, x: torch.Tensor) -> Input:

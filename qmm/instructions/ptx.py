@@ -237,9 +237,9 @@ def load(space: str, address: Value, nbytes: int, kind: type = Int32):
 
 
 def load_if(address: Value, nbytes: int, present: Boolean, otherwise: Value | None = None):
-    """`load` from global memory, of one byte or of up to four words."""
+    """`load` from global memory, of one or two bytes or of up to four words."""
     suffix, registers = vector(0, count := max(1, nbytes // 4))
-    text = f"ld.global{suffix}.{'u8' if nbytes == 1 else 'b32'} {registers}, [${count}];"
+    text = f"ld.global{suffix}.u{8 * min(nbytes, 4)} {registers}, [${count}];"
     return asm(text, address, updates=[Int32(0) if otherwise is None else otherwise] * count, when=present)
 
 

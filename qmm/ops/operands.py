@@ -1,7 +1,9 @@
 """Bringing `a` and `out` into the form that a launcher takes, with a copy only where it is needed."""
 
+import contextlib
 import functools
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,12 +11,12 @@ from torch import Tensor
 from qmm import backends
 from qmm.backends import conversions
 from qmm.backends.base import GemmArgs, Input, Plan, Problem, Target
-from qmm.backends.conversions import Conversion, Converter
+from qmm.backends.conversions import Conversion, Converter, Packer
 from qmm.errors import UnsupportedError
 from qmm.formats import FORMATS, ceil_div, round_up
 from qmm.layouts.columns import gather_columns
 from qmm.quantization import activations
-from qmm.tensors.activations import Activations, Widened, empty_activations
+from qmm.tensors.activations import Activations, GivenCodes, Widened, empty_activations
 from qmm.tensors.packed import Scales
 
 
@@ -36,8 +38,8 @@ def _converter(conversion: Conversion, backend: str, target: Target) -> Converte
     return None
 
 
-def convert(a: Input, conversion: Conversion, scale: Tensor | None, backend: str) -> Activations:
-    """Quantize or widen `a`, which is on the current device. `scale` is a calibrated one."""
+def convert(a: Input, conversion: Conversion, scale: Tensor | None, backend: str, live_rows: int = 0) -> Activations:
+    """Quantize or widen `a`, which is on the current device. See `Converter` for `scale` and `live_rows`."""
     _, format, group, natural, widens = conversion
     if (kernel := _converter(conversion, backend, Target.of(a.device))) is None:
         if isinstance(a, Tensor):
@@ -46,7 +48,7 @@ def convert(a: Input, conversion: Conversion, scale: Tensor | None, backend: str
     result = Widened._empty(a, format) if widens else empty_activations(a, format, group, natural)
     if m := len(result._codes):
         source = aligned_rows(a, m, result._k) if isinstance(a, Tensor) else (a, a._codes.shape[1])
-        kernel(*source, None if scale is None else scale.contiguous(), result)
+        kernel(*source, None if scale is None else scale.contiguous(), result, live_rows)
     return result
 
 
@@ -55,6 +57,33 @@ def quantize_activations(
 ) -> Activations:
     with torch.cuda.device(a.get_device()):
         return convert(a, Conversion(a.dtype, format, group, natural, False), scale, backend)
+
+
+@functools.cache
+def _packer(format: str, group: int | None, natural: bool, dtype: torch.dtype | None, target: Target) -> Packer | None:
+    cute: Any = backends.get("cute")
+    with contextlib.suppress(UnsupportedError):  # It is not in the cache, and cannot be compiled.
+        if cute.unavailable(target) is None:
+            return cute.packer(format, group, natural, dtype, target)  # type: ignore[no-any-return]
+    return None
+
+
+def _from_codes(given: GivenCodes, format: str, group: int | None, natural: bool) -> Activations | None:
+    codes, scales, multiplier = given
+    if backends.requested(None) not in ("auto", "cute") or codes.numel() == 0:
+        return None
+    dtype = scales.dtype if scales is not None and scales.is_floating_point() else None
+    with torch.cuda.device(codes.get_device()):
+        if (kernel := _packer(format, group, natural, dtype, Target.of(codes.device))) is None:
+            return None
+        result, rows = empty_activations(codes, format, group, natural), codes.reshape(-1, codes.shape[-1])
+        scales = None if scales is None else scales.reshape(len(rows), -1)
+        multiplier = multiplier.contiguous() if isinstance(multiplier, Tensor) else multiplier
+        kernel(GivenCodes(rows if rows.stride(1) == 1 else rows.contiguous(), scales, multiplier), result)
+    return result
+
+
+Activations._by_kernel = staticmethod(_from_codes)
 
 
 def aligned_rows(a: torch.Tensor, m: int, k: int) -> tuple[torch.Tensor, int]:
@@ -132,6 +161,13 @@ def differs_by_expert(scales: Scales) -> bool:
     return scales._columns is not None or (scales._act_scale is not None and scales._act_scale.ndim > 0)
 
 
+def _live_rows(args: GemmArgs) -> int:
+    """The address of the last expert's end, if `a` is an expert layer's sorted rows. Nothing reads those past it."""
+    if args.slots is None or args.slots.table is None or args.slots.routing.gathers:
+        return 0
+    return args.slots.table.data_ptr() + 4 * (args.b_packed.shape[0] - 1)
+
+
 def kernel_input(args: GemmArgs, problem: Problem, plan: Plan) -> tuple[Input, int]:
     """`args.a` gathered, quantized and aligned as `problem` says, and its row stride."""
     a, scales = args.a, args.scales
@@ -149,6 +185,6 @@ def kernel_input(args: GemmArgs, problem: Problem, plan: Plan) -> tuple[Input, i
     elif columns is not None or a._natural != problem.spec.sparse:
         a = _rearranged(a, columns, problem)
     if conversion is not None:
-        a = convert(a, conversion, calibrated, plan.backend)
+        a = convert(a, conversion, calibrated, plan.backend, _live_rows(args))
     assert isinstance(a, Activations)
     return a, a._codes.shape[1]

@@ -12,19 +12,30 @@ whose last two slots are zeros.
 """
 
 import math
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from qmm.errors import FLOAT_DTYPES, check_choice
+from qmm.errors import FLOAT_DTYPES, check_choice, check_tensor
 from qmm.formats import FORMATS, Format, activation_format, ceil_div, round_up
 from qmm.tensors.bundle import Bundle
 from qmm.tensors.checks import as_codes, as_multiplier, as_scales
 from qmm.tensors.swizzle import swizzle_scales, unswizzle_scales
+from qmm.tensors.torch_compat import is_observed
 
 K_MULTIPLE = 32
 TOKEN_MULTIPLE = 4
 SCALE_TILE = 128  # tokens, and columns of K, that tiled scales are padded to
+
+
+class GivenCodes(NamedTuple):
+    """The checked arguments of `from_codes`. A kernel takes matrices, with contiguous rows in `codes`."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor | None
+    multiplier: torch.Tensor | float
 
 
 class Activations(Bundle):
@@ -40,6 +51,8 @@ class Activations(Bundle):
     format: str
     group_size: int | None
     dtype: torch.dtype
+    # `ops.operands` sets this, since the kernels are above this module. It gives None where there is none.
+    _by_kernel: ClassVar[Callable[[GivenCodes, str, int | None, bool], "Activations | None"]]
 
     @classmethod
     def from_codes(
@@ -61,19 +74,25 @@ class Activations(Bundle):
         kind = activation_format(format)
         group, natural = resolve_layout(kind, group_size, sparse)
         check_choice("dtype", dtype, FLOAT_DTYPES)
-        codes = as_codes(codes, kind.element, check_values=False)
+        check_tensor("codes", codes, dict.fromkeys((torch.uint8, kind.element.dtype)))
         if codes.ndim == 0 or codes.shape[-1] == 0:
             raise ValueError(f"codes must have shape [..., K] with K at least 1, got {list(codes.shape)}")
         tokens, k, device = tuple(codes.shape[:-1]), codes.shape[-1], codes.device
-        token_scales = torch.ones(tokens, dtype=torch.float32, device=device)
-        if global_scale is not None:
-            token_scales = token_scales * as_multiplier("global_scale", global_scale, device, tokens)
+        multiplier = 1.0 if global_scale is None else global_scale
+        if type(multiplier) not in (int, float) or not abs(multiplier) <= torch.finfo(torch.float32).max:
+            multiplier = as_multiplier("global_scale", multiplier, device, tokens)  # A plain number needs no tensor.
         if scales is not None:
             scales = as_scales(scales, kind, (*tokens, ceil_div(k, group or k)), device, check_values=False)
-        if group is None:
-            token_scales, scales = token_scales if scales is None else token_scales * scales[..., 0], None
-        elif scales is None:
+        elif group is not None:
             raise ValueError(f"scales must be given for {format} in groups of {group}, got None")
+        if not is_observed(codes) and (
+            done := cls._by_kernel(GivenCodes(codes, scales, multiplier), format, group, natural)
+        ):
+            return done._replace(dtype=dtype)
+        codes = as_codes(codes, kind.element, check_values=False)
+        token_scales = torch.ones(tokens, dtype=torch.float32, device=device) * multiplier
+        if group is None and scales is not None:
+            token_scales, scales = token_scales * scales[..., 0], None
         return cls._from_plain(kind, codes, scales, _spoil(token_scales, kind, codes, scales), group, dtype, natural)
 
     @classmethod

@@ -14,12 +14,13 @@ from pathlib import Path
 
 import triton
 
-from qmm.backends import verified
+from qmm.backends import cute, verified
+from qmm.backends import triton as triton_backend
 from qmm.backends.base import Target
 from qmm.backends.cute.runtime import cache, toolchain
 from qmm.ops import operands
 from tests.model.retarget import retarget
-from tests.support import plan_for
+from tests.support import HAS_GPU, plan_for
 
 _PTXAS = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
 _LOADER = r"""
@@ -54,13 +55,21 @@ def ensure(variant, arch, swapped=None):
     return entry
 
 
+def _converter(modelled, conversion, backend, target):
+    """A CuTe product's own quantizer is modelled too. Any other is Triton's, which needs nothing in the cache."""
+    if backend == "cute":
+        return cute.converter(conversion, modelled)
+    return None if backend == "reference" else triton_backend.converter(conversion, target)
+
+
 def install(patch, arch, *, processors=2, swapped=None):
     """Make products plan for `arch` and load the model's kernels. Few SMs make small inputs take many tiles each."""
     plan_for(patch, dataclasses.replace(Target.named(arch), processors=processors))
     patch.setattr(cache, "missing_compiler", lambda: None)
     patch.setattr(cache, "ensure", functools.partial(ensure, swapped=swapped))
     patch.setattr(cache, "load", cache.load.__wrapped__)  # which would otherwise remember another model's
-    patch.setattr(operands, "_converter", getattr(operands._converter, "__wrapped__", operands._converter))
+    if HAS_GPU:
+        patch.setattr(operands, "_converter", functools.partial(_converter, Target.named(arch)))
     patch.setattr(verified, "failures", {})
     patch.setattr(verified, "has_passed", lambda *kernel: False)
     patch.setattr(verified, "record", lambda *kernel: None)

@@ -57,10 +57,11 @@ def install(patch):
     patch.setattr(verified, "has_passed", lambda *kernel: True)
     patch.setattr(launch, "current_stream", lambda device: 0)
     patch.setattr(cute, "launcher", _watching(cute.launcher))
-    patch.setattr(cute, "converter", _watching(cute.converter))
-    patch.setattr(operands, "_converter", operands._converter.__wrapped__)
 
 
 def convert_as(patch, arch, *, processors=2):
     """Simulate the activations' kernels too. They are otherwise left to the reference, since a row takes a CTA."""
+    for name in ("converter", "packer"):
+        patch.setattr(cute, name, _watching(getattr(cute, name)))
+        patch.setattr(operands, f"_{name}", getattr(operands, f"_{name}").__wrapped__)
     patch.setattr(Target, "of", lambda device: dataclasses.replace(Target.named(arch), processors=processors))

@@ -8,7 +8,7 @@ import torch
 from qmm.backends import conversions, disk, self_check, verified
 from qmm.backends.base import Config, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import Tiling
-from qmm.backends.conversions import Conversion, Converter
+from qmm.backends.conversions import Conversion, Converter, Packer
 from qmm.backends.cute.activations.variant import RowVariant
 from qmm.backends.cute.common.variant import Variant
 from qmm.backends.cute.planning import emulation, pairs, planner
@@ -53,7 +53,7 @@ def _kernels(problem: Problem, plan: Plan) -> list[tuple[Variant | RowVariant, s
 
 
 def _name(problem: Problem, plan: Plan) -> str:
-    return cache.path(*kernel_of(problem, plan)).name
+    return " ".join(cache.path(*kernel).name for kernel in _kernels(problem, plan))
 
 
 def plan(problem: Problem, config: Config) -> Plan:
@@ -84,7 +84,11 @@ def precompile(problem: Problem, plan: Plan) -> None:
 
 
 def verify(problem: Problem, plan: Plan, device: torch.device) -> bool:
-    trial = functools.partial(self_check.error, sys.modules[__name__], problem, plan, device)
+    def trial() -> float:
+        if (conversion := conversions.of(problem, plan)) and device.type == "cuda":
+            self_check.check_converter(converter(conversion, problem.target), conversion, device)
+        return self_check.error(sys.modules[__name__], problem, plan, device)
+
     return verified.verify(_name, trial, problem, plan, device)
 
 
@@ -96,3 +100,9 @@ def launcher(problem: Problem, plan: Plan) -> Launcher:
 def converter(conversion: Conversion, target: Target) -> Converter:
     kernel, arch = _row_kernel(conversion, target)
     return launch.bind_rows(cache.load(kernel, arch), kernel, target)
+
+
+def packer(format: str, group: int | None, natural: bool, scale_dtype: torch.dtype | None, target: Target) -> Packer:
+    """The kernel of `Activations.from_codes`. `scale_dtype` is None for scales of one byte, and for none."""
+    kernel = RowVariant("pack", None if scale_dtype is None else dtype_name(scale_dtype), format, group, natural, False)
+    return functools.partial(launch.pack, cache.load(kernel, ARCHES[target.arch]), kernel, target)

@@ -50,7 +50,7 @@ def programs(problem: Problem, plan: Plan) -> list[Program]:
 def converter(conversion: Conversion, target: Target) -> Converter:
     is_padded = FORMATS[conversion.format].scale != "float" and not conversion.widens
 
-    def convert(a: Input, stride: int, scale: torch.Tensor | None, out: Activations) -> None:
+    def convert(a: Input, stride: int, scale: torch.Tensor | None, out: Activations, live_rows: int) -> None:
         m, k = len(out._codes), out._k
         launch = program(conversion, k, scale is not None, target)
         if isinstance(a, Activations):

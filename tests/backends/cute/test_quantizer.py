@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import qmm
-from qmm.backends import cute
+from qmm.backends import cute, self_check
 from qmm.backends.base import Target
 from qmm.backends.conversions import Conversion
 from qmm.backends.cute.activations.variant import HELD, MOST_THREADS
 from qmm.formats import ACTIVATION_FORMATS, FORMATS
 from qmm.ops import operands
 from tests import model, simulator
-from tests.support import BF16, DEVICE, FP16, FP32, HAS_GPU, assert_same_activations, assert_widened, awkward_rows
+from tests.support import BF16, DEVICE, FP16, FP32, HAS_GPU, Kind, assert_same_activations, assert_widened, awkward_rows
 
 LAYOUTS = [(format, FORMATS[format].resolve_activation_group(None), False) for format in ACTIVATION_FORMATS]
 LAYOUTS += [("fp8", 128, False), ("int8", 128, True), ("nvfp4", 32, True), ("mxfp4", 64, True), ("mxfp8", 64, True)]
@@ -79,6 +79,55 @@ def test_every_bf16_value_is_divided_exactly(format):
     scales = (torch.rand(600, device=DEVICE) + 1) * torch.linspace(-118, 120, 600, device=DEVICE).round().exp2()
     scales[::2] = scales[::2].bfloat16().float() / 3  # Many quotients are then nearly ties.
     check(BF16, format, None, False, every.expand(600, -1), scales)
+
+
+@pytest.mark.cute
+@pytest.mark.small(every=3)
+@pytest.mark.parametrize("case", CASES[: len(LAYOUTS)], ids=lambda case: "-".join(map(str, case[1:])))
+def test_from_codes_in_one_kernel(case, card, monkeypatch, request):
+    (_, dtype, format, group, natural), element = case, FORMATS[case[2]].element
+    card("sm_90")
+    for m, k, multiplier in [(4, 139, 0.3), (3, 48, torch.rand(3, device=DEVICE))] + [(200, 9008, None)] * HAS_GPU:
+        q = Kind(format, group, dtype, sparse=natural).random(m, k)
+        codes, scales = q.codes.clone(), q.scales.T.contiguous().T
+        codes[1, -1], scales[2, -1] = 0xFF, 0xFF  # Each spoils its row, where the format has no such value.
+        arguments = (format, codes.view(element.dtype) if multiplier is None or k == 48 else codes, scales)
+        options = {"group_size": group, "global_scale": multiplier, "sparse": natural, "dtype": FP16}
+        with monkeypatch.context() as patch:
+            patch.setenv("QMM_BACKEND", "reference")
+            expected = qmm.Activations.from_codes(*arguments, **options)
+        with monkeypatch.context() as patch:
+            if not request.config.getoption("--fill-cache"):
+                patch.setattr(qmm.Activations, "_from_plain", None)
+            got = qmm.Activations.from_codes(*arguments, **options)
+        if element.bits == 4:  # An invalid code does not fit its nibble.
+            got._codes[1] = expected._codes[1]
+        assert_same_activations(got, expected)
+
+
+@pytest.mark.cute
+@pytest.mark.small
+def test_rows_of_no_expert_are_skipped(card):
+    card("sm_90")
+    a, live = awkward_rows(3, 64, BF16).to(DEVICE), torch.tensor([2], dtype=torch.int32, device=DEVICE)
+    conversion, expected = Conversion(BF16, "fp8", None, False, False), qmm.reference.quantize_activations(a, "fp8")
+    if kernel := operands._converter(conversion, "cute", Target.of(DEVICE)):  # There is none while a cache is filled.
+        out = expected._replace(_codes=torch.ones_like(expected._codes))
+        simulator.machine.card.map(live.cpu())
+        kernel(a, 64, None, out, live.data_ptr())
+        assert torch.equal(out._codes[:2], expected._codes[:2]) and (out._codes[2] == 1).all()
+
+
+@pytest.mark.cute
+@pytest.mark.small
+@pytest.mark.parametrize("dtype", [BF16, None])
+def test_the_first_use_check_sees_a_wrong_converter(dtype, card):
+    card("sm_90")
+    conversion = Conversion(dtype, "fp8", None, dtype is not None, True)
+    if kernel := operands._converter(conversion, "cute", Target.of(DEVICE)):
+        self_check.check_converter(kernel, conversion, DEVICE)
+    with pytest.raises(qmm.UnsupportedError, match="was wrong on a trial input"):
+        self_check.check_converter(lambda a, stride, scale, out, live: out._codes.fill_(1), conversion, DEVICE)
 
 
 @pytest.mark.parametrize("widens", [False, True])

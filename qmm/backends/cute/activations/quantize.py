@@ -104,9 +104,7 @@ def _emit(p: RowArgs, v: RowVariant, part: Part, runs: list, token_scale: Float3
     column, words, scale = part.columns[i], runs[i], None
     if not v.widens:
         words = [cutlass.select_(sound, x, Int32(0)) for x in words]
-    values = [
-        x for word in words for x in ([ptx.as_float(word)] if v.dtype == "float32" else ptx.from_pair(v.dtype, word))
-    ]
+    values = rows.floats(v, words)
     if v.scale is None:
         units = _divided(values, token_scale)
     else:

@@ -8,7 +8,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from qmm.backends.cute.activations.variant import HELD, MOST_THREADS, RowArgs, RowVariant
-from qmm.backends.cute.common import addresses
+from qmm.backends.cute.common import addresses, slots
 from qmm.instructions import ptx
 from qmm.tensors.activations import K_MULTIPLE, SCALE_TILE, TOKEN_MULTIPLE
 
@@ -35,11 +35,14 @@ def claim(p: RowArgs, v: Constexpr[RowVariant]):
     start = index * p.columns
     stop = cutlass.min(start + p.columns, (p.k + (SCALE_TILE - 1)) & -SCALE_TILE)
     columns = [start + v.run * (thread + i * p.threads) for i in range(HELD // v.run)]
-    ptx.pdl_wait()
-    if cutlass.const_expr(v.tiles_scales):
+    live = p.m
+    if p.live_rows != 0:  # This follows an expert layer's first product, so it may read the table early.
+        live = slots.load_word(p.live_rows, True)
+    ptx.pdl_wait(columns[0] >= 0)  # That always holds, and keeps ptxas from moving the division after the wait.
+    if cutlass.const_expr(v.tiles_scales):  # noqa: SIM102
         if token >= p.m:
             _clear_scales(p, v, p.m + cta - p.m * p.parts)
-        ptx.exit_if(token >= p.m)
+    ptx.exit_if(token >= live)
     return Part(token, start, stop, columns)
 
 
@@ -113,18 +116,27 @@ def _store_run(p: RowArgs, v: RowVariant, part: Part, column: Int32, words: ptx.
         ptx.store("global", p.codes + index * (4 * len(words)) + 4 * i, words[i : i + 4], inside)
 
 
+def join_bytes(four: ptx.Words):
+    return ptx.permute(ptx.permute(*four[:2], 0x40), ptx.permute(*four[2:], 0x40), 0x5410)
+
+
 def store_codes(p: RowArgs, v: RowVariant, part: Part, column: Int32, codes: ptx.Words):
     """Each code is the low byte of its word."""
     words = []
     for fours in stored_order(v):
-        halves = [[ptx.permute(codes[four[i]], codes[four[i + 1]], 0x40) for i in (0, 2)] for four in fours]
-        low, *high = [ptx.permute(*both, 0x5410) for both in halves]
+        low, *high = [join_bytes([codes[i] for i in four]) for four in fours]
         words.append(ptx.select_bits(0x0F * ptx.BYTES, low, high[0] << 4) if high else low)
     _store_run(p, v, part, column, words)
 
 
 def store_values(p: RowArgs, v: RowVariant, part: Part, column: Int32, values: ptx.Floats):
     _store_run(p, v, part, column, [ptx.to_pair("bfloat16", *values[i : i + 2]) for i in range(0, v.run, 2)])
+
+
+def floats(v: RowVariant, words: ptx.Words):
+    if v.dtype == "float32":
+        return [ptx.as_float(word) for word in words]
+    return [x for word in words for x in ptx.from_pair(v.dtype, word)]
 
 
 def scale_value(v: RowVariant, stored: Int32 | Float32):

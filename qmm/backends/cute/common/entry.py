@@ -38,7 +38,9 @@ def launch(p: KernelArgs, v: Constexpr[Variant], stream: CUstream):
 
 
 def argument_types(variant: Variant | RowVariant) -> dict[str, type]:
-    table, names = (KernelArgs, passed(variant.routed)) if isinstance(variant, Variant) else (RowArgs, RowArgs._fields)
+    table, names = (
+        (KernelArgs, passed(variant.routed)) if isinstance(variant, Variant) else (RowArgs, variant.arguments)
+    )
     return {name: Int64 if table.__annotations__[name] == Wide else Int32 for name in names}
 
 

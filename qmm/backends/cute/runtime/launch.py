@@ -1,20 +1,22 @@
 """Turning the tensors of one product into a kernel's `KernelArgs`."""
 
 import functools
+import struct
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 from qmm.backends.base import GemmArgs, Input, Launcher, Problem, Target
 from qmm.backends.conversions import Converter
-from qmm.backends.cute.activations.variant import RowVariant
+from qmm.backends.cute.activations.variant import RowArgs, RowVariant
 from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs, passed
 from qmm.backends.cute.common.variant import WORKSPACE_FEATURES, Variant
 from qmm.backends.cute.planning import grid
 from qmm.formats import round_up
 from qmm.layouts.groups import record_tiles
-from qmm.tensors.activations import Activations
+from qmm.tensors.activations import Activations, GivenCodes
 from qmm.tensors.torch_compat import current_stream
 
 _BIAS_KINDS = {getattr(torch, name): kind for name, kind in BIAS_KINDS.items()}
@@ -72,14 +74,30 @@ def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split
 def bind_rows(function: Callable[..., None], kernel: RowVariant, target: Target) -> Converter:
     shares = functools.lru_cache(maxsize=512)(functools.partial(kernel.shares, processors=target.processors))
 
-    def convert(a: Input, stride: int, scale: torch.Tensor | None, out: Activations) -> None:
+    def convert(a: Input, stride: int, scale: torch.Tensor | None, out: Activations, live_rows: int) -> None:
         """The arguments are in the order of `RowArgs`."""
         source, groups = (a, out._group_scales) if isinstance(a, torch.Tensor) else (a._codes, a._group_scales)
         m, k = len(out._codes), out._k
         function(
             source.data_ptr(), stride * source.itemsize, out._codes.data_ptr(), out._token_scales.data_ptr(),
             0 if groups is None else groups.data_ptr(), 0 if scale is None else scale.data_ptr(),
-            4 if scale is not None and scale.ndim else 0, m, k, *shares(m, k), current_stream(target.index),
+            4 if scale is not None and scale.ndim else 0, live_rows, m, k, *shares(m, k), current_stream(target.index),
         )  # fmt: skip
 
     return convert
+
+
+def pack(
+    function: Callable[..., None], kernel: RowVariant, target: Target, given: GivenCodes, out: Activations
+) -> None:
+    (codes, scales, multiplier), (m, k) = given, given.codes.shape
+    results = [0 if x is None else x.data_ptr() for x in (out._codes, out._token_scales, out._group_scales)]
+    multipliers, factor = (0, 0), 1.0 if isinstance(multiplier, torch.Tensor) else multiplier
+    if isinstance(multiplier, torch.Tensor):
+        multipliers = multiplier.data_ptr(), 4 * min(multiplier.ndim, 1)
+    values: Any = (codes.data_ptr(), codes.stride(0), *results, *multipliers, 0, m, k, *kernel.shares(m, k, 1))
+    if scales is not None:
+        values += (scales.data_ptr(), *(scales.itemsize * stride for stride in scales.stride()))
+    zero = kernel.element.zero_code * (codes.dtype == torch.uint8)
+    bits, zero_codes = struct.unpack("<ii", struct.pack("<f4B", factor, *[zero] * 4))
+    function(*RowArgs(*values)._replace(multiplier_bits=bits, zero_codes=zero_codes), current_stream(target.index))
