@@ -15,6 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from qmm.backends import cute, reference
 from qmm.backends.base import Target
+from qmm.backends.cute.runtime import cache
 from qmm.ops import operands
 from tests import interpreter, model, simulator
 from tests.support import HAS_GPU, HOPPER, forget_routes
@@ -117,10 +118,19 @@ def _fill_cache(request, monkeypatch):
         cute.precompile(problem, plan)
         return reference.launcher(dataclasses.replace(problem, invariant=False), plan)  # That would be slow.
 
+    def converter(conversion, backend, target):
+        if backend == "cute":
+            cache.ensure(*cute._row_kernel(conversion, target))
+
+    def packer(*kernel):
+        with monkeypatch.context() as patch:
+            patch.setattr(cache, "load", cache.ensure)
+            cute.packer(*kernel)
+
+    monkeypatch.setattr(operands, "_packer", packer)
     monkeypatch.setattr(Target, "of", lambda device: Target.named("sm_90"))
     monkeypatch.setattr(cute, "launcher", launcher)
     monkeypatch.setattr("qmm.startup.compiling.compile_all", lambda kernels: None)
     monkeypatch.setattr(cute, "verify", lambda problem, plan, device: True)
     forget_routes(monkeypatch)
-    quantize = operands.quantize_activations
-    monkeypatch.setattr(operands, "quantize_activations", lambda *arguments: quantize(*arguments[:-1], "reference"))
+    monkeypatch.setattr(operands, "_converter", converter)

@@ -9,8 +9,11 @@ from qmm import epilogue, reference
 from qmm.backends import reference as oracle
 from qmm.backends.base import Backend, GemmArgs, Input, Launcher, Plan, Problem, Slots
 from qmm.backends.candidates import Tiling
+from qmm.backends.conversions import Conversion, Converter
+from qmm.errors import UnsupportedError
 from qmm.formats import ceil_div
 from qmm.layouts.packing import describe, pack
+from qmm.tensors.activations import Widened, empty_activations
 from qmm.tensors.packed import Spec
 from qmm.tensors.quantized import Quantized
 from qmm.tensors.routing import sort_by_expert
@@ -54,6 +57,29 @@ def weight(generator: torch.Generator, like: Spec) -> Quantized:
     return q
 
 
+def check_converter(convert: Converter, conversion: Conversion, device: torch.device) -> None:
+    """Raise `UnsupportedError` unless a kernel for activations gives the reference's values."""
+    dtype, format, group, natural, widens = conversion
+    x = values(torch.Generator().manual_seed(0), 2, 2208).to(dtype or torch.float32)
+    a = reference.quantize_activations(x, format, group_size=group, sparse=natural)
+    wanted = Widened._of(a) if widens else a
+    source, stride = (a.to(device), a._codes.shape[1]) if dtype is None else (x.to(device), x.shape[1])
+    out = Widened._empty(source, format) if widens else empty_activations(x.to(device), format, group, natural)
+    with torch.cuda.device(out._codes.get_device()):
+        convert(source, stride, None, out, 0)
+    if not torch.equal(reference.dequantize(out.to("cpu")), reference.dequantize(wanted)):
+        raise UnsupportedError(
+            f"its kernel for {format} activations was wrong on a trial input; please report the output of qmm selftest"
+        )
+
+
+def _operand(problem: Problem, plan: Plan, x: torch.Tensor) -> Input:
+    if problem.act is None:
+        return x
+    a = reference.quantize_activations(x, problem.act, group_size=problem.act_group, sparse=problem.spec.sparse)
+    return Widened._of(a) if plan.emulated else a
+
+
 def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) -> float:
     """The worst row's, or NaN. The input has ragged edges, more tiles than blocks and more steps than stages.
 
@@ -74,9 +100,7 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
     x = values(generator, m, k).to(problem.dtype)
     if ends is not None:
         x[ends[-1] :] = torch.nan
-    a: Input = x
-    if problem.act is not None:
-        a = reference.quantize_activations(x, problem.act, group_size=problem.act_group, sparse=q.sparse)
+    a = _operand(problem, plan, x)
     if ends is None:
         exact = reference.matmul(a, q, bias=bias, act="none", out_dtype=torch.float64)
     else:
@@ -114,9 +138,7 @@ def _routed_error(
     routing = dataclasses.replace(problem.routing, top_k=problem.routing.top_k and top_k)
     weights, x = values(generator, len(ids), top_k), values(generator, m, q.shape[-1])
     x = x[: len(ids) if gathers else m].to(problem.dtype)
-    a: Input = x
-    if problem.act is not None:
-        a = reference.quantize_activations(x, problem.act, group_size=problem.act_group, sparse=q.sparse)
+    a = _operand(problem, plan, x)
     one_sm = dataclasses.replace(problem.target, processors=1)
     small = dataclasses.replace(problem, spec=describe(q), m=m, target=one_sm, routing=routing)
 

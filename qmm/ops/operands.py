@@ -1,37 +1,89 @@
 """Bringing `a` and `out` into the form that a launcher takes, with a copy only where it is needed."""
 
+import contextlib
+import functools
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qmm import backends
+from qmm.backends import conversions
 from qmm.backends.base import GemmArgs, Input, Plan, Problem, Target
+from qmm.backends.conversions import Conversion, Converter, Packer
 from qmm.errors import UnsupportedError
 from qmm.formats import FORMATS, ceil_div, round_up
 from qmm.layouts.columns import gather_columns
 from qmm.quantization import activations
-from qmm.tensors.activations import Activations, empty_activations
+from qmm.tensors.activations import Activations, GivenCodes, Widened, empty_activations
 from qmm.tensors.packed import Scales
 
 
-def quantize_activations(
-    a: torch.Tensor, format: str, group: int | None, natural: bool, scale: torch.Tensor | None, backend: str
-) -> Activations:
-    """One Triton kernel, unless the reference is asked for or is all that runs here."""
-    target = Target.of(a.device)
-    wanted = backend == "triton" or (backend != "reference" and target.is_gpu)
-    if wanted and (reason := backends.get("triton").unavailable(target)) is None:
-        from qmm.backends.triton.activations import quantize
+@functools.cache
+def _converter(conversion: Conversion, backend: str, target: Target) -> Converter | None:
+    """The first kernel that is at hand, from `backend` on, since all give the same bits. None is the reference."""
+    if backend == "reference" or not (target.is_gpu or backend == "triton"):
+        return None
+    reasons = []
+    for name in ("triton",) if backend == "triton" else ("cute", "triton"):
+        try:
+            if (reason := backends.get(name).unavailable(target)) is None:
+                return backends.get(name).converter(conversion, target)  # type: ignore[attr-defined, no-any-return]
+        except UnsupportedError as refusal:
+            reason = str(refusal)
+        reasons.append(reason)
+    if backend != "auto":
+        raise UnsupportedError(f"the {backend} backend cannot quantize activations: {reasons[0]}")
+    return None
 
-        result = empty_activations(a, format, group, natural)
-        if a.numel() > 0:
-            with torch.cuda.device(a.get_device()):
-                quantize(*aligned_rows(a, a.numel() // a.shape[-1], a.shape[-1]), scale, result, target)
-        return result
-    if wanted and backend != "auto":
-        raise UnsupportedError(f"the triton backend cannot quantize activations: {reason}")
-    return activations.quantize_activations(a, format, group_size=group, global_scale=scale, sparse=natural)
+
+def convert(a: Input, conversion: Conversion, scale: Tensor | None, backend: str, live_rows: int = 0) -> Activations:
+    """Quantize or widen `a`, which is on the current device. See `Converter` for `scale` and `live_rows`."""
+    _, format, group, natural, widens = conversion
+    if (kernel := _converter(conversion, backend, Target.of(a.device))) is None:
+        if isinstance(a, Tensor):
+            a = activations.quantize_activations(a, format, group_size=group, global_scale=scale, sparse=natural)
+        return Widened._of(a) if widens else a
+    result = Widened._empty(a, format) if widens else empty_activations(a, format, group, natural)
+    if m := len(result._codes):
+        source = aligned_rows(a, m, result._k) if isinstance(a, Tensor) else (a, a._codes.shape[1])
+        kernel(*source, None if scale is None else scale.contiguous(), result, live_rows)
+    return result
+
+
+def quantize_activations(
+    a: Tensor, format: str, group: int | None, natural: bool, scale: Tensor | None, backend: str
+) -> Activations:
+    with torch.cuda.device(a.get_device()):
+        return convert(a, Conversion(a.dtype, format, group, natural, False), scale, backend)
+
+
+@functools.cache
+def _packer(format: str, group: int | None, natural: bool, dtype: torch.dtype | None, target: Target) -> Packer | None:
+    cute: Any = backends.get("cute")
+    with contextlib.suppress(UnsupportedError):  # It is not in the cache, and cannot be compiled.
+        if cute.unavailable(target) is None:
+            return cute.packer(format, group, natural, dtype, target)  # type: ignore[no-any-return]
+    return None
+
+
+def _from_codes(given: GivenCodes, format: str, group: int | None, natural: bool) -> Activations | None:
+    codes, scales, multiplier = given
+    if backends.requested(None) not in ("auto", "cute") or codes.numel() == 0:
+        return None
+    dtype = scales.dtype if scales is not None and scales.is_floating_point() else None
+    with torch.cuda.device(codes.get_device()):
+        if (kernel := _packer(format, group, natural, dtype, Target.of(codes.device))) is None:
+            return None
+        result, rows = empty_activations(codes, format, group, natural), codes.reshape(-1, codes.shape[-1])
+        scales = None if scales is None else scales.reshape(len(rows), -1)
+        multiplier = multiplier.contiguous() if isinstance(multiplier, Tensor) else multiplier
+        kernel(GivenCodes(rows if rows.stride(1) == 1 else rows.contiguous(), scales, multiplier), result)
+    return result
+
+
+Activations._by_kernel = staticmethod(_from_codes)
 
 
 def aligned_rows(a: torch.Tensor, m: int, k: int) -> tuple[torch.Tensor, int]:
@@ -109,21 +161,30 @@ def differs_by_expert(scales: Scales) -> bool:
     return scales._columns is not None or (scales._act_scale is not None and scales._act_scale.ndim > 0)
 
 
+def _live_rows(args: GemmArgs) -> int:
+    """The address of the last expert's end, if `a` is an expert layer's sorted rows. Nothing reads those past it."""
+    if args.slots is None or args.slots.table is None or args.slots.routing.gathers:
+        return 0
+    return args.slots.table.data_ptr() + 4 * (args.b_packed.shape[0] - 1)
+
+
 def kernel_input(args: GemmArgs, problem: Problem, plan: Plan) -> tuple[Input, int]:
     """`args.a` gathered, quantized and aligned as `problem` says, and its row stride."""
     a, scales = args.a, args.scales
     m, columns = args.m if args.slots is None else a.shape[0], scales._columns
     if columns is not None and problem.grouped:
         columns = _by_row(columns.long(), args)
-    if problem.act is None and isinstance(a, Tensor):
+    conversion, calibrated = conversions.of(problem, plan), None
+    if isinstance(a, Tensor):
         a = a if columns is None else gather_columns(a.reshape(m, -1), columns)
-        return aligned_rows(a, m, problem.weight.k)
-    if isinstance(a, torch.Tensor):
+        if conversion is None:
+            return aligned_rows(a, m, problem.weight.k)
         calibrated = scales._act_scale if problem.spec.act in (None, problem.act) else None
         if problem.grouped and calibrated is not None and calibrated.ndim:
             calibrated = _by_row(calibrated, args).view(a.shape[:-1])
-        natural = problem.spec.sparse
-        a = quantize_activations(a, str(problem.act), problem.act_group, natural, calibrated, plan.backend)
-    if columns is not None or a._natural != problem.spec.sparse:
+    elif columns is not None or a._natural != problem.spec.sparse:
         a = _rearranged(a, columns, problem)
+    if conversion is not None:
+        a = convert(a, conversion, calibrated, plan.backend, _live_rows(args))
+    assert isinstance(a, Activations)
     return a, a._codes.shape[1]

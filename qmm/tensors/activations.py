@@ -12,19 +12,30 @@ whose last two slots are zeros.
 """
 
 import math
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from qmm.errors import FLOAT_DTYPES, check_choice
+from qmm.errors import FLOAT_DTYPES, check_choice, check_tensor
 from qmm.formats import FORMATS, Format, activation_format, ceil_div, round_up
 from qmm.tensors.bundle import Bundle
 from qmm.tensors.checks import as_codes, as_multiplier, as_scales
 from qmm.tensors.swizzle import swizzle_scales, unswizzle_scales
+from qmm.tensors.torch_compat import is_observed
 
 K_MULTIPLE = 32
 TOKEN_MULTIPLE = 4
 SCALE_TILE = 128  # tokens, and columns of K, that tiled scales are padded to
+
+
+class GivenCodes(NamedTuple):
+    """The checked arguments of `from_codes`. A kernel takes matrices, with contiguous rows in `codes`."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor | None
+    multiplier: torch.Tensor | float
 
 
 class Activations(Bundle):
@@ -40,6 +51,8 @@ class Activations(Bundle):
     format: str
     group_size: int | None
     dtype: torch.dtype
+    # `ops.operands` sets this, since the kernels are above this module. It gives None where there is none.
+    _by_kernel: ClassVar[Callable[[GivenCodes, str, int | None, bool], "Activations | None"]]
 
     @classmethod
     def from_codes(
@@ -61,19 +74,25 @@ class Activations(Bundle):
         kind = activation_format(format)
         group, natural = resolve_layout(kind, group_size, sparse)
         check_choice("dtype", dtype, FLOAT_DTYPES)
-        codes = as_codes(codes, kind.element, check_values=False)
+        check_tensor("codes", codes, dict.fromkeys((torch.uint8, kind.element.dtype)))
         if codes.ndim == 0 or codes.shape[-1] == 0:
             raise ValueError(f"codes must have shape [..., K] with K at least 1, got {list(codes.shape)}")
         tokens, k, device = tuple(codes.shape[:-1]), codes.shape[-1], codes.device
-        token_scales = torch.ones(tokens, dtype=torch.float32, device=device)
-        if global_scale is not None:
-            token_scales = token_scales * as_multiplier("global_scale", global_scale, device, tokens)
+        multiplier = 1.0 if global_scale is None else global_scale
+        if type(multiplier) not in (int, float) or not abs(multiplier) <= torch.finfo(torch.float32).max:
+            multiplier = as_multiplier("global_scale", multiplier, device, tokens)  # A plain number needs no tensor.
         if scales is not None:
             scales = as_scales(scales, kind, (*tokens, ceil_div(k, group or k)), device, check_values=False)
-        if group is None:
-            token_scales, scales = token_scales if scales is None else token_scales * scales[..., 0], None
-        elif scales is None:
+        elif group is not None:
             raise ValueError(f"scales must be given for {format} in groups of {group}, got None")
+        if not is_observed(codes) and (
+            done := cls._by_kernel(GivenCodes(codes, scales, multiplier), format, group, natural)
+        ):
+            return done._replace(dtype=dtype)
+        codes = as_codes(codes, kind.element, check_values=False)
+        token_scales = torch.ones(tokens, dtype=torch.float32, device=device) * multiplier
+        if group is None and scales is not None:
+            token_scales, scales = token_scales * scales[..., 0], None
         return cls._from_plain(kind, codes, scales, _spoil(token_scales, kind, codes, scales), group, dtype, natural)
 
     @classmethod
@@ -127,12 +146,46 @@ class Activations(Bundle):
             scales = by_tile[..., :used].flatten(1)[:, : ceil_div(self._k, self.group_size)]
         return codes.reshape(m, width)[:, : self._k] ^ kind.element.zero_code, scales
 
+    def _group_values(self, dtype: torch.dtype) -> torch.Tensor:
+        """[M, K] values, before the tokens' scales."""
+        kind, (codes, scales) = FORMATS[self.format], self._to_plain()
+        x = kind.element.decode(codes).to(dtype)
+        if scales is None or self.group_size is None:
+            return x
+        return x * kind.decode_scales(scales)[:, torch.arange(self._k, device=self.device) // self.group_size]
+
     @property
     def shape(self) -> torch.Size:
         return torch.Size((*self._token_scales.shape, self._k))
 
     def _summary(self) -> dict[str, object]:
         return {"format": self.format, "shape": list(self.shape), "group_size": self.group_size, "dtype": self.dtype}
+
+
+class Widened(Activations):
+    """Quantized activations for a 16-bit MMA. `_codes` holds each element times its group's scale, in bf16.
+
+    They are in their natural order, with no `_group_scales`. A row is also spoiled if it has eight aligned NaNs.
+    """
+
+    @classmethod
+    def _empty(cls, a: torch.Tensor | Activations, format: str) -> "Widened":
+        if isinstance(a, Activations):
+            token_scales, k = a._token_scales, a._k
+        else:
+            token_scales, k = a.new_empty(a.shape[:-1], dtype=torch.float32), a.shape[-1]
+        values = token_scales.new_empty((token_scales.numel(), round_up(k, K_MULTIPLE)), dtype=torch.bfloat16)
+        return cls._build(_codes=values, _token_scales=token_scales, format=format, dtype=a.dtype, _k=k, _natural=True)
+
+    @classmethod
+    def _of(cls, a: Activations) -> "Widened":
+        """What the kernels that widen must give."""
+        wide = cls._empty(a, a.format)
+        wide._codes.copy_(F.pad(a._group_values(torch.float32), (0, -a._k % K_MULTIPLE)))
+        return wide
+
+    def _group_values(self, dtype: torch.dtype) -> torch.Tensor:
+        return self._codes[:, : self._k].to(dtype)
 
 
 def resolve_layout(kind: Format, group_size: object, sparse: bool) -> tuple[int | None, bool]:

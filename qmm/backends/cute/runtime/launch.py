@@ -1,17 +1,22 @@
 """Turning the tensors of one product into a kernel's `KernelArgs`."""
 
 import functools
+import struct
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
-from qmm.backends.base import GemmArgs, Launcher, Problem
+from qmm.backends.base import GemmArgs, Input, Launcher, Problem, Target
+from qmm.backends.conversions import Converter
+from qmm.backends.cute.activations.variant import RowArgs, RowVariant
 from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs, passed
 from qmm.backends.cute.common.variant import WORKSPACE_FEATURES, Variant
 from qmm.backends.cute.planning import grid
 from qmm.formats import round_up
 from qmm.layouts.groups import record_tiles
+from qmm.tensors.activations import Activations, GivenCodes
 from qmm.tensors.torch_compat import current_stream
 
 _BIAS_KINDS = {getattr(torch, name): kind for name, kind in BIAS_KINDS.items()}
@@ -22,6 +27,7 @@ _ZEROS = KernelArgs._make(0 for _ in KernelArgs._fields)
 
 def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split_k: int) -> Launcher:
     weight, out_size, device = problem.weight, problem.out_dtype.itemsize, problem.target.index
+    code_size = 2 if kernel.widened else 1
     has_workspace = kernel.workspace_split or kernel.combines_apart
     parts, workspace_dtype = (1, problem.out_dtype) if kernel.combines else (split_k, torch.float32)
 
@@ -38,7 +44,7 @@ def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split
         if isinstance(a, torch.Tensor):
             values[_AT.a], values[_AT.a_stride] = a.data_ptr(), 2 * args.a_stride
         else:
-            values[_AT.a], values[_AT.a_stride] = a._codes.data_ptr(), args.a_stride
+            values[_AT.a], values[_AT.a_stride] = a._codes.data_ptr(), code_size * args.a_stride
             values[_AT.token_scales] = a._token_scales.data_ptr()
             values[_AT.act_group_scales] = 0 if a._group_scales is None else a._group_scales.data_ptr()
         values[_AT.words], values[_AT.foldable] = args.b_packed._words.data_ptr(), scales._foldable.data_ptr()
@@ -63,3 +69,35 @@ def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split
         function(*values)
 
     return launch
+
+
+def bind_rows(function: Callable[..., None], kernel: RowVariant, target: Target) -> Converter:
+    shares = functools.lru_cache(maxsize=512)(functools.partial(kernel.shares, processors=target.processors))
+
+    def convert(a: Input, stride: int, scale: torch.Tensor | None, out: Activations, live_rows: int) -> None:
+        """The arguments are in the order of `RowArgs`."""
+        source, groups = (a, out._group_scales) if isinstance(a, torch.Tensor) else (a._codes, a._group_scales)
+        m, k = len(out._codes), out._k
+        function(
+            source.data_ptr(), stride * source.itemsize, out._codes.data_ptr(), out._token_scales.data_ptr(),
+            0 if groups is None else groups.data_ptr(), 0 if scale is None else scale.data_ptr(),
+            4 if scale is not None and scale.ndim else 0, live_rows, m, k, *shares(m, k), current_stream(target.index),
+        )  # fmt: skip
+
+    return convert
+
+
+def pack(
+    function: Callable[..., None], kernel: RowVariant, target: Target, given: GivenCodes, out: Activations
+) -> None:
+    (codes, scales, multiplier), (m, k) = given, given.codes.shape
+    results = [0 if x is None else x.data_ptr() for x in (out._codes, out._token_scales, out._group_scales)]
+    multipliers, factor = (0, 0), 1.0 if isinstance(multiplier, torch.Tensor) else multiplier
+    if isinstance(multiplier, torch.Tensor):
+        multipliers = multiplier.data_ptr(), 4 * min(multiplier.ndim, 1)
+    values: Any = (codes.data_ptr(), codes.stride(0), *results, *multipliers, 0, m, k, *kernel.shares(m, k, 1))
+    if scales is not None:
+        values += (scales.data_ptr(), *(scales.itemsize * stride for stride in scales.stride()))
+    zero = kernel.element.zero_code * (codes.dtype == torch.uint8)
+    bits, zero_codes = struct.unpack("<ii", struct.pack("<f4B", factor, *[zero] * 4))
+    function(*RowArgs(*values)._replace(multiplier_bits=bits, zero_codes=zero_codes), current_stream(target.index))
