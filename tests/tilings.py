@@ -141,6 +141,28 @@ _MORE_SM120_WEIGHTS = [
 ]
 
 
+def _byte_tile(arch, tile_m, tile_n, tile_k, split_k=1, warps=None):
+    kernel = "blockscaled" if int(arch[3:]) >= 90 else "multistage"
+    return qmm.Config(kernel=kernel, tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, warps=warps, split_k=split_k)
+
+
+_INT8, _INT4_BY_INT8 = Kind("int8", scales=FP32, act="int8"), Kind("int4", act="int8")
+_FP8_BLOCKS = Kind("fp8", BLOCK, FP32, act="fp8")
+# The 8-bit pairs on `mma.sync`: each way to widen, to sum and to promote, on each kernel.
+BYTE_PAIRS = [(arch, kind, _byte_tile(arch, *tile)) for arch, kind, tile in [
+    ("sm_120", _INT8, (128, 128, 128)),
+    ("sm_120", _INT4_BY_INT8, (128, 128, 128)),
+    ("sm_121", Kind("int4", 256, FP16, zeros=True, act="fp8"), (32, 64, 256, 2)),
+    ("sm_120", Kind("int4_fp8", global_scale="rows", act="fp8"), (64, 128, 64)),
+    ("sm_80", _INT8, (128, 128, 64, 1, 4)),
+    ("sm_86", Kind("int4", "channel", FP32, zeros=True, act="int8"), (16, 64, 128, 3, 4)),
+    ("sm_80", _INT4_BY_INT8, (64, 128, 128, 1, 4)),
+    ("sm_89", Kind("int4", act="fp8"), (32, 128, 64, 1, 4)),
+    ("sm_89", Kind("int4_fp8", act="fp8"), (64, 128, 128, 1, 8)),
+    ("sm_89", _FP8_BLOCKS, (128, 128, 128, 1, 8)),
+]]  # fmt: skip
+
+
 def sm120_tiles(everything):
     """Pairs with listed tiles: all, or a sample that has each pair twice and each shape of tile once or more."""
     cases = []
@@ -193,6 +215,8 @@ GROUPED = [
     ("sm_120", Kind("nvfp4", global_scale="scalar"), MMA),
     ("sm_120", Kind("mxfp4"), multistage(128, 128, 4, 3)),
     ("sm_80", Kind("int4"), multistage(32, 128, 4, 3)),
+    ("sm_89", _FP8_BLOCKS, _byte_tile("sm_89", 32, 128, 128, 1, 4)),
+    ("sm_120", _INT4_BY_INT8, blockscaled(64, 128, 128)),
     *(("sm_120", kind, blockscaled(*tile)) for kind, tile in zip(SM120_PAIRS + SM120_SPARSE, [
         (128, 128, 128), (256, 128, 128), (16, 64, 256), (64, 128, 128), (128, 256, 64), (32, 128, 128), (64, 64, 128),
         (16, 128, 256), (64, 128, 256), (32, 64, 128), (16, 128, 256), (64, 128, 128),
@@ -229,7 +253,6 @@ FAST = [
     (Kind("int8", 128), wgmma(64, 128, 8, 3)),
     (Kind("fp8_e5m2", 64), wgmma(64, 128, 8, 3)),
 ]
-_FP8_BLOCKS = Kind("fp8", BLOCK, FP32, act="fp8")
 _DOT = qmm.Config(kernel="dot", tile_m=16, tile_n=64, tile_k=128, warps=4, stages=2, split_k=1)
 # An expert layer with both products on one tiling, and whether its slots are sorted: every way to gather and to add.
 LAYERS = [
@@ -251,6 +274,8 @@ LAYERS = [
     ("sm_120", SM120_PAIRS[1], blockscaled(128, 128, 64), True),
     ("sm_120", SM120_PAIRS[2], blockscaled(16, 64, 256), False),
     ("sm_120", _FP8_BLOCKS, blockscaled(32, 128, 128), True),
+    ("sm_89", _FP8_BLOCKS, _byte_tile("sm_89", 64, 128, 128, 1, 4), True),
+    ("sm_120", _INT8, blockscaled(16, 64, 256), False),
 ]
 
 

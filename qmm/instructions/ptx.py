@@ -246,7 +246,7 @@ def warp_mma(form: str, acc: Floats, fragment: Words, tokens: Words, sparse: Seq
     vectors += [f"{next(names)}, {selector}" for selector in sparse[1:]]
     vectors += [f"{{{next(names)}}}, {{0, 0}}" for _ in scales]
     text = f"mma{'.sp::ordered_metadata' * bool(sparse)}.sync.aligned.{form} {', '.join(vectors)};"
-    return asm(text, *fragment, *tokens, *acc, *sparse[:1], *scales, returns=[Float32] * 4)
+    return asm(text, *fragment, *tokens, *acc, *sparse[:1], *scales, returns=[Int32 if "s32" in form else Float32] * 4)
 
 
 def mma(dtype: str, acc: Floats, fragment: Words, tokens: Words, *sparse: Value):

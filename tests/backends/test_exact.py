@@ -13,6 +13,7 @@ from tests import model
 from tests.exact import sizes, small_activations, small_weight
 from tests.support import BF16, DEVICE, FP16, Kind, Routing, guarded_grouped_matmul, guarded_matmul, stacked
 from tests.tilings import (
+    BYTE_PAIRS,
     CUTE_PAIRS,
     DIRECT,
     GROUPED,
@@ -79,6 +80,15 @@ def test_hopper_tiles(kind, dtype, config):
 def test_sm120_tiles(kind, tile, monkeypatch):
     model.install(monkeypatch, "sm_120", processors=1)
     check(kind, dataclasses.replace(tile, split_k=1))
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize(("arch", "kind", "config"), BYTE_PAIRS, ids=name)
+@pytest.mark.small(every=2)
+def test_8_bit_pairs_on_mma_sync(arch, kind, config, monkeypatch):
+    if arch != "sm_90":
+        model.install(monkeypatch, arch, processors=1)
+    check(kind, config)
 
 
 @pytest.mark.cute

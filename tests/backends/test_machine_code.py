@@ -20,6 +20,7 @@ from qmm.ops.checks import resolve_act
 from tests.backends.triton import sample as triton_sample
 from tests.support import BF16, FP16, KINDS, Kind, run_python
 from tests.tilings import (
+    BYTE_PAIRS,
     CUTE_PAIRS,
     DIRECT,
     EPILOGUES,
@@ -110,6 +111,15 @@ def test_weight_only_kernels_for_older_cards(arch, format, config):
     _, code = compiled(problem_on(arch, Kind(format)), config)
     assert {instruction.mnemonic for instruction in code if instruction.is_mma} == {"HMMA"}
     assert not sass.spills(code)
+
+
+@pytest.mark.cute_binary
+@pytest.mark.parametrize(("arch", "kind", "config"), BYTE_PAIRS, ids=name)
+@pytest.mark.small(every=2)
+def test_8_bit_pairs_on_mma_sync(arch, kind, config):
+    _, code = compiled(problem_on(arch, kind), config)
+    assert {x.mnemonic for x in code if x.is_mma} == {"IMMA" if kind.act == "int8" else "QMMA"}
+    assert not sass.spills(code) and not hazards.unfenced_releases(code)
 
 
 @pytest.mark.cute_binary

@@ -22,7 +22,7 @@ from tests.support import (
     guarded_matmul,
     ones,
 )
-from tests.tilings import MMA, SM120_PAIRS, multistage, name, sm120_tiles
+from tests.tilings import BYTE_PAIRS, MMA, SM120_PAIRS, multistage, name, sm120_tiles
 
 pytestmark = pytest.mark.cute
 TILE = qmm.Config(tile_m=32, tile_n=64, tile_k=128, split_k=1)
@@ -50,6 +50,14 @@ def test_pairs_and_tiles(kind, tile, monkeypatch):
     tile = dataclasses.replace(tile, split_k=1)
     for n in (tile.tile_n * 2 + 72, tile.tile_n + 67):  # for wide stores, and for single ones
         check(kind, tile, max(2 * tile.tile_m, 128) + 5, n, k)
+
+
+@pytest.mark.parametrize(("arch", "kind", "config"), BYTE_PAIRS, ids=name)
+def test_8_bit_pairs_on_mma_sync(arch, kind, config, monkeypatch):
+    if arch != "sm_90":
+        model.install(monkeypatch, arch)
+    for m, n, k in ((261, 328, 1613), (1, 67, 600), *[(3, 100, 1)] * (config.split_k == 1)):
+        check(kind, config, m, n, k)
 
 
 @pytest.mark.parametrize("kind", SM120_PAIRS, ids=str)

@@ -7,12 +7,13 @@ Each gives the four registers of one k-step:
     subnormals      Unsigned codes as bf16 subnormals, shifted up by `SUBNORMAL_SHIFTS` for each row.
     minifloats      A float's bits in a 16-bit float, which is its value short of a fixed power of two, the gap.
     byte_fragment   The operand of an 8-bit MMA, whose k-step is 32 columns in the order of `tensors.activations`.
+    int8_fragment   The same for an int8 MMA, where `byte_fragment` gives FP8.
 
 The plain decoder removes the gap and then scales. The folded one, the fast dequant, removes it from the scale, once a
 group; `layouts.rows` says which weights allow that. Both round each weight once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import torch
@@ -88,12 +89,13 @@ def load_metadata(encoding: Encoding, address: Int32, lane: Int32, index: int):
     return ptxas.pinned(ptx.permute(*rows, 0x5410 + 0x2222 * (lane & 1)))
 
 
-def load_record(encoding: Encoding, address: Int32, lane: Int32):
-    """This lane's words of each section of the scale record at a shared address."""
+def load_record(encoding: Encoding, address: Int32, lane: Int32, only: Container[str] | None = None):
+    """This lane's words of each section, or of `only` some, of the scale record at a shared address."""
     record = {}
     for name, (start, dtype) in encoding.sections.items():
         nbytes = 2 * encoding.groups_per_tile * dtype.itemsize
-        record[name] = ptx.load("shared", address + start + nbytes * (lane >> 2), nbytes)
+        if only is None or name in only:
+            record[name] = ptx.load("shared", address + start + nbytes * (lane >> 2), nbytes)
     if encoding.block_scaled and record:  # This interleaves the two rows, as in every other record.
         words = record["scales"]
         rows = zip(words[: len(words) // 2], words[len(words) // 2 :], strict=True)
@@ -125,6 +127,13 @@ def tile_scales(encoding: Encoding, record: dict):
     if encoding.kind.rounded_to is not None or encoding.scale_dtype is None:
         return None
     return _group_floats(encoding, record, "scales", 0)
+
+
+def fragment_unit(v: Variant):
+    """The value that an 8-bit MMA sees for a weight of 1."""
+    if v.encoding.codec.name != "nibble":
+        return 1.0
+    return nibble.FRAGMENT_UNIT if v.operand == "fp8" else 1.0 if v.encoding.zeros else nibble.SYMMETRIC_INT8_UNIT
 
 
 def _gap(element: Element, dtype: str):

@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from qmm.epilogue import PLAIN, Epilogue
 from qmm.formats import FORMATS, ceil_div
+from qmm.layouts.codecs.table import TABLE_BYTES, TABLES
 from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
 from qmm.layouts.groups import TILE_K, Encoding
 
@@ -119,6 +120,21 @@ class Variant:
 
 class WarpTiled(Variant):
     """Each warp multiplies a rectangle of the tile with `mma.sync`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        encoding, act = self.encoding, FORMATS.get(self.operand)
+        self.step_k = 8 * STEP_BYTES // self.operand_bits
+        self.steps_per_stage = self.tile_k // self.step_k
+        self.mma_k = self.step_k * (1 + self.sparse)  # A sparse MMA spans two k-steps, each with half of the tokens.
+
+        # The rest is for quantized activations. See `narrow`.
+        self.instruction = "m16n8k32.row.col." + ("s32.s8.s8.s32" if self.operand == "int8" else "f32.e4m3.e4m3.f32")
+        self.widens = encoding.kind.element.bits == 4 and self.operand_bits == 8  # Each code gets a byte of the MMA.
+        self.table_bytes = TABLES * TABLE_BYTES if self.widens and encoding.codec.name == "table" else 0
+        weight_scales = encoding.scale_dtype is not None and not self.table_bytes
+        self.promotes = act is not None and act.scale == "float" and (self.act_group_scales or weight_scales)
+        self.strip_registers = 20 if self.table_bytes else 12 if self.sparse or encoding.zeros else 10
 
     def _tile_warps(self, token_warps: int, consumer_groups: int = 1) -> None:
         """Lay out each group's warps, `token_warps` of them along the tokens."""

@@ -4,11 +4,12 @@ A warp owns `warp_strips` neighbouring strips and every `token_warps`-th octet o
 token's row, whatever the operand.
 """
 
+import itertools
 from typing import NamedTuple
 
 from cutlass import Float32, Int32, cute
 
-from qmm.backends.cute.common import epilogue, stores, workspace
+from qmm.backends.cute.common import dequant, epilogue, stores, workspace
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.scheduler import WorkTile
 from qmm.backends.cute.common.variant import STEP_BYTES, WarpTiled
@@ -44,19 +45,23 @@ def load_tokens(v: WarpTiled, warp: Warp, base: Int32, step: int):
 
 
 def new_acc(v: WarpTiled):
-    acc = cute.make_rmem_tensor((4, v.warp_strips, v.warp_octets), Float32)
+    kind = Int32 if v.operand == "int8" and not v.promotes else Float32
+    acc = cute.make_rmem_tensor((4, v.warp_strips, v.warp_octets), kind)
     for i in range(cute.size(acc)):  # `fill` would make them 64-bit pairs, which ptxas copies around a sparse MMA.
-        acc[i] = Float32(0.0)
+        acc[i] = kind(0)
     return acc
 
 
-def get_quad(acc: cute.Tensor, strip: int, octet: int):
-    return [acc[i, strip, octet] for i in range(4)]
+def get_quads(v: WarpTiled, acc: cute.Tensor):
+    """By strip and octet. A round reads and writes `acc` once, since each access takes long to compile."""
+    places = itertools.product(range(v.warp_strips), range(v.warp_octets))
+    return {(strip, octet): [acc[i, strip, octet] for i in range(4)] for strip, octet in places}
 
 
-def set_quad(acc: cute.Tensor, strip: int, octet: int, quad: ptx.Floats):
-    for i, value in enumerate(quad):
-        acc[i, strip, octet] = value
+def set_quads(acc: cute.Tensor, quads: dict):
+    for (strip, octet), quad in quads.items():
+        for i, value in enumerate(quad):
+            acc[i, strip, octet] = value
 
 
 def features(v: WarpTiled, warp: Warp, work: WorkTile):
@@ -75,6 +80,8 @@ def load_epilogue_inputs(p: KernelArgs, v: WarpTiled, warp: Warp, work: WorkTile
     postscales, token_scales = [post for _, post in factors], [None] * v.warp_octets
     if v.act_quantized:  # Its mainloop applies no prescale.
         postscales = [[pre[i] * post[i] for i in range(2)] for pre, post in factors]
+        if (unit := dequant.fragment_unit(v)) != 1:
+            postscales = [[x * (1 / unit) for x in pair] for pair in postscales]
         tokens = [_first_token(warp, work) + octet * v.octet_stride for octet in range(v.warp_octets)]
         token_scales = [[epilogue.load_token_scale(p, v, token + odd) for odd in range(2)] for token in tokens]
     return postscales, [] if v.split else epilogue.load_biases(p, features(v, warp, work)), token_scales
@@ -83,8 +90,9 @@ def load_epilogue_inputs(p: KernelArgs, v: WarpTiled, warp: Warp, work: WorkTile
 def reduce_and_finish(p: KernelArgs, v: WarpTiled, warp: Warp, work: WorkTile, acc: cute.Tensor, inputs: tuple | None):
     """`inputs` are the epilogue's, if they were loaded ahead. Under split-K, the workspace's kernel finishes."""
     postscales, biases, token_scales = inputs or load_epilogue_inputs(p, v, warp, work)
+    quads = {place: [Float32(x) for x in quad] for place, quad in get_quads(v, acc).items()}
     strips = [
-        [epilogue.rescale(get_quad(acc, i, j), postscales[i], token_scales[j]) for j in range(v.warp_octets)]
+        [epilogue.rescale(quads[i, j], postscales[i], token_scales[j]) for j in range(v.warp_octets)]
         for i in range(v.warp_strips)
     ]
     token, feature = _first_token(warp, work), features(v, warp, work)[0]

@@ -31,6 +31,22 @@ def given_up(problem: Problem) -> tuple[str, ...]:
     return "FP8 sums are not promoted to fp32", *["weights are rounded to FP8"] * _scales_in_mainloop(problem)
 
 
+def _check_sum_fits(problem: Problem) -> None:
+    k = problem.weight.k
+    if problem.act == "int8" and problem.act_group is None and not _scales_in_mainloop(problem) and k > _LONGEST_SUM:
+        raise UnsupportedError(f"K must be at most {_LONGEST_SUM:,} for int8 sums to fit 32 bits, got {k}")
+
+
+def is_byte_pair(problem: Problem) -> bool:
+    """Whether an 8-bit `mma.sync` takes the pair, with any scales applied after each K tile."""
+    encoding, element = problem.encoding, problem.weight.kind.element
+    if encoding.sparse or encoding.group != TILE_K or encoding.offset_dtype is not None:
+        return False
+    if problem.act == "int8":
+        return encoding.format == "int4" or (element == INT8 and not encoding.zeros)
+    return problem.act == "fp8" and problem.target.capability >= 89 and encoding.format in ("int4", "int4_fp8", "fp8")
+
+
 def _check_hopper_pair(problem: Problem) -> None:
     if is_unpromoted(problem) and _scales_in_mainloop(problem):
         return
@@ -39,8 +55,6 @@ def _check_hopper_pair(problem: Problem) -> None:
     if problem.act == "fp8" and element in (INT4, E4M3) and encoding.kind.scale != "e8m0" and whole_tiles:
         return
     if problem.act == "int8" and element == INT8 and not encoding.sections and problem.act_group is None:
-        if weight.k > _LONGEST_SUM:
-            raise UnsupportedError(f"K must be at most {_LONGEST_SUM:,} for int8 sums to fit 32 bits, got {weight.k}")
         return
     raise UnsupportedError(
         "the pairs are int4, int4_fp8 or fp8 weights in groups that are multiples of 128 and without offsets with "
@@ -55,11 +69,14 @@ def _check_sm120_pair(problem: Problem) -> None:
         if not encoding.block_scaled:
             raise UnsupportedError(f"the weight was packed with act={weight.act!r}; repack with act={act.name!r}")
         return
+    if is_byte_pair(problem):
+        return
     plain_fp8 = all(kind.element in (E4M3, E5M2) and kind.scale == "float" for kind in (weight.kind, act))
     if not plain_fp8 or encoding.group != TILE_K:
         raise UnsupportedError(
-            "the pairs are nvfp4 with nvfp4, mxfp4 with mxfp4, any MX weight with MXFP6 or MXFP8, and FP8 weights in "
-            "groups that are multiples of 128 with FP8, "
+            "the pairs are nvfp4 with nvfp4, mxfp4 with mxfp4, any MX weight with MXFP6 or MXFP8, and in groups that "
+            "are multiples of 128 and without offsets, FP8 weights with FP8, int4 or int4_fp8 with fp8, and int4 or "
+            "symmetric int8 with int8, "
             f"got {weight.format} with group_size={weight.group_size!r} and act={act.name!r}"
         )
 
@@ -96,5 +113,11 @@ def check(problem: Problem) -> None:
         _check_hopper_pair(problem)
     elif problem.act is not None and problem.target.capability >= 120:
         _check_sm120_pair(problem)
-    elif problem.act is not None:
-        raise UnsupportedError(f"act must be 'none' on {problem.target.arch}, got {problem.act!r}")
+    elif problem.act is not None and not is_byte_pair(problem):
+        fp8 = ", and int4, int4_fp8 or fp8 with act='fp8'" * (problem.target.capability >= 89)
+        raise UnsupportedError(
+            f"the pairs on {problem.target.arch} are int4 or symmetric int8 weights with act='int8'{fp8}, in groups "
+            "that are multiples of 128 and without offsets, "
+            f"got {problem.weight.format} with group_size={problem.weight.group_size!r} and act={problem.act!r}"
+        )
+    _check_sum_fits(problem)

@@ -7,6 +7,7 @@ from qmm.instructions.ptx import BOTH, BYTES, Words, word
 
 MAGIC = {"bfloat16": 0x4300, "float16": 0x6400}  # 128 and 1024, whose last place is 1.
 FRAGMENT_UNIT = 2.0**-9  # Up to 15, the bits of an E4M3 count multiples of this.
+SYMMETRIC_INT8_UNIT = 16.0  # A code at the top of a byte has its sign in place.
 SUBNORMAL_SHIFTS = (0, 4)  # The second row's nibble stays where it is.
 
 
@@ -35,6 +36,15 @@ def integers(dtype: str, words: Words, step: int, zeros: Int32 | None):
 def subnormals(words: Words, step: int):
     halves = [words[step], ptx.shift_right(words[step], 8)]
     return [halves[i // 2] & (0x0F << SUBNORMAL_SHIFTS[i % 2]) * BOTH for i in range(4)]
+
+
+def int8_fragment(words: Words, step: int, record: dict):
+    """Codes less zero points. With 128 added, no byte borrows from its neighbour."""
+    places, signs = [(x, row) for x in words[2 * step : 2 * step + 2] for row in range(2)], word(0x80 * BYTES)
+    if "zeros" not in record:
+        return [ptx.mask_xor(x if row else x << 4, 0xF0 * BYTES, signs) for x, row in places]
+    zeros = [ptx.permute(record["zeros"][0], 0, 0x1111 * row) for row in range(2)]
+    return [(ptx.mask_xor(ptx.shift_right(x, 4 * row), 0x0F * BYTES, signs) - zeros[row]) ^ signs for x, row in places]
 
 
 def byte_fragment(words: Words, step: int, record: dict):

@@ -2,6 +2,7 @@
 
 With tiles of 128x128, two groups of four warps play ping-pong, so that one multiplies while the other stores. Plain FP8
 takes the same instruction with scales of one, which is reported to be twice as fast as the unscaled one on GeForce.
+int8 has no block-scaled MMA, and takes the plain one.
 """
 
 import functools
@@ -9,7 +10,7 @@ import functools
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, const_expr, cute
 
-from qmm.backends.cute.common import addresses, experts, pipeline, scheduler, tma, warp_tile
+from qmm.backends.cute.common import addresses, experts, narrow, pipeline, scheduler, tma, warp_tile
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.pipeline import Pipeline
 from qmm.backends.cute.common.scheduler import Schedule
@@ -58,6 +59,7 @@ def kernel(p: KernelArgs, v: Constexpr[BlockScaled], maps: list):
             own, work = scheduler.locate(p, v, schedule, schedule.first, early=True)
             with cute.arch.elect_one():
                 producer.prefetch(own, v, work)
+    narrow.store_tables(v, thread)
     cute.arch.barrier()
     ptx.pdl_wait()
     ptx.pdl_launch_dependents()

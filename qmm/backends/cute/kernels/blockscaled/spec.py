@@ -17,7 +17,8 @@ class BlockScaledSpec(KernelSpec):
         super().check(problem, tiling)
         require(tiling, "tile_n", (64, 128) if tiling.tile_m <= 64 else (128, 256), f" with tile_m={tiling.tile_m}")
         require(tiling, "warps", (8,) if tiling.tile_m * tiling.tile_n >= 8192 else (4,), " with this tile")
-        if FORMATS[str(problem.act)].scale == "float" and (problem.act_group or problem.encoding.scale_dtype):
+        weight_scales = problem.encoding.scale_dtype and not problem.weight.kind.rounded_to
+        if FORMATS[str(problem.act)].scale == "float" and (problem.act_group or weight_scales):
             require(tiling, "tile_k", (128, 256), " with float scales in groups")
 
     def stages(self, tiling: Tiling, kernel: BlockScaled, half: int, whole: int) -> int:

@@ -1,1 +1,1 @@
-"""The W4A16 and W8A16 GEMM for many tokens on cards without `wgmma`."""
+"""The GEMM of cards without `wgmma` for many 16-bit tokens, and of those without TMA for 8-bit ones."""

@@ -1,31 +1,28 @@
 """The `multistage` kernel: all warps fill a ring of stages by `cp.async`, and each multiplies with `mma.sync`.
 
-A stage is one chunk of K. Each k-step's operands are read while the step before multiplies, so the CTA's one barrier
-a stage comes before the last step, and the stage is refilled at once.
+A stage is a chunk or a K tile. Each k-step's operands are read while the step before multiplies, so the CTA's one
+barrier a stage comes before the last step, and the stage is refilled at once.
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
-from qmm.backends.cute.common import addresses, dequant, epilogue, pipeline, scheduler, slots, warp_tile
+from qmm.backends.cute.common import addresses, dequant, epilogue, narrow, pipeline, scheduler, slots, warp_tile
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.dequant import Decoder
 from qmm.backends.cute.common.scheduler import WorkTile
 from qmm.backends.cute.common.warp_tile import Warp
 from qmm.backends.cute.kernels.multistage.variant import Multistage
 from qmm.instructions import ptx
-from qmm.layouts.fragments import CHUNK_K
-
-_STEPS = CHUNK_K // 16
+from qmm.layouts.groups import TILE_K
 
 
 class Thread(NamedTuple):
-    """A thread's place, and what it copies: 16 of every `16 * threads` bytes. Addresses are the first chunk's."""
+    """A thread's place, and what it copies: 16 of every `16 * threads` bytes. Addresses are the first stage's."""
 
     index: Int32
     warp: Warp
@@ -35,10 +32,11 @@ class Thread(NamedTuple):
     codes: list
     records: list
     policy: Int64
+    activations: KernelArgs  # Their M spaces the tokens' scales.
 
 
 class Fragments(NamedTuple):
-    """A k-step's operands: the weights by strip, and the tokens by octet."""
+    """A 16-bit k-step's operands: the weights by strip, and the tokens by octet."""
 
     codes: list
     records: list
@@ -55,32 +53,45 @@ def _pieces(p: KernelArgs, v: Multistage, work: WorkTile, thread: Int32, nbytes:
     return sources
 
 
-def _place_thread(p: KernelArgs, v: Multistage, work: WorkTile, index: Int32):
-    shared = addresses.shared_base()
-    tokens = p.a + Int64(16 * (index & 7)) + (0 if v.gathers else Int64(work.token + (index >> 3)) * p.a_stride)
+def _token_piece(v: Multistage, index: Int32):
+    """The first row of the tile that a thread copies from, and the byte in it."""
+    lanes = v.row_bytes // 16
+    return index >> (lanes.bit_length() - 1), 16 * (index & (lanes - 1))
+
+
+def _place_thread(whole: KernelArgs, p: KernelArgs, v: Multistage, work: WorkTile, index: Int32):
+    shared, (row, byte) = addresses.shared_base(), _token_piece(v, index)
+    tokens = p.a + Int64(byte) + (0 if v.gathers else Int64(work.token + row) * p.a_stride)
     codes = _pieces(p, v, work, index, v.code_bytes, addresses.block_codes)
     records = _pieces(p, v, work, index, v.record_bytes, addresses.block_records)
     warp = warp_tile.place_warp(v, cute.arch.make_warp_uniform(index >> 5), index & 31)
-    return Thread(index, warp, work, shared, tokens, codes, records, ptx.cache_policy(work.read_once))
+    policy = ptx.cache_policy(work.read_once)
+    return Thread(index, warp, work, shared, tokens, codes, records, policy, slots.of_activations(whole, v))
 
 
-def _fetch(p: KernelArgs, v: Multistage, thread: Thread, chunk: Int32, stage: Int32):
-    """Start the copies of one chunk, as one group; past the work tile's end the group is empty."""
-    live, base, sweep = chunk < 2 * thread.work.k_stop, thread.shared + stage * v.slot_bytes, 16 * v.threads
-    record = (chunk >> 1) * addresses.record_step(p)
-    parts = (v.codes_at, v.code_bytes, thread.codes, chunk), (v.records_at, v.record_bytes, thread.records, record)
+def _fetch(p: KernelArgs, v: Multistage, thread: Thread, step: Int32, stage: Int32):
+    """Start the copies of the `step`-th stage along K, as one group; past the work tile's end the group is empty."""
+    live, base = step < v.stages_per_round * thread.work.k_stop, thread.shared + stage * v.slot_bytes
+    k_tile, sweep = step >> (v.stages_per_round - 1), 16 * v.threads
+    record = k_tile * addresses.record_step(p)
+    parts = (v.codes_at, v.code_bytes, thread.codes, step), (v.records_at, v.record_bytes, thread.records, record)
     for start, nbytes, sources, index in parts:
         for i, first in enumerate(sources):
             inside = live if (i + 1) * sweep <= nbytes else live & (16 * thread.index < nbytes - i * sweep)
             source = first + Int64(index) * (nbytes // v.n_blocks)
             ptx.copy_16(base + 16 * thread.index + (start + i * sweep), source, thread.policy, inside)
+    if v.act_group_scales:
+        token = slots.source(p, v, thread.work.token + thread.index)
+        source = addresses.float_scales(thread.activations, k_tile) + 4 * Int64(token)
+        ptx.copy_4(base + v.token_scales_at + 4 * thread.index, source, live & (thread.index < v.tile_m))
     # Tokens past M are left as they are: they only reach sums that are never stored.
-    present = CHUNK_K * chunk + 8 * (thread.index & 7) < p.k
-    tokens_left = cutlass.select_(live, cutlass.min(p.m - thread.work.token, v.tile_m) - (thread.index >> 3), 0)
-    target, source = base + ptx.swizzled(16 * thread.index, v.panel_bytes), thread.tokens + Int64(chunk * v.panel_bytes)
-    offsets = {row: row * p.a_stride for row in range(0, v.tile_m, v.threads // 8)}
+    own_row, byte = _token_piece(v, thread.index)
+    present = v.row_bytes * step + byte < (Int32(p.a_stride) if v.act_quantized else 2 * p.k)
+    tokens_left = cutlass.select_(live, cutlass.min(p.m - thread.work.token, v.tile_m) - own_row, 0)
+    target, source = base + ptx.swizzled(16 * thread.index, v.panel_bytes), thread.tokens + Int64(step * v.panel_bytes)
+    offsets = {row: row * p.a_stride for row in range(0, v.tile_m, sweep // v.row_bytes)}
     if v.gathers:  # There are no registers to keep these in, so they come from L1 each time.
-        first = thread.work.token + (thread.index >> 3)
+        first = thread.work.token + own_row
         offsets = {row: slots.source_offset(p, slots.source(p, v, first + row)) for row in offsets}
     for row, offset in offsets.items():
         ptx.copy_16_or_zeros(target + row * v.panel_bytes, source + offset, present, row < tokens_left)
@@ -89,8 +100,10 @@ def _fetch(p: KernelArgs, v: Multistage, thread: Thread, chunk: Int32, stage: In
 
 def _load(v: Multistage, thread: Thread, stage: Int32, step: int, held: Fragments):
     base, encoding, warp = thread.shared + stage * v.slot_bytes, v.encoding, thread.warp
-    tokens = warp_tile.load_tokens(v, warp, base, step)
-    if step > 0:
+    if v.act_quantized:
+        return narrow.load(v, warp, base, step, held if step else None)
+    tokens = warp_tile.load_tokens(v, warp, base, step % v.steps_per_stage)
+    if step % v.steps_per_stage:
         return held._replace(tokens=tokens)
     codes, records = [], []
     for i in range(v.warp_strips):
@@ -101,7 +114,10 @@ def _load(v: Multistage, thread: Thread, stage: Int32, step: int, held: Fragment
     return Fragments(codes, records, tokens)
 
 
-def _multiply(v: Multistage, decoder: Decoder, prescales: list, held: Fragments, step: int, quads: dict):
+def _multiply(v: Multistage, decoder: Decoder, prescales: list, held: Fragments, step: int, quads: dict, parts: dict):
+    if v.act_quantized:
+        narrow.multiply(v, held, step, quads, parts)
+        return
     for strip in range(v.warp_strips):
         weights = dequant.fragment(decoder, held.codes[strip], held.records[strip], step, prescales[strip])
         for octet, tokens in enumerate(held.tokens):
@@ -109,27 +125,26 @@ def _multiply(v: Multistage, decoder: Decoder, prescales: list, held: Fragments,
 
 
 def _round(p: KernelArgs, v: Multistage, thread: Thread, tile: Int32, state: tuple, acc: cute.Tensor, mmas: Callable):
-    """Multiply the two chunks of a K tile. `acc` is read and written once, since each access takes long to compile."""
-    (stage, held), places = state, itertools.product(range(v.warp_strips), range(v.warp_octets))
-    quads = {place: warp_tile.get_quad(acc, *place) for place in places}
-    for step in range(2 * _STEPS):
-        if step % _STEPS == _STEPS - 1:
+    """Multiply a K tile."""
+    (stage, held), steps, quads, parts = state, TILE_K // v.step_k, warp_tile.get_quads(v, acc), {}
+    for step in range(steps):
+        if ends_stage := (step + 1) % v.steps_per_stage == 0:
             cute.arch.cp_async_wait_group(v.stages - 2)
             cute.arch.barrier()
             freed, stage = stage, pipeline.next_stage(v, stage)
-        following = _load(v, thread, stage, (step + 1) % _STEPS, held)
-        if step % _STEPS == _STEPS - 1:
-            _fetch(p, v, thread, 2 * tile + (step // _STEPS + v.stages), freed)
-        mmas(held, step, quads)
+        following = _load(v, thread, stage, (step + 1) % steps, held)
+        if ends_stage:
+            _fetch(p, v, thread, v.stages_per_round * tile + (step // v.steps_per_stage + v.stages), freed)
+        mmas(held, step, quads, parts)
         held = following
-    for place, quad in quads.items():
-        warp_tile.set_quad(acc, *place, quad)
+    warp_tile.set_quads(acc, quads)
     return stage, held
 
 
 @cute.jit
 def _mainloop(p: KernelArgs, v: Constexpr[Multistage], thread: Thread, acc: cute.Tensor, decoder: Constexpr[Decoder]):
-    prescales = [epilogue.load_factors(p, v, feature)[0] for feature in warp_tile.features(v, thread.warp, thread.work)]
+    features = [] if const_expr(v.act_quantized) else warp_tile.features(v, thread.warp, thread.work)
+    prescales = [epilogue.load_factors(p, v, feature)[0] for feature in features]
     cute.arch.cp_async_wait_group(v.stages - 1)
     cute.arch.barrier()
     stage, multiply = Int32(0), functools.partial(_multiply, v, decoder, prescales)
@@ -142,10 +157,11 @@ def _mainloop(p: KernelArgs, v: Constexpr[Multistage], thread: Thread, acc: cute
 def kernel(whole: KernelArgs, v: Constexpr[Multistage], maps: list):
     index = cute.arch.thread_idx()[0]
     p, work = scheduler.claim(whole, v, index)
-    thread = _place_thread(p, v, work, index)
+    thread = _place_thread(whole, p, v, work, index)
+    narrow.store_tables(v, index)
     ptx.pdl_wait()
     for stage in cutlass.range_constexpr(v.stages):
-        _fetch(p, v, thread, 2 * work.k_start + stage, stage)
+        _fetch(p, v, thread, v.stages_per_round * work.k_start + stage, stage)
     ptx.pdl_launch_dependents()
 
     inputs = warp_tile.load_epilogue_inputs(p, v, thread.warp, work) if const_expr(v.preloads_epilogue) else None
