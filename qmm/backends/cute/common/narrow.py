@@ -77,8 +77,10 @@ def _load_records(v: WarpTiled, warp: Warp, stage: Int32, column: int, *sections
 def _load_widening(v: WarpTiled, warp: Warp, stage: Int32, column: int):
     if not v.table_bytes:
         return _load_records(v, warp, stage, column, "zeros")
-    tables = addresses.shared_base() + v.tables_at
-    return [table.load_tables(tables, record) for record in _load_records(v, warp, stage, column, "scales")]
+    # A loop may read ahead into a stage that was never filled, whose bytes must not lead outside the tables.
+    records = _load_records(v, warp, stage, column, "scales")
+    records = [{name: [words[0] & (TABLES - 1) * 0x0101] for name, words in record.items()} for record in records]
+    return [table.load_tables(addresses.shared_base() + v.tables_at, record) for record in records]
 
 
 def _load_float_scales(v: WarpTiled, warp: Warp, stage: Int32, column: int):
