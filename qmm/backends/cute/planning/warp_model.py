@@ -10,6 +10,7 @@ from typing import Any
 
 from qmm.backends.base import Problem, Target
 from qmm.backends.cute.common.variant import STEP_BYTES, Variant, WarpTiled
+from qmm.elements import INT4
 from qmm.formats import ceil_div
 from qmm.layouts.groups import TILE_K, Encoding
 
@@ -43,6 +44,15 @@ def dequant_instructions(encoding: Encoding, to_bytes: bool) -> float:
     return 4 * encoding.chunks * (encoding.codec.dequant_instructions + more) + 4 * encoding.groups_per_tile
 
 
+def _strip_instructions(kernel: Variant) -> float:
+    encoding = kernel.encoding
+    if kernel.act_quantized and encoding.kind.element != INT4:  # The MMA takes these nearly as they are.
+        return 0
+    if kernel.operand == "int8":
+        return 56 if encoding.zeros else 24
+    return dequant_instructions(encoding, kernel.act_quantized)
+
+
 def norm(parts: Sequence[Any], power: Any) -> Any:
     """The time of units that work at once."""
     total = sum(parts)  # Dividing by this keeps the powers in range.
@@ -61,8 +71,8 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> SimpleNamespace
     stages = load * ceil_div(ceil_div(k, kernel.tile_k), split_k)
 
     mmas = kernel.strips * ceil_div(kernel.tile_m, 8) * kernel.row_bytes // STEP_BYTES // (1 + kernel.sparse)
-    dequant = kernel.strips * dequant_instructions(kernel.encoding, False) * kernel.tile_k / TILE_K
-    dequant *= 0 if kernel.act_quantized else kernel.token_warps if isinstance(kernel, WarpTiled) else 1
+    dequant = kernel.strips * _strip_instructions(kernel) * kernel.tile_k / TILE_K
+    dequant *= kernel.token_warps if isinstance(kernel, WarpTiled) else 1
     issue = (mmas * mma_cycles(target, not kernel.act_quantized) + dequant) / 4
     overhead = ceil_div(load, together) * _MEMORY_LATENCY + load * kernel.tile_m * kernel.tile_n / 5
     if isinstance(kernel, WarpTiled):
