@@ -1,11 +1,13 @@
-"""Tools for those who change kernels. Only `tune` needs a GPU."""
+"""Tools for those who change kernels. Only `tune` and `rates` need a GPU."""
 
 import argparse
 import sys
 
-from tools import compare, compiles, faults, fit, loops, tune
+from tools import compare, compiles, faults, fit, loops, rates, tune
 
-_COMMANDS = {"compare": compare, "faults": faults, "tune": tune, "fit": fit, "loops": loops, "compiles": compiles}
+_COMMANDS = {
+    module.__name__.removeprefix("tools."): module for module in (compare, faults, tune, fit, loops, rates, compiles)
+}
 
 
 def main() -> int:

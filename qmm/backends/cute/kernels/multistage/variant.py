@@ -20,5 +20,6 @@ class Multistage(WarpTiled):
         weights = self.strip_registers if self.act_quantized else weights
         tokens = (6 if self.act_group_scales else 4) * self.warp_octets
         self.fewest_registers = acc + tokens + self.warp_strips * weights + 40
-        self.ctas_per_sm = 2 if self.fewest_registers <= register_share(2, self.warps) else 1
+        finds_experts = 16 if self.grouped and self.act_quantized else 0
+        self.ctas_per_sm = 2 if self.fewest_registers + finds_experts <= register_share(2, self.warps) else 1
         self.register_budget = register_share(self.ctas_per_sm, self.warps)
