@@ -7,7 +7,20 @@ from pathlib import Path
 
 import torch
 
-from bench import chain, decode, epilogues, experts, layer, matmul, overheads, perplexity, report, serve, steps
+from bench import (
+    chain,
+    decode,
+    epilogues,
+    experts,
+    layer,
+    matmul,
+    overheads,
+    perplexity,
+    report,
+    serve,
+    steps,
+    training,
+)
 from qmm.cli.info import versions
 
 _PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite", "vllm")
@@ -17,6 +30,7 @@ _ON_GPU = {
     "experts": experts,
     "layer": layer,
     "epilogues": epilogues,
+    "training": training,
     "chain": chain,
     "decode": decode,
     "serve": serve,

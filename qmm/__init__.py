@@ -8,9 +8,9 @@ from qmm.api import explain, grouped_matmul, matmul, quantize_activations, suppo
 from qmm.backends.base import Config, Plan
 from qmm.epilogue import Epilogue
 from qmm.errors import UnsupportedError
-from qmm.layouts.packing import pack, unpack
+from qmm.layouts.packing import pack
+from qmm.ops.weights import dequantize, unpack
 from qmm.quantization.weights import quantize
-from qmm.reference import dequantize
 from qmm.tensors.activations import Activations
 from qmm.tensors.concat import concat
 from qmm.tensors.packed import Packed, Scales

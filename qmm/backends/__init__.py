@@ -15,7 +15,10 @@ from qmm.backends.candidates import planning_tokens
 from qmm.errors import UnsupportedError, one_of
 
 NAMES = ("cute", "triton", "reference")  # fastest first
+_FOR_FP32 = "dequantize"  # which `auto` tries before the reference, on a GPU
 _MOST_SUGGESTIONS = 10
+
+_warned: list[Plan] = []
 
 
 @functools.cache
@@ -28,7 +31,7 @@ def requested(backend: str | None) -> str:
     source = "QMM_BACKEND" if backend is None else "backend"
     value = (os.environ.get(source) or "auto") if backend is None else backend
     name = value.strip().lower() if isinstance(value, str) else value
-    if name != "auto" and name not in NAMES:
+    if name not in ("auto", *NAMES, _FOR_FP32):
         raise ValueError(f"{source} must be {one_of(('auto', *NAMES))}, got {value!r}")
     return name
 
@@ -43,7 +46,8 @@ def _plan_on(name: str, problem: Problem, config: Config) -> Plan | str:
 
 def choose(problem: Problem, backend: str, config: Config) -> Plan:
     problem, passed_over = problem.with_m(planning_tokens(problem.m)), {}
-    for name in NAMES if backend == "auto" else (backend,):
+    is_fp32 = problem.dtype == torch.float32 and problem.act is None and problem.target.is_gpu
+    for name in (*NAMES[:-1], *[_FOR_FP32] * is_fp32, NAMES[-1]) if backend == "auto" else (backend,):
         if backend == "auto" and name == "triton" and not problem.target.is_gpu:
             passed_over[name] = f"it needs a GPU to be fast, got {problem.target.arch}"
             continue
@@ -78,6 +82,10 @@ def _suggest(name: str, problem: Problem, wanted: Config) -> str:
 def choose_verified(problem: Problem, backend: str, config: Config, device: torch.device) -> tuple[Plan, bool]:
     """A plan, and whether it is final: its kernel has passed any trial that it needs."""
     plan = choose(problem, backend, config)
+    if backend == "auto" and plan.backend == "reference" and problem.target.arch != "cpu" and not _warned:
+        _warned.append(plan)
+        reasons = "; ".join(f"not {name}: {reason}" for name, reason in plan.passed_over.items())
+        warnings.warn(f"qmm runs on its slow reference on {device} ({reasons})", RuntimeWarning, stacklevel=5)
     try:
         return plan, get(plan.backend).verify(problem, plan, device)
     except UnsupportedError as mismatch:

@@ -58,6 +58,11 @@ def gather_columns(x: torch.Tensor, columns: torch.Tensor, zero: int = 0) -> tor
     return select_columns(x, columns)
 
 
+def restore_columns(x: torch.Tensor, columns: torch.Tensor, k: int) -> torch.Tensor:
+    """The inverse of `gather_columns`."""
+    return select_columns(x, columns.argsort()[..., :k])
+
+
 def _select_groups(q: Quantized, groups: torch.Tensor) -> dict[str, torch.Tensor]:
     return {name: select_columns(values, groups) for name, values in q._group_tensors().items()}
 
@@ -83,5 +88,5 @@ def sort_columns(q: Quantized, spec: Spec) -> tuple[Quantized, torch.Tensor]:
 
 def unsort_columns(q: Quantized, spec: Spec, columns: torch.Tensor, group_index: torch.Tensor) -> Quantized:
     fields = _select_groups(q, _runs(group_index, spec)[1]) if spec.group_index == "uneven" else {}
-    fields |= {"codes": select_columns(q.codes, columns.argsort()[..., : spec.k]), "group_index": group_index.clone()}
+    fields |= {"codes": restore_columns(q.codes, columns, spec.k), "group_index": group_index.clone()}
     return q._replace(group_size=spec.group_size, _shape=spec.shape, **fields)

@@ -184,8 +184,8 @@ def _unpack_records(records: torch.Tensor, spec: Spec) -> dict[str, torch.Tensor
     }
 
 
-def unpack(b_packed: Packed, scales: Scales) -> Quantized:
-    """The exact inverse of `pack`."""
+def unpack(b_packed: Packed, scales: Scales, codes: torch.Tensor | None = None) -> Quantized:
+    """The exact inverse of `pack`. `codes` are the words, if a kernel has unpacked those already."""
     check_pair(b_packed, scales)
     spec = sorted_spec(b_packed._spec)
     fields = _unpack_records(scales._groups, spec)
@@ -202,16 +202,20 @@ def unpack(b_packed: Packed, scales: Scales) -> Quantized:
     if scales._act_scale is not None:
         fields["act_scale"] = scales._act_scale.clone()
     static = {"format": spec.format, "group_size": spec.group_size, "sparse": spec.sparse, "act": spec.act}
-    codes = _unpack_words(b_packed._words, fields.get("zeros"), spec)
+    codes = _unpack_words(b_packed._words, fields.get("zeros"), spec) if codes is None else codes
     q = Quantized._build(codes=codes, _shape=spec.shape, **fields, **static)
     if scales._columns is not None and scales._group_index is not None:
         q = unsort_columns(q, b_packed._spec, scales._columns, scales._group_index)
     return q
 
 
-def unpack_experts(b_packed: Packed, scales: Scales, experts: slice | torch.Tensor) -> Quantized:
-    """Some of a stack, by a slice or a tensor of indices, without the work of unpacking the rest."""
+def take_experts(b_packed: Packed, scales: Scales, experts: slice | torch.Tensor) -> tuple[Packed, Scales]:
+    """Some of a stack, by a slice or a tensor of indices."""
     words = b_packed._words[experts]
     key = dataclasses.replace(b_packed._spec, experts=len(words)).key
     own = {name: x[experts] for name, x in scales._tensors().items() if x.ndim and name != "_foldable"}
-    return unpack(Packed._build(_key=key, _words=words), scales._replace(_key=key, **own))
+    return Packed._build(_key=key, _words=words), scales._replace(_key=key, **own)
+
+
+def unpack_experts(b_packed: Packed, scales: Scales, experts: slice | torch.Tensor) -> Quantized:
+    return unpack(*take_experts(b_packed, scales, experts))

@@ -5,7 +5,6 @@ so the parametrized value is the adapter's update alone, whose product is added 
 """
 
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
@@ -13,25 +12,48 @@ import torch
 from torch.nn.utils import parametrize
 
 from qmm.nn.experts import Experts
-from qmm.tensors.routing import row_ranges
-
-
-def _peft_asks() -> bool:
-    """Only peft is told of the zeros as parameters, since other tools would move, shard or count them."""
-    return str(sys._getframe(2).f_globals.get("__name__")).startswith("peft.")
+from qmm.nn.sealed import caller
+from qmm.ops.rows import gather
+from qmm.tensors.routing import deal, row_ranges
+from qmm.tensors.torch_compat import pytree
 
 
 class _Zeros(torch.Tensor):
+    """Or, with `factors`, a low-rank update that has not been multiplied out."""
+
+    factors: tuple[torch.Tensor, torch.Tensor, float] | None = None
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return torch.nn.Parameter.__torch_function__(function, types, args, kwargs or {})  # Results are plain tensors.
+        plain, kwargs = torch.nn.Parameter.__torch_function__, kwargs or {}  # Its results are plain tensors.
+        if function is torch.baddbmm and [type(x) is cls for x in args] == [True, False, False]:
+            if args[0].factors is None and kwargs.keys() == {"alpha"}:
+                update = args[0].as_subclass(cls)
+                update.factors = (*args[1:], kwargs["alpha"])
+                return update
+        if getattr(getattr(function, "__self__", None), "__name__", None) not in ("shape", "dtype", "device"):
+            args, kwargs = pytree.tree_map_only(cls, cls._multiplied_out, (args, kwargs))
+        return plain(function, types, args, kwargs)
+
+    def _multiplied_out(self) -> torch.Tensor:
+        return self if self.factors is None else self.factors[0] @ self.factors[1] * self.factors[2]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
     @property
     def data(self) -> NoReturn:  # type: ignore[override]
-        raise TypeError("an adapter cannot be merged into packed experts; merge it into the float model, and quantize")
+        raise TypeError("an adapter cannot be merged into packed experts; call model.dequantize() first")
+
+
+def _low_rank(rows: torch.Tensor, ends: torch.Tensor, a: torch.Tensor, b: torch.Tensor, scale: float) -> torch.Tensor:
+    """`rows @ a[e] @ b[e] * scale` for each row's expert, with no wait for `ends`."""
+    tiles = deal(ends, len(rows))
+    sources, places = tiles.rows.view(-1, 1), tiles.places[:, None]
+    # Unused places repeat rows, which `gather` is not told of. With zeros in the middle, they have no gradient.
+    x = gather(rows, sources, places).unflatten(0, tiles.rows.shape)
+    middle = (x @ a[tiles.experts].to(x.dtype) * scale).where(tiles.used[..., None], 0)
+    return gather((middle @ b[tiles.experts].to(x.dtype)).flatten(0, 1), places, sources)
 
 
 class AdaptableExperts(Experts):
@@ -40,14 +62,17 @@ class AdaptableExperts(Experts):
     is_transposed: bool  # peft lays an adapter out by this, so it is whatever the float module said.
 
     def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:
-        if _peft_asks() and not recurse:
+        """Only peft is told of the zeros as parameters, since other tools would move, shard or count them."""
+        if not recurse and caller().startswith("peft."):
             self._hold_zeros()
             return iter(self._buffers.items())
         return super().named_parameters(prefix, recurse, remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[Any]:
         """peft puts an adapter on the device of the first."""
-        return itertools.chain(super().parameters(recurse), self._buffers.values() if _peft_asks() else ())
+        return itertools.chain(
+            super().parameters(recurse), self._buffers.values() if caller().startswith("peft.") else ()
+        )
 
     def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = False) -> None:
         """The zeros are no state, though ending a parametrization registers them as such."""
@@ -71,12 +96,24 @@ class AdaptableExperts(Experts):
     def _can_fuse(self, x: torch.Tensor, weights: torch.Tensor) -> bool:
         return "parametrizations" not in self._modules and super()._can_fuse(x, weights)
 
-    def _project(self, part: str, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        y = super()._project(part, rows, ends)
-        for name in self._parts if "parametrizations" in self._modules else ():
-            if self._parts[name] == part and parametrize.is_parametrized(self, name):
-                updates = getattr(self, name) if self._stacks_are_transposed else getattr(self, name).mT
-                ranges = row_ranges(ends, len(rows))
-                added = torch.cat([rows[own] @ w.to(rows.dtype) for own, w in zip(ranges, updates, strict=True)])
+    def _project(self, part: str, rows: torch.Tensor, ends: torch.Tensor, bias: bool = True) -> torch.Tensor:
+        y = super()._project(part, rows, ends, bias)
+        for name in self._parts if "parametrizations" in self._modules and len(rows) else ():
+            if self._parts[name] != part or not parametrize.is_parametrized(self, name):
+                continue
+            update, turned = getattr(self, name), self._stacks_are_transposed
+            if (factors := getattr(update, "factors", None)) is not None:
+                left, right, scale = factors
+                y = y + _low_rank(rows, ends, *((left, right) if turned else (right.mT, left.mT)), scale)
+            else:  # peft multiplies out the sum of several active adapters.
+                pairs = zip(row_ranges(ends, len(rows)), update if turned else update.mT, strict=True)
+                added = torch.cat([rows[own] @ w.to(rows.dtype) for own, w in pairs])
                 y = y + torch.nn.functional.pad(added, (0, 0, 0, len(y) - len(added)))
         return y
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """An adapter that trained the biases has them under the float model's names."""
+        for name, part in self._parts.items():
+            if f"{prefix}{name}_bias" in state_dict:
+                state_dict[f"{prefix}{part}.bias"] = state_dict.pop(f"{prefix}{name}_bias")
+        super()._load_from_state_dict(state_dict, prefix, *rest)  # type: ignore[no-untyped-call]

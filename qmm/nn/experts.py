@@ -1,19 +1,23 @@
 """A mixture-of-experts layer: everything that comes after the router."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from qmm.api import grouped_matmul
 from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
 from qmm.nn.gating import Gating
 from qmm.nn.packed_module import PackedModule, autocast_input
 from qmm.ops.layer import Projection, expert_layer
+from qmm.ops.rows import gather
 from qmm.tensors import halves
 from qmm.tensors.packed import Packed, Scales, Spec
 from qmm.tensors.quantized import Quantized
 from qmm.tensors.routing import sort_by_expert
+from qmm.tensors.torch_compat import is_transformed
 
 
 class _Projection(PackedModule):
@@ -65,6 +69,13 @@ def _is_bare(part: torch.nn.Module) -> bool:
     """Whether nothing has hooked or replaced a projection, as offloading does, so that its call can be left out."""
     hooked = part._forward_pre_hooks or part._forward_hooks or "forward" in part.__dict__
     return type(part) in (_Projection, _Halves) and not hooked
+
+
+def _recomputed(function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+    """Keep only the inputs for backward, unless `torch.func` forbids the hooks that this takes."""
+    if is_transformed() or not torch.is_grad_enabled():
+        return function(*inputs)
+    return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
 
 
 def _check_stack(name: str, q: Quantized, bias: torch.Tensor | None) -> None:
@@ -134,20 +145,32 @@ class Experts(torch.nn.Module):
         if not self._is_fusable():
             return False
         inputs = (x, weights, self.gate_up.bias, self.down.bias)
-        return not (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs))
+        wants_gradient = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs)
+        return not (wants_gradient or is_transformed())
 
     def _step_by_step(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """The layer from operators that have gradients."""
+        """The layer from operators that have gradients. Of its rows, only those of `gate_up` are kept for backward."""
         order, ends, is_routed = sort_by_expert(ids, self.num_experts)
-        rows = x[order // ids.shape[1]]
-        rows = self._project("down", self._gating.apply(self._project("gate_up", rows, ends)), ends)
-        # Each result goes back to a slot of its own, since adding into its token's row would take atomics.
-        slots = torch.empty_like(rows).index_copy_(0, order, rows).view(*ids.shape, x.shape[1])
-        return (slots * weights.where(is_routed, 0).unsqueeze(-1)).sum(-2).to(x.dtype)
-
-    def _project(self, part: str, rows: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        y: torch.Tensor = getattr(self, part)(rows, ends)
+        tokens, places = (order // ids.shape[1])[:, None], order.argsort()
+        both, weights = (
+            self._project("gate_up", gather(x, tokens, places.view(ids.shape)), ends),
+            weights.where(is_routed, 0),
+        )
+        by_row, down = gather(weights.reshape(-1, 1), order[:, None], places[:, None]), self.down
+        if not _is_bare(down) or down._has_act:  # It must see the true rows.
+            rows = self._project("down", _recomputed(self._gating.apply, both), ends) * by_row
+            return gather(rows, places.view(ids.shape), tokens).to(x.dtype)
+        # Weighting the rows after `down` would keep its results, for the weights' gradient.
+        rows = _recomputed(lambda both, by_row: (self._gating.apply(both) * by_row).to(both.dtype), both, by_row)
+        y = gather(self._project("down", rows, ends, bias=False), places.view(ids.shape), tokens)
+        if down.bias is not None:
+            chosen = ids[..., None] == torch.arange(self.num_experts, device=ids.device)
+            y = y + (chosen * weights[..., None]).sum(1).to(y.dtype) @ down.bias.to(y.dtype)
         return y
+
+    def _project(self, part: str, rows: torch.Tensor, ends: torch.Tensor, bias: bool = True) -> torch.Tensor:
+        projection = getattr(self, part)
+        return projection(rows, ends) if bias else grouped_matmul(rows, *projection._packed(), ends)
 
     def _check_routing(self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> None:
         check_tensor("x", x, FLOAT_DTYPES)

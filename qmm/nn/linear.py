@@ -1,6 +1,8 @@
 """A linear layer that holds only the packed weight."""
 
 import copy
+import itertools
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
@@ -9,9 +11,9 @@ from qmm.api import matmul
 from qmm.errors import FLOAT_DTYPES, check_tensor, check_type
 from qmm.formats import GroupSize
 from qmm.nn.packed_module import PackedModule, autocast_input
-from qmm.nn.sealed import SealedWeight
+from qmm.nn.sealed import SealedWeight, caller
+from qmm.ops.library import weight_arguments
 from qmm.quantization.weights import quantize
-from qmm.reference import dequantize
 from qmm.tensors.quantized import Quantized
 
 
@@ -88,7 +90,12 @@ class Linear(PackedModule, torch.nn.Linear):  # type: ignore[misc]
 
     def dequantize(self) -> torch.Tensor:
         """The weight in floats, in the layer's dtype."""
-        return dequantize(self.to_quantized(), self._dtype)
+        return torch.ops.qmm.dequantize(self._dtype, *weight_arguments(*self._packed()))  # type: ignore[no-any-return]
+
+    def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:
+        """peft's `target_parameters` cannot adapt the weight. Told of it, peft fails; otherwise it would pass it over."""
+        sealed = [("weight", self.weight)] if not recurse and caller().endswith("._inject_parameters") else []
+        return itertools.chain(super().named_parameters(prefix, recurse, remove_duplicate), sealed)
 
     def reset_parameters(self) -> None:
         raise TypeError("a qmm.nn.Linear cannot be initialised at random; quantize a torch.nn.Linear that has been")

@@ -9,8 +9,9 @@ import torch
 
 from qmm.checkpoints import native
 from qmm.errors import FLOAT_DTYPES
-from qmm.layouts.packing import describe, pack, unpack
-from qmm.nn.sealed import SealedWeight
+from qmm.layouts.packing import describe, pack
+from qmm.nn.sealed import SealedWeight, caller
+from qmm.ops.weights import unpack
 from qmm.tensors.packed import Packed, Scales, Spec
 from qmm.tensors.quantized import Quantized
 from qmm.tensors.torch_compat import is_unread, may_autocast
@@ -30,6 +31,7 @@ class PackedModule(torch.nn.Module):
     """A frozen packed weight and its bias. A `Parameter` is shared as the bias, and any other tensor is copied."""
 
     bias: torch.nn.Parameter
+    _has_act = True  # for pickles from before the attribute, which may have one
 
     def __init__(self, q: Quantized, bias: torch.Tensor | None, act: str | None) -> None:
         torch.nn.Module.__init__(self)  # not `super()`, which for a `Linear` would allocate a float weight
@@ -67,7 +69,7 @@ class PackedModule(torch.nn.Module):
 
     def _hold(self, b_packed: Packed, scales: Scales) -> None:
         """Buffers, which tools know how to move and count, and all integers, which no tool casts."""
-        self._key = b_packed._key
+        self._key, self._has_act = b_packed._key, b_packed._spec.act not in (None, "none")
         tensors = b_packed._tensors() | scales._tensors()
         for name in _BUFFERS:
             tensor = tensors.get(name)
@@ -125,6 +127,11 @@ class PackedModule(torch.nn.Module):
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if caller(through=("copy.", "qmm.")).startswith("peft.utils.other."):
+            raise TypeError(
+                "modules_to_save must hold no quantized layer, since its weight cannot be trained; "
+                "name it in skip when quantizing, or call model.dequantize() first"
+            )
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(copy.copy(self)), memo))
         return twin

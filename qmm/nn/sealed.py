@@ -1,13 +1,24 @@
 """What a layer's `weight` gives to code that was written for `torch.nn.Linear`."""
 
+import sys
 from typing import Any, NoReturn
 
 import torch
 
 _ADVICE = (
     "the weight of a qmm layer is packed and has only a shape, dtype and device, but was asked for {}; "
-    "call the layer, or use qmm.dequantize(layer.to_quantized())"
+    "call the layer, use qmm.dequantize(layer.to_quantized()), or to merge an adapter call model.dequantize() first"
 )
+
+
+def caller(through: tuple[str, ...] = ()) -> str:
+    """The function that called the one that asks, as "module.name", past any whose names start as one of `through`."""
+    frame = sys._getframe(2)
+    while (name := f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}").startswith(
+        through
+    ) and frame.f_back is not None:
+        frame = frame.f_back
+    return name
 
 
 class SealedWeight:

@@ -3,6 +3,7 @@
 import fnmatch
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -42,7 +43,7 @@ def select(
             raise ValueError(
                 f"skip must hold names or patterns of the model's modules, got {pattern!r}, which fits none"
             )
-    head = None if quantize_head or not hasattr(model, "get_output_embeddings") else model.get_output_embeddings()  # type: ignore[operator]
+    head = set() if quantize_head else _head(model)
     tied = getattr(model, "all_tied_weights_keys", {})  # transformers ties weights only once they are loaded
     tied = tied | {source: target for target, source in tied.items()}
     readers = {
@@ -82,7 +83,7 @@ def select(
         partners += [tied[key].removesuffix(".weight") for key in keys if key in tied]
         if partners:
             return f"its weight is tied to {partners[0] or 'the model'}"
-        return "it is the output head" if layer is head else None
+        return "it is the output head" if layer in head else None
 
     verdicts: dict[str, str | None] = {}
     for name, module in modules.items():
@@ -99,6 +100,16 @@ def select(
                 key = name if name and field == "weight" else f"{name}.{field}".lstrip(".")
                 verdicts[key] = _ROUTES if module in routers else f"it is {kind}, not a torch.nn.Linear"
     return verdicts
+
+
+def _head(model: Any) -> set[torch.nn.Module]:
+    """A transformers model's output layer or, for a task such as classification, all that it adds to its base model."""
+    if not hasattr(model, "get_output_embeddings"):
+        return set()
+    if (head := model.get_output_embeddings()) is not None:
+        return {head}
+    is_task = hasattr(model, "can_generate") and not model.can_generate()
+    return set(model.modules()).difference(model.base_model.modules()) if is_task else set()
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -1,6 +1,7 @@
 """transformers' own variants of a linear layer and of experts, and the quantized layers that compute the same."""
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from qmm.nn.adapters import AdaptableExperts
 from qmm.nn.experts import _Projection
 from qmm.nn.linear import Linear, is_plain_linear
 from qmm.nn.packed_module import autocast_input
+from qmm.nn.sealed import SealedWeight
 from qmm.tensors.quantized import Quantized
 
 
@@ -81,13 +83,28 @@ def stored_shapes(module: Any) -> list[tuple[int, ...]]:
     return [(n, k), (count, n // count, k)] if count > 1 else [(n, k)]
 
 
+def keep_shell(layer: torch.nn.Module, module: torch.nn.Module, without: Collection[str] = ()) -> None:
+    """Note what `layer` replaces, less its tensors, hooks and the children `without`, for `model.dequantize()`."""
+    shell = object.__new__(type(module))
+    torch.nn.Module.__init__(shell)
+    dropped = {"forward", "_old_forward", "_hf_hook", *vars(shell)}
+    own = {name: x for name, x in vars(module).items() if not isinstance(x, SealedWeight | torch.Tensor)}
+    vars(shell).update({name: x for name, x in own.items() if name not in dropped})
+    shell._parameters.update(dict.fromkeys(module._parameters))
+    shell._modules.update({name: child for name, child in module._modules.items() if name not in without})
+    vars(layer)["_shell"] = (shell,)  # In a tuple, nothing takes it for a child.
+
+
 def replacement(module: Any, q: Quantized) -> torch.nn.Module:
+    layer: Linear | BlockDiagonal
     if (count := blocks(module)) == 1:
-        return Linear._replacing(module, q)
-    if len(q.shape) == 2:
-        q = join_experts(
-            [take_rows(q._widened(), rows) for rows in torch.arange(q.shape[0], device="cpu").chunk(count)]
-        )
-    layer = BlockDiagonal(q, None, None)
-    layer._dtype = module.weight.dtype
+        layer = Linear._replacing(module, q)
+    else:
+        if len(q.shape) == 2:
+            parts = torch.arange(q.shape[0], device="cpu").chunk(count)
+            q = join_experts([take_rows(q._widened(), rows) for rows in parts])
+        layer = BlockDiagonal(q, None, None)
+        layer._dtype = module.weight.dtype
+    if type(module) is not torch.nn.Linear:
+        keep_shell(layer, module)
     return layer.train(module.training)

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from qmm import backends, epilogue, reference
+from qmm import backends, epilogue
 from qmm.backends.base import GemmArgs
-from qmm.layouts.packing import check_pair, unpack
-from qmm.ops import checks, dispatch, gradients, operands
+from qmm.layouts.packing import check_pair
+from qmm.ops import checks, dispatch, gradients, operands, weights
 from qmm.tensors.activations import Activations, empty_activations
 from qmm.tensors.packed import Packed, Scales, Spec
+from qmm.tensors.torch_compat import is_transformed
 
 WEIGHT = (
     "Tensor words, Tensor groups, Tensor rows, Tensor foldable, "
@@ -24,6 +25,7 @@ _FUSION = "Tensor? residual, str? activation, bool gated, float? limit"
 _WEIGHT_ARGUMENTS = 8
 
 _library = torch.library.Library("qmm", "DEF")
+_functions: dict[Any, Any] = {}  # by operator
 
 
 def weight_arguments(b_packed: Packed, scales: Scales) -> tuple[Any, ...]:
@@ -36,6 +38,7 @@ def call(args: GemmArgs, wants_gradient: bool) -> torch.Tensor:
     check_pair(args.b_packed, args.scales)
     a, weight, own = args.a, weight_arguments(args.b_packed, args.scales), args.epilogue or epilogue.PLAIN
     fuses = args.epilogue is not None or args.residual is not None
+    wants_gradient = wants_gradient or is_transformed()
     options = (torch.float32 if fuses and wants_gradient else args.out_dtype, args.backend, args.config)
     if isinstance(a, torch.Tensor):
         plain, fused = torch.ops.qmm.matmul, torch.ops.qmm.fused_matmul
@@ -48,7 +51,7 @@ def call(args: GemmArgs, wants_gradient: bool) -> torch.Tensor:
     if fuses and not wants_gradient:
         y: torch.Tensor = fused(args.residual, own.activation, own.gated, own.limit, *arguments)
     else:
-        y = plain(*arguments)
+        y = differentiable(plain, *arguments)
     if fuses and wants_gradient:
         checks.check_fusion(args, y.shape[-1])
         y = epilogue.apply(own, y, args.residual).to(args.out_dtype)
@@ -94,19 +97,19 @@ def _result_shape(args: GemmArgs) -> torch.Tensor:
 
 
 def _dequantize(dtype: torch.dtype, *weight: Any) -> torch.Tensor:
-    return reference.dequantize(unpack(*parse_weight(weight)), dtype)
+    return weights.values(*parse_weight(weight), dtype)
 
 
 def _dequantize_shape(dtype: torch.dtype, *weight: Any) -> torch.Tensor:
     return weight[0].new_empty(Spec.parse(weight[-1]).shape, dtype=dtype)  # type: ignore[no-any-return]
 
 
-def _grouped_input_gradient(grad: torch.Tensor, ends: torch.Tensor, *weight: Any) -> torch.Tensor:
-    return gradients.grouped_input(grad, ends, *parse_weight(weight))
+def _input_gradient(grad: torch.Tensor, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
+    return gradients.of_input(grad, ends, *parse_weight(rest[:-1]), rest[-1])
 
 
-def _grouped_input_gradient_shape(grad: torch.Tensor, ends: torch.Tensor, *weight: Any) -> torch.Tensor:
-    return grad.new_empty((grad.shape[0], Spec.parse(weight[-1]).k))
+def _input_gradient_shape(grad: torch.Tensor, ends: torch.Tensor | None, *rest: Any) -> torch.Tensor:
+    return grad.new_empty((*grad.shape[:-1], Spec.parse(rest[-2]).k))
 
 
 def _quantize(a: torch.Tensor, format: str, group: int, natural: bool, scale: Any) -> list[torch.Tensor]:
@@ -118,15 +121,22 @@ def _quantize_shape(a: torch.Tensor, format: str, group: int, natural: bool, sca
     return list(empty_activations(a, format, group or None, natural)._tensors().values())
 
 
-def _save(ctx: Any, bias: torch.Tensor | None, ends: torch.Tensor | None, weight: tuple[Any, ...]) -> None:
-    *tensors, ctx.key = weight[:_WEIGHT_ARGUMENTS]
+def keep(ctx: Any, *tensors: torch.Tensor | None) -> None:
+    """For `ctx.saved_tensors`, which checkpointing lets a backward pass read only once."""
+    ctx.save_for_backward(*tensors)
+    ctx.save_for_forward(*tensors)
+
+
+def _save(ctx: Any, bias: torch.Tensor | None, rest: tuple[Any, ...], backend: str | None, y: torch.Tensor) -> None:
+    """`rest` starts with `ends` and the weight."""
+    ctx.key, ctx.backend, ctx.out_dtype = rest[_WEIGHT_ARGUMENTS], backend, y.dtype
     ctx.bias_dtype = None if bias is None else bias.dtype
-    ctx.save_for_backward(ends, *tensors)
+    keep(ctx, *rest[:_WEIGHT_ARGUMENTS])
 
 
-def _bias_gradient(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
-    if (ends := ctx.saved_tensors[0]) is not None:
-        return gradients.grouped_bias(grad, ends).to(ctx.bias_dtype)
+def _bias_gradient(ctx: Any, grad: torch.Tensor, ends: torch.Tensor | None) -> torch.Tensor:
+    if ends is not None:
+        return gradients.of_grouped_bias(grad, ends).to(ctx.bias_dtype)
     rows = grad.reshape(-1, grad.shape[-1]) if Spec.parse(ctx.key).experts is None else grad
     return rows.sum(-2, dtype=torch.float32).to(ctx.bias_dtype)
 
@@ -137,46 +147,68 @@ def _only(ctx: Any, *first: torch.Tensor | None) -> tuple[torch.Tensor | None, .
 
 def _save_matmul(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.dtype = inputs[0].dtype
-    _save(ctx, inputs[1], inputs[2], inputs[3:])
+    _save(ctx, inputs[1], inputs[2:], inputs[-2], output)
 
 
 def _matmul_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     (ends, *weight), for_a = ctx.saved_tensors, None
     if ctx.needs_input_grad[0]:
-        dtype = torch.bfloat16 if ctx.dtype == torch.bfloat16 else torch.float32  # fp16 cannot hold every weight
-        if ends is None:
-            for_a = grad.to(dtype) @ torch.ops.qmm.dequantize(dtype, *weight, ctx.key)
-        else:
-            for_a = torch.ops.qmm.grouped_input_gradient(grad.to(dtype), ends, *weight, ctx.key)
+        dtype = ctx.dtype if ctx.dtype in (torch.bfloat16, grad.dtype) else torch.float32  # fp16 may not hold `grad`.
+        for_a = differentiable(torch.ops.qmm.input_gradient, grad.to(dtype), ends, *weight, ctx.key, ctx.backend)
         for_a = for_a.to(ctx.dtype)
-    return _only(ctx, for_a, _bias_gradient(ctx, grad) if ctx.needs_input_grad[1] else None)
+    return _only(ctx, for_a, _bias_gradient(ctx, grad, ends) if ctx.needs_input_grad[1] else None)
+
+
+def _matmul_tangent(ctx: Any, a: torch.Tensor, bias: torch.Tensor | None, *_: Any) -> torch.Tensor:
+    """Straight through any `act`. The product's own backend may not serve that."""
+    options = ("none", ctx.out_dtype, "reference" if backends.requested(ctx.backend) == "reference" else "auto", "")
+    return differentiable(torch.ops.qmm.matmul, a, bias, *ctx.saved_tensors, ctx.key, *options)
 
 
 def _save_matmul_quantized(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _save(ctx, inputs[0], inputs[1], inputs[2:])
+    ctx.rows = output.shape[:-1]
+    _save(ctx, inputs[0], inputs[1:], inputs[-2], output)
 
 
 def _matmul_quantized_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return _only(ctx, _bias_gradient(ctx, grad) if ctx.needs_input_grad[0] else None)
+    return _only(ctx, _bias_gradient(ctx, grad, ctx.saved_tensors[0]) if ctx.needs_input_grad[0] else None)
+
+
+def _matmul_quantized_tangent(ctx: Any, bias: torch.Tensor | None, *_: Any) -> torch.Tensor:
+    zeros = ctx.saved_tensors[1].new_zeros((*ctx.rows, Spec.parse(ctx.key).k), dtype=torch.bfloat16)
+    return _matmul_tangent(ctx, zeros, bias)
 
 
 def _save_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _save(ctx, None, inputs[1], inputs[2:])
+    _save(ctx, None, inputs[1:], inputs[-1], output)
 
 
 def _gradient_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return _only(ctx, torch.ops.qmm.matmul(grad, None, *ctx.saved_tensors, ctx.key, "none", grad.dtype, "auto", ""))
+    return _only(ctx, _matmul_tangent(ctx, grad, None))
 
 
-def define(schema: str, real: Any, shape: Any, backward: Any = None, save: Any = None) -> None:
+def _gradient_tangent(ctx: Any, grad: torch.Tensor, *_: Any) -> torch.Tensor:
+    return differentiable(torch.ops.qmm.input_gradient, grad, *ctx.saved_tensors, ctx.key, ctx.backend)
+
+
+def differentiable(operator: Any, *arguments: Any) -> torch.Tensor:
+    """Call an operator. torch's own registration has no forward mode, and does not work under `torch.func`."""
+    return (_functions[operator] if is_transformed() else operator)(*arguments)  # type: ignore[no-any-return]
+
+
+def define(schema: str, real: Any, shape: Any, backward: Any = None, save: Any = None, tangent: Any = None) -> None:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qmm::{name}", shape, lib=_library)
     if backward is not None:
         torch.library.register_autograd(f"qmm::{name}", backward, setup_context=save, lib=_library)
+        operator = getattr(torch.ops.qmm, name)
+        rules = {"forward": lambda *x: operator(*x), "setup_context": save, "backward": backward, "jvp": tangent}
+        members = {key: staticmethod(rule) for key, rule in rules.items()} | {"generate_vmap_rule": True}
+        _functions[operator] = type(name, (torch.autograd.Function,), members).apply  # type: ignore[attr-defined]
 
 
-def _define_product(schema: str, parse: Callable[..., GemmArgs], backward: Any, save: Any) -> None:
+def _define_product(schema: str, parse: Callable[..., GemmArgs], *rules: Any) -> None:
     """Define a product, and its fused form, which has no gradient."""
 
     def fused(residual: torch.Tensor | None, activation: str | None, gated: bool, limit: Any, *rest: Any) -> GemmArgs:
@@ -184,17 +216,18 @@ def _define_product(schema: str, parse: Callable[..., GemmArgs], backward: Any, 
         args.residual, args.epilogue = residual, epilogue.Epilogue(activation, gated=gated, limit=limit)
         return args
 
-    define(schema, lambda *x: dispatch.run(parse(*x)), lambda *x: _result_shape(parse(*x)), backward, save)
+    define(schema, lambda *x: dispatch.run(parse(*x)), lambda *x: _result_shape(parse(*x)), *rules)
     schema = "fused_" + schema.replace("(", f"({_FUSION}, ", 1)
     define(schema, lambda *x: dispatch.run(fused(*x)), lambda *x: _result_shape(fused(*x)))
 
 
 _schema = f"matmul(Tensor a, Tensor? bias, Tensor? ends, {WEIGHT}, str? act, {_OPTIONS}) -> Tensor"
-_define_product(_schema, _plain_arguments, _matmul_backward, _save_matmul)
+_define_product(_schema, _plain_arguments, _matmul_backward, _save_matmul, _matmul_tangent)
 _schema = f"matmul_quantized(Tensor? bias, Tensor? ends, {WEIGHT}, {_QUANTIZED}, {_OPTIONS}) -> Tensor"
-_define_product(_schema, _quantized_arguments, _matmul_quantized_backward, _save_matmul_quantized)
-_schema = f"grouped_input_gradient(Tensor grad, Tensor ends, {WEIGHT}) -> Tensor"
-define(_schema, _grouped_input_gradient, _grouped_input_gradient_shape, _gradient_backward, _save_gradient)
+_rules = (_matmul_quantized_backward, _save_matmul_quantized, _matmul_quantized_tangent)
+_define_product(_schema, _quantized_arguments, *_rules)
+_schema = f"input_gradient(Tensor grad, Tensor? ends, {WEIGHT}, str? backend) -> Tensor"
+define(_schema, _input_gradient, _input_gradient_shape, _gradient_backward, _save_gradient, _gradient_tangent)
 _schema = "quantize_activations(Tensor a, str format, int group_size, bool natural, Tensor? scale) -> Tensor[]"
 define(_schema, _quantize, _quantize_shape)
 define(f"dequantize(ScalarType dtype, {WEIGHT}) -> Tensor", _dequantize, _dequantize_shape)

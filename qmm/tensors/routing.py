@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -48,6 +49,28 @@ def row_experts(ends: torch.Tensor, m: int) -> torch.Tensor:
 def named_experts(ids: torch.Tensor, experts: int) -> torch.Tensor:
     """The ids, with E for every one that is out of range, so that those sort past the last end."""
     return ids.clamp(-1, experts) % (experts + 1)
+
+
+class Tiles(NamedTuple):
+    experts: torch.Tensor  # [tiles]
+    rows: torch.Tensor  # [tiles, height]. A place that is not used names some row all the same.
+    used: torch.Tensor  # [tiles, height]
+    places: torch.Tensor  # [M], where each row is among the flattened tiles. That of a row of no expert is not used.
+
+
+def deal(ends: torch.Tensor, m: int) -> Tiles:
+    """M >= 1 rows in tiles of the mean count, each of one expert, so that a batched product does about twice the work."""
+    experts, device = len(ends), ends.device
+    height, bounds = -(-m // experts), torch.cat((row_bounds(ends, m), ends.new_full((1,), m)))
+    counts = (bounds.diff() + height - 1) // height
+    stops = counts.cumsum(0)
+    shifts = (stops - counts) * height - bounds[:-1]
+    tile = torch.arange((m + min(experts + 1, m) * (height - 1)) // height, device=device)
+    owner = torch.searchsorted(stops, tile, right=True).clamp_max(experts)
+    rows = (tile * height - shifts[owner])[:, None] + torch.arange(height, device=device)
+    used = (rows < bounds[owner + 1, None]) & (owner < experts)[:, None]
+    places = torch.arange(m, device=device) + shifts[row_experts(bounds[1:], m)]
+    return Tiles(owner.clamp_max(experts - 1), rows.clamp_max(m - 1), used, places)
 
 
 def sort_by_expert(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

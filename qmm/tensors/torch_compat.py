@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 pytree = _pytree  # This alone has no public counterpart.
@@ -48,7 +49,16 @@ def is_observed(x: torch.Tensor) -> bool:
     """Whether something may trace or intercept torch's operators. If not, going round them saves host time."""
     if torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES or x.is_meta:
         return True
-    return _dispatch_modes() or _functorch_transforms() or _jit_tracing()
+    return _dispatch_modes() or _functorch_transforms() or _jit_tracing() or _in_forward_mode()
+
+
+def _in_forward_mode() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_transformed() -> bool:
+    """Whether a tensor may carry a tangent or be one of `torch.func`'s, which `requires_grad` does not show."""
+    return _in_forward_mode() or (not torch.compiler.is_compiling() and _functorch_transforms())
 
 
 def is_unread(tensor: torch.Tensor) -> bool:

@@ -15,7 +15,7 @@ from qmm.nn.adapters import AdaptableExperts
 from qmm.nn.experts import Experts
 from qmm.nn.gating import Gating
 from qmm.nn.selection import expert_weights
-from qmm.nn.stand_ins import PresortedExperts
+from qmm.nn.stand_ins import PresortedExperts, keep_shell
 from qmm.tensors.quantized import Quantized
 
 PARTS = ("gate_up", "down")
@@ -126,4 +126,5 @@ def replacement(module: Any, stacks: dict[str, Quantized]) -> Experts:
     for part, name in parameters(module).items():
         projection = getattr(layer, part)
         projection.bias, projection._dtype = getattr(module, f"{name}_bias", None), getattr(module, name).dtype
+    keep_shell(layer, module, PARTS)
     return layer.train(module.training)

@@ -31,7 +31,7 @@ from qmm.nn.convert import Report, set_guard
 from qmm.nn.packed_module import PackedModule
 from qmm.nn.recipe import Overrides, Recipe, Recipes
 from qmm.nn.sealed import SealedWeight
-from qmm.transformers import experts, names
+from qmm.transformers import experts, floats, names
 
 _METHOD = "qmm"
 
@@ -83,15 +83,17 @@ class QmmConfig(QuantizationConfigMixin):
 
 def mark_quantized(model: Any, config: QmmConfig) -> None:
     """For a model that `from_pretrained` did not quantize, so that it opens what `save_pretrained` writes."""
-    model.config.quantization_config = config
+    model.config.quantization_config, model.hf_quantizer = config, _Quantizer(config)
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.config._is_quantized = True  # some models then call a layer instead of reading its weight
-    _prepare_for_saving(model)
+    _prepare_for_use(model)
 
 
-def _prepare_for_saving(model: Any) -> None:
+def _prepare_for_use(model: Any) -> None:
     """`save_pretrained` undoes the conversions that loaded the model, which must not cut up a quantized layer."""
+    # peft reads only this: it then checkpoints a model for QLoRA without widening it to fp32, which would be slow.
+    model.hqq_quantized = True
     set_guard(model.config, True)
     keys = [f"{name}.weight" for name, module in model.named_modules() if isinstance(module, PackedModule)]
 
@@ -208,6 +210,11 @@ class _Quantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        floats.dequantize_model(model, dtype)
+        self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
+        return model
+
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
         if "disk" in places or ("cpu" in places and len(places) > 1):
@@ -312,5 +319,5 @@ class _Quantizer(HfQuantizer):
                 module._buffers.clear()
             model.set_submodule(name, layer)
         narrow_norms(model, model.config.dtype)
-        _prepare_for_saving(model)
+        _prepare_for_use(model)
         return model

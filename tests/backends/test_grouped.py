@@ -11,10 +11,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import qmm
 from qmm import backends
-from qmm.backends import self_check
+from qmm.backends import dequantize, self_check
 from qmm.backends.base import Problem, Target
 from qmm.formats import FORMATS
-from qmm.ops import gradients, library
+from qmm.ops import library
 from qmm.ops.checks import resolve_act
 from qmm.tensors.packed import Spec
 from tests.support import (
@@ -189,7 +189,7 @@ def test_gradients_are_those_of_each_experts_layer(routing, dtype, at_a_time):
     grad[routing.m - routing.tail :] = packed[1]._rows[torch.tensor(routing.counts) == 0] = math.nan
     y = qmm.grouped_matmul(a.requires_grad_(), *packed, routing.ends, bias=bias.requires_grad_(), backend="reference")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gradients, "_MOST_WEIGHTS", at_a_time)
+        patch.setattr(dequantize, "PIECE_BYTES", at_a_time)
         y.backward(grad)
     for expert, rows in enumerate(routing.ranges):
         expected = grad[rows].double() @ qmm.dequantize(q[expert], torch.float64)
@@ -217,7 +217,7 @@ def test_opcheck():
     a, bias = activations(RAGGED.m, 32).requires_grad_(), activations(3, 20).requires_grad_()
     for operator, arguments in (
         (torch.ops.qmm.matmul, (a, bias, ends, *weight, None, BF16, "reference", "")),
-        (torch.ops.qmm.grouped_input_gradient, (activations(RAGGED.m, 20), ends, *weight)),
+        (torch.ops.qmm.input_gradient, (activations(RAGGED.m, 20), ends, *weight, None)),
         (torch.ops.qmm.dequantize, (FP32, *weight)),
     ):
         checks = ("test_schema", "test_autograd_registration", "test_faketensor")

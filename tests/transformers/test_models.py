@@ -244,7 +244,7 @@ def test_peft_trains_an_adapter(quantized):
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < 0.7 * losses[0]
-    with pytest.raises(AttributeError, match="is packed"):
+    with pytest.raises(AttributeError, match=r"is packed.*call model.dequantize\(\) first"):
         model.merge_adapter()
     assert_same_model(before, model.unload())
 

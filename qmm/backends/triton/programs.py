@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from qmm.backends.base import Target, announce_compile
-from qmm.backends.triton.kernels.variants import Machine, Product, Quantizer, Summation
+from qmm.backends.triton.kernels.variants import Machine, Product
 
 _POINTERS = {
     torch.bfloat16: "*bf16",
@@ -47,7 +47,7 @@ class Pointer:
 class Program:
     kernel: str  # "module.function" in `kernels`
     arguments: tuple[Pointer | str | None, ...]  # a string is an integer type, and None an argument that is None
-    variant: Product | Quantizer | Summation
+    variant: Any  # a frozen dataclass with a `machine`
     warps: int
     stages: int
     target: Target

@@ -1,0 +1,80 @@
+"""The backend for fp32 activations on a GPU: Triton dequantizes a piece of the weight, and torch multiplies by it.
+
+The input's gradient is the same product with the weight transposed, and uses this where that is fastest.
+"""
+
+import dataclasses
+
+import torch
+
+from qmm import epilogue, reference
+from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem
+from qmm.backends.candidates import require_kernel_input
+from qmm.backends.reference import is_compiled, precompile, supported, verify
+from qmm.backends.triton import unavailable, weights
+from qmm.errors import UnsupportedError
+from qmm.formats import ceil_div, round_up
+from qmm.layouts.columns import sorted_spec
+from qmm.layouts.groups import TILE_K
+from qmm.layouts.packing import take_experts, unpack
+from qmm.tensors.packed import Packed, Scales
+from qmm.tensors.routing import deal, row_experts
+
+__all__ = ["is_compiled", "launcher", "plan", "precompile", "supported", "unavailable", "verify"]
+
+PIECE_BYTES = 120 << 20
+
+
+def plan(problem: Problem, config: Config) -> Plan:
+    if problem.act is not None or problem.dtype != torch.float32:
+        raise UnsupportedError(f"a must have dtype torch.float32 and no act, got {problem.act or problem.dtype}")
+    if config != Config():
+        raise UnsupportedError(f"config must be None, since torch chooses the tiles, got {config}")
+    require_kernel_input(dataclasses.replace(problem, dtype=torch.bfloat16))
+    return Plan("dequantize", "torch")
+
+
+def launcher(problem: Problem, plan: Plan) -> Launcher:
+    def launch(args: GemmArgs) -> None:
+        assert args.out is not None and isinstance(args.a, torch.Tensor)
+        x, bias, ends = args.a.reshape(args.m, -1), args.bias, args.ends
+        y = product(x, ends, args.b_packed, args.scales, transposed=True, by_kernel=True)
+        if bias is not None:
+            y += bias if ends is None else torch.nn.functional.pad(bias, (0, 0, 0, 1))[row_experts(ends, args.m)]
+        args.out.copy_(epilogue.apply(problem.epilogue, y, args.residual).view(args.out.shape))
+
+    return launch
+
+
+def product(
+    x: torch.Tensor, ends: torch.Tensor | None, b_packed: Packed, scales: Scales, transposed: bool, by_kernel: bool
+) -> torch.Tensor:
+    """`x @ w`, or `x @ w.T`, for a matrix with some rows. The columns of `w` are in their sorted order."""
+    if ends is None:
+        return _in_pieces(x, b_packed, scales, transposed, by_kernel)
+    tiles, (_, n, k) = deal(ends, len(x)), sorted_spec(b_packed._spec).shape
+    step = max(1, PIECE_BYTES // (n * k * x.itemsize))
+    parts = [
+        _in_pieces(x[rows], *take_experts(b_packed, scales, experts), transposed, by_kernel)
+        for experts, rows in zip(tiles.experts.split(step), tiles.rows.split(step), strict=True)
+    ]
+    return torch.cat(parts).masked_fill_(~tiles.used[..., None], 0).flatten(0, 1)[tiles.places]
+
+
+def _in_pieces(x: torch.Tensor, b_packed: Packed, scales: Scales, transposed: bool, by_kernel: bool) -> torch.Tensor:
+    """A piece is some of the result's columns, so no sum is rounded twice."""
+    spec = sorted_spec(b_packed._spec)
+    width = spec.n if transposed else spec.k
+    y = x.new_empty((*x.shape[:-1], width))
+    if not by_kernel:
+        q = unpack(b_packed._replace(_key=spec.key), scales._replace(_key=spec.key, _columns=None))
+        w = reference.dequantize(q, x.dtype)
+        return torch.matmul(x, w.mT if transposed else w, out=y)  # Autocast leaves a call with `out` alone.
+    most = max(1, PIECE_BYTES // (x.shape[-1] * x.itemsize * TILE_K)) * TILE_K
+    step = round_up(ceil_div(width, ceil_div(width, most)), TILE_K)
+    for start in range(0, width, step):
+        piece = range(start, min(start + step, width))
+        w = weights.from_packed(b_packed, scales, x.dtype, *((piece, None) if transposed else (None, piece)))
+        torch.matmul(x, w.mT if transposed else w, out=y[..., start : piece.stop])
+        del w  # The next piece takes its memory.
+    return y
