@@ -72,11 +72,8 @@ def _experts(format: str) -> Iterator[Row]:
         q = _weight(format, layer.experts, layer.n, layer.k)
         w, packed = qmm.dequantize(q), qmm.pack(q)
         for tokens in (1024, 4096):
-            grad, offsets = (
-                cases.gaussian(tokens * layer.top, layer.n, torch.bfloat16),
-                experts.routings(layer, tokens)[0],
-            )
-            ends = offsets[1:].cuda()
+            offsets = experts.routings(layer, tokens)[0]
+            grad, ends = cases.gaussian(tokens * layer.top, layer.n, torch.bfloat16), offsets[1:].cuda()
             calls = {
                 "bf16": functools.partial(torch._grouped_mm, grad, w.bfloat16(), ends),
                 "qmm": functools.partial(gradients.of_input, grad, ends, *packed, None),

@@ -26,11 +26,11 @@ class _Zeros(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         plain, kwargs = torch.nn.Parameter.__torch_function__, kwargs or {}  # Its results are plain tensors.
-        if function is torch.baddbmm and [type(x) is cls for x in args] == [True, False, False]:
-            if args[0].factors is None and kwargs.keys() == {"alpha"}:
-                update = args[0].as_subclass(cls)
-                update.factors = (*args[1:], kwargs["alpha"])
-                return update
+        is_update = function is torch.baddbmm and [type(x) is cls for x in args] == [True, False, False]
+        if is_update and args[0].factors is None and kwargs.keys() == {"alpha"}:
+            update = args[0].as_subclass(cls)
+            update.factors = (*args[1:], kwargs["alpha"])
+            return update
         if getattr(getattr(function, "__self__", None), "__name__", None) not in ("shape", "dtype", "device"):
             args, kwargs = pytree.tree_map_only(cls, cls._multiplied_out, (args, kwargs))
         return plain(function, types, args, kwargs)
@@ -70,9 +70,8 @@ class AdaptableExperts(Experts):
 
     def parameters(self, recurse: bool = True) -> Iterator[Any]:
         """peft puts an adapter on the device of the first."""
-        return itertools.chain(
-            super().parameters(recurse), self._buffers.values() if caller().startswith("peft.") else ()
-        )
+        zeros = self._buffers.values() if caller().startswith("peft.") else ()
+        return itertools.chain(super().parameters(recurse), zeros)
 
     def register_buffer(self, name: str, tensor: torch.Tensor | None, persistent: bool = False) -> None:
         """The zeros are no state, though ending a parametrization registers them as such."""

@@ -152,10 +152,8 @@ class Experts(torch.nn.Module):
         """The layer from operators that have gradients. Of its rows, only those of `gate_up` are kept for backward."""
         order, ends, is_routed = sort_by_expert(ids, self.num_experts)
         tokens, places = (order // ids.shape[1])[:, None], order.argsort()
-        both, weights = (
-            self._project("gate_up", gather(x, tokens, places.view(ids.shape)), ends),
-            weights.where(is_routed, 0),
-        )
+        both = self._project("gate_up", gather(x, tokens, places.view(ids.shape)), ends)
+        weights = weights.where(is_routed, 0)
         by_row, down = gather(weights.reshape(-1, 1), order[:, None], places[:, None]), self.down
         if not _is_bare(down) or down._has_act:  # It must see the true rows.
             rows = self._project("down", _recomputed(self._gating.apply, both), ends) * by_row

@@ -93,7 +93,7 @@ class Linear(PackedModule, torch.nn.Linear):  # type: ignore[misc]
         return torch.ops.qmm.dequantize(self._dtype, *weight_arguments(*self._packed()))  # type: ignore[no-any-return]
 
     def named_parameters(self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True) -> Iterator[Any]:
-        """peft's `target_parameters` cannot adapt the weight. Told of it, peft fails; otherwise it would pass it over."""
+        """peft's `target_parameters` cannot adapt the weight. Told of it, peft fails instead of skipping it."""
         sealed = [("weight", self.weight)] if not recurse and caller().endswith("._inject_parameters") else []
         return itertools.chain(super().named_parameters(prefix, recurse, remove_duplicate), sealed)
 

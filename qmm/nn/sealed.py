@@ -1,6 +1,7 @@
 """What a layer's `weight` gives to code that was written for `torch.nn.Linear`."""
 
 import sys
+import traceback
 from typing import Any, NoReturn
 
 import torch
@@ -13,12 +14,9 @@ _ADVICE = (
 
 def caller(through: tuple[str, ...] = ()) -> str:
     """The function that called the one that asks, as "module.name", past any whose names start as one of `through`."""
-    frame = sys._getframe(2)
-    while (name := f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}").startswith(
-        through
-    ) and frame.f_back is not None:
-        frame = frame.f_back
-    return name
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    names = (f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame in frames)
+    return next((name for name in names if not name.startswith(through)), "")
 
 
 class SealedWeight:

@@ -59,7 +59,7 @@ class Tiles(NamedTuple):
 
 
 def deal(ends: torch.Tensor, m: int) -> Tiles:
-    """M >= 1 rows in tiles of the mean count, each of one expert, so that a batched product does about twice the work."""
+    """M >= 1 rows in tiles of the mean count, each of one expert, for a batched product of up to twice the work."""
     experts, device = len(ends), ends.device
     height, bounds = -(-m // experts), torch.cat((row_bounds(ends, m), ends.new_full((1,), m)))
     counts = (bounds.diff() + height - 1) // height

@@ -115,12 +115,43 @@ def test_act_reaches_both_projections():
     assert 2.0**-6 < (quantizing(*inputs) - plain(*inputs)).norm() / plain(*inputs).norm() < 0.1
 
 
-def test_gradients_reach_the_tokens_the_router_and_the_biases():
-    layer, (x, ids, weights) = build(**GPT_OSS), routed(7, dtype=FP32)
+@pytest.mark.parametrize("way", ["eager", "hooked", "compiled"])
+def test_gradients_reach_the_tokens_the_router_and_the_biases(way):
+    options = GPT_OSS if way == "eager" else {}
+    layer, (x, ids, weights) = build(**options), routed(7, dtype=FP32)
+    weights[ids == E] = math.nan
+    if way == "hooked":
+        layer.down.register_forward_hook(lambda *_: None)
+    call = torch.compile(layer, fullgraph=True, backend="aot_eager") if way == "compiled" else layer
     leaves, direction = (x.requires_grad_(), weights.requires_grad_(), *layer.parameters()), torch.randn_like(x)
-    got = torch.autograd.grad((layer(x, ids, weights) * direction).sum(), leaves)
-    wanted = torch.autograd.grad((by_token(layer, x, ids, weights, **GPT_OSS) * direction).sum(), leaves)
-    assert len(got) == 4 and all((a - b).norm() < 1e-5 * b.norm() for a, b in zip(got, wanted, strict=True))
+    y, exact = call(x, ids, weights), by_token(layer, x, ids, weights, **options)
+    got, wanted = ((each, *torch.autograd.grad((each * direction).sum(), leaves)) for each in (y, exact))
+    assert len(got) == 5 and all((a - b).norm() < 1e-5 * b.norm() for a, b in zip(got, wanted, strict=True))
+
+
+def test_a_tangent_passes_through_the_layer():
+    layer, (x, ids, weights) = build().requires_grad_(False), routed(3, dtype=FP32)
+    calls, v = (layer, lambda *inputs: by_token(layer, *inputs).float()), torch.randn_like(x)
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, v)
+        got, wanted = (torch.autograd.forward_ad.unpack_dual(call(dual, ids, weights)).tangent for call in calls)
+    assert (got - wanted).norm() < 1e-5 * wanted.norm()
+
+
+def test_only_the_gates_input_is_kept_for_backward():
+    layer, (x, ids, weights), kept = Experts(*stacks()), routed(64), {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        y = layer(x.requires_grad_(), ids, weights.requires_grad_())
+    for buffer in layer.buffers():
+        kept.pop(buffer.data_ptr())
+    assert sum(kept.values()) <= ids.numel() * (2 * INNER * x.itemsize + 32)  # with a few indices a row
+    assert_right(y, layer, x, ids, weights)
+    assert all(each.any() for each in torch.autograd.grad(y.sum(), (x, weights)))
 
 
 @pytest.mark.parametrize(
