@@ -10,7 +10,7 @@ import torch
 from qmm import epilogue, reference
 from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem
 from qmm.backends.candidates import require_kernel_input
-from qmm.backends.reference import is_compiled, precompile, supported, verify
+from qmm.backends.reference import _combined, _gathered, is_compiled, precompile, supported, verify
 from qmm.backends.triton import unavailable, weights
 from qmm.errors import UnsupportedError
 from qmm.formats import ceil_div, round_up
@@ -18,7 +18,7 @@ from qmm.layouts.columns import sorted_spec
 from qmm.layouts.groups import TILE_K
 from qmm.layouts.packing import take_experts, unpack
 from qmm.tensors.packed import Packed, Scales
-from qmm.tensors.routing import deal, row_experts
+from qmm.tensors.routing import deal, sort_by_expert
 
 __all__ = ["is_compiled", "launcher", "plan", "precompile", "supported", "unavailable", "verify"]
 
@@ -37,11 +37,19 @@ def plan(problem: Problem, config: Config) -> Plan:
 def launcher(problem: Problem, plan: Plan) -> Launcher:
     def launch(args: GemmArgs) -> None:
         assert args.out is not None and isinstance(args.a, torch.Tensor)
-        x, bias, ends = args.a.reshape(args.m, -1), args.bias, args.ends
-        y = product(x, ends, args.b_packed, args.scales, transposed=True, by_kernel=True)
-        if bias is not None:
-            y += bias if ends is None else torch.nn.functional.pad(bias, (0, 0, 0, 1))[row_experts(ends, args.m)]
-        args.out.copy_(epilogue.apply(problem.epilogue, y, args.residual).view(args.out.shape))
+        x, slots, weight = args.a.reshape(-1, problem.weight.k), args.slots, (args.b_packed, args.scales)
+        if not problem.grouped:
+            y = product(x, None, *weight, transposed=True, by_kernel=True)
+            y = y if args.bias is None else y.add_(args.bias)
+        else:
+            x, owners = _gathered(x, args, slots) if slots and slots.routing.gathers else (x, args.owners())
+            order, ends, _ = sort_by_expert(owners, args.b_packed.shape[0])  # A few slots come unsorted.
+            y = product(x[order], ends, *weight, transposed=True, by_kernel=True)[order.argsort()]
+            y = y if args.bias is None else y.add_(torch.nn.functional.pad(args.bias, (0, 0, 0, 1))[owners])
+        y = epilogue.apply(problem.epilogue, y, args.residual)
+        if slots and not slots.routing.gathers:
+            y = _combined(y, slots, args.b_packed.shape[0])
+        args.out.copy_(y.view(args.out.shape))
 
     return launch
 

@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qmm
+from qmm.backends.base import Target
 from qmm.nn import Experts
-from tests.support import BF16, DEVICE, FP16, FP32, activations, assert_same_weight
+from tests.support import BF16, DEVICE, FP16, FP32, activations, assert_same_weight, plan_for
 
 E, H, INNER = 5, 64, 48
 FORMULAS = {
@@ -127,6 +128,17 @@ def test_gradients_reach_the_tokens_the_router_and_the_biases(way):
     y, exact = call(x, ids, weights), by_token(layer, x, ids, weights, **options)
     got, wanted = ((each, *torch.autograd.grad((each * direction).sum(), leaves)) for each in (y, exact))
     assert len(got) == 5 and all((a - b).norm() < 1e-5 * b.norm() for a, b in zip(got, wanted, strict=True))
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_fp32_on_a_gpu_takes_the_dequantize_backend(tokens, monkeypatch):
+    plan_for(monkeypatch, Target.named("sm_90"))
+    monkeypatch.setenv("QMM_BACKEND", "auto")
+    monkeypatch.setattr("qmm.backends.reference.launcher", None)
+    layer, (x, ids, weights) = build(), routed(tokens, dtype=FP32)
+    ids[0] = torch.tensor([4, -1, 1])
+    with torch.no_grad():
+        assert_right(layer(x, ids, weights), layer, x, ids, weights)
 
 
 def test_a_tangent_passes_through_the_layer():
