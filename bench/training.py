@@ -5,6 +5,7 @@ import copy
 import functools
 import gc
 import importlib.util
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -93,8 +94,8 @@ def _to_nf4(model: Any) -> None:
     model.is_loaded_in_4bit = True
 
 
-def _step(base: Any, contender: str, tokens: torch.Tensor) -> Row:
-    """Forward, backward and AdamW, with checkpointing and under autocast. `mb` is the peak, with the model."""
+def _step(base: Any, contender: str, tokens: torch.Tensor, autocast: bool) -> Row:
+    """Forward, backward and AdamW, with checkpointing. `mb` is the peak, with the model."""
     import peft
 
     before, model = torch.cuda.memory_allocated(), copy.deepcopy(base)
@@ -105,13 +106,16 @@ def _step(base: Any, contender: str, tokens: torch.Tensor) -> Row:
     model.gradient_checkpointing_enable()
     torch.manual_seed(0)
     model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
+    if contender == "bf16" and autocast:  # The others skip this cast by themselves.
+        for module in model.modules():
+            module.cast_input_dtype_enabled = False
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=1e-3, fused=True)
     times, losses = [], []
-    for _ in range(7):
+    for _ in range(6):
         torch.cuda.reset_peak_memory_stats()
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast("cuda", torch.bfloat16, autocast):
             loss = model(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         optimizer.step()
@@ -131,10 +135,12 @@ def _lora(formats: list[str], blocks: int) -> Iterator[Row]:
     with torch.device("cuda"):
         base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         tokens = torch.randint(_VOCABULARY, (2, _TOKENS // 2))
-    for contender in ("bf16", *["nf4"] * bool(importlib.util.find_spec("bitsandbytes")), *formats):
+    peers = ("bf16", "nf4") if importlib.util.find_spec("bitsandbytes") else ("bf16",)
+    for autocast, contender in itertools.product((True, False), (*peers, *formats)):
         name = f"qmm `{contender}`" if contender in formats else contender
+        case = f"LoRA step, {blocks} blocks, {'autocast' if autocast else 'adapters in fp32'}"
         gc.collect()
-        yield {"case": f"LoRA step, {blocks} blocks", "contender": name} | _step(base, contender, tokens)
+        yield {"case": case, "contender": name} | _step(base, contender, tokens, autocast)
 
 
 def summary(rows: list[Row]) -> str:

@@ -1,4 +1,4 @@
-"""Experts that take peft's adapters on the float model's stacks (`target_parameters`).
+"""peft's adapters on packed layers, and above all on the float model's stacks of experts (`target_parameters`).
 
 peft adapts a stack by parametrizing it for the length of one call. Here it gets a stack of zeros that takes no memory,
 so the parametrized value is the adapter's update alone, whose product is added to the packed weight's.
@@ -12,10 +12,24 @@ import torch
 from torch.nn.utils import parametrize
 
 from qmm.nn.experts import Experts
+from qmm.nn.linear import Linear
 from qmm.nn.sealed import caller
 from qmm.ops.rows import gather
 from qmm.tensors.routing import deal, row_ranges
 from qmm.tensors.torch_compat import pytree
+
+
+def note_adapter(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    """A hook on every module's new children, since peft has none for a layer that it wraps."""
+    if name == "base_layer" and isinstance(child, Linear) and type(parent).__module__ == "peft.tuners.lora.layer":
+        vars(parent)["_qmm_autocast"] = False
+        parent.register_forward_pre_hook(_follow_autocast)
+
+
+def _follow_autocast(lora: Any, inputs: tuple[Any, ...]) -> None:
+    """peft widens the input to fp32 even where autocast narrows it again, which takes a tenth of a step."""
+    if (autocast := torch.is_autocast_enabled("cuda" if inputs and inputs[0].is_cuda else "cpu")) != lora._qmm_autocast:
+        lora._qmm_autocast, lora.cast_input_dtype_enabled = autocast, not autocast
 
 
 class _Zeros(torch.Tensor):

@@ -27,6 +27,7 @@ from qmm.errors import UnsupportedError
 from qmm.formats import GroupSize
 from qmm.layouts.packing import pack
 from qmm.nn import stand_ins
+from qmm.nn.adapters import note_adapter
 from qmm.nn.convert import Report, set_guard
 from qmm.nn.packed_module import PackedModule
 from qmm.nn.recipe import Overrides, Recipe, Recipes
@@ -34,6 +35,8 @@ from qmm.nn.sealed import SealedWeight
 from qmm.transformers import experts, floats, names
 
 _METHOD = "qmm"
+
+torch.nn.modules.module.register_module_module_registration_hook(note_adapter)
 
 
 @register_quantization_config(_METHOD)

@@ -205,6 +205,14 @@ def test_triton_kernels(arch, pytestconfig):
             assert narrow != kernel["emulated"], kernel
 
 
+def test_the_kernels_for_training(pytestconfig):
+    arches = [*triton_sample.SHARES] if pytestconfig.getoption("--every-tile") else ["sm_90"]
+    process = run_python("-m", "tests.backends.triton.sample", "--training", *arches)
+    assert process.returncode == 0, process.stderr
+    for arch, kernel in zip([arch for arch in arches for _ in range(2)], json.loads(process.stdout), strict=True):
+        assert kernel["shared"] <= Target.named(arch).shared_bytes and not kernel["clobbered"], (arch, kernel)
+
+
 @pytest.mark.parametrize(
     ("mma", "operands"),
     [("HGMMA.64x8x16.F32", "R24, R8, gdesc[UR4], R24"), ("HGMMA.SP.64x8x32.F32", "R24, R12, gdesc[UR4], R24, R9, 0x1")],

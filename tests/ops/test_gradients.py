@@ -83,7 +83,7 @@ def test_every_kind_has_the_references_gradient(kind, dtype):
     [
         (3, 1030, 70, BF16),
         (33, 65, 300, FP32),
-        (800, 20, 300, BF16),
+        (520, 20, 300, BF16),
         *(pytest.param(m, 4104, 2056, BF16, marks=pytest.mark.gpu) for m in (1, 30, 60, 300, 1100)),
     ],
 )
@@ -106,6 +106,15 @@ def test_weights_beyond_the_range_of_fp16_and_of_the_fold(dtype, size):
     y = gradients.of_input(grad, None, *qmm.pack(q), "triton")
     exact = grad.double() @ qmm.dequantize(q, torch.float64)
     assert (y - exact).norm() < 2.0**-7 * exact.norm()
+
+
+def test_small_rows_keep_their_bits_in_fp16_beside_a_dead_row():
+    q = Kind("fp8", scales=FP32).random(64, 128)
+    q.scales *= 2.0**-9
+    q.codes[0], q.scales[0] = 0, 1
+    grad = 256 * activations(2, 64, dtype=FP16)
+    y = gradients.of_input(grad, None, *qmm.pack(q), "triton")
+    assert_rows_match(y, grad.double() @ qmm.dequantize(q, torch.float64))
 
 
 def test_a_huge_scale_under_a_small_global_scale():

@@ -49,6 +49,17 @@ def test_the_stock_qlora_recipe_checkpoints_and_stays_in_16_bits(way, tmp_path):
     assert all(x.grad.any() for x in model.parameters() if x.requires_grad)
 
 
+def test_an_adapters_input_is_widened_only_without_autocast():
+    quantize_model(model := tiny(), **INT8)
+    model, seen = copy.deepcopy(adapted(model, target_modules=["o_proj"])), []
+    first = model.get_base_model().model.layers[0].self_attn.o_proj.lora_A["default"]
+    first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].dtype))
+    for enabled in (False, True, False):
+        with torch.autocast("cpu", enabled=enabled):
+            logits(model)
+    assert seen == [FP32, BF16, FP32]
+
+
 def test_a_tasks_head_stays_in_floats_and_trains(tmp_path):
     classifier = transformers.AutoModelForSequenceClassification
     model = classifier.from_pretrained(saved(tiny(), tmp_path), quantization_config=QmmConfig(**INT8))

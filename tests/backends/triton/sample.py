@@ -11,7 +11,9 @@ import sys
 from qmm.backends import triton
 from qmm.backends.base import Config, Problem, Target
 from qmm.backends.candidates import Tiling
+from qmm.backends.triton import weights
 from qmm.formats import FORMATS
+from qmm.layouts.groups import Encoding
 from qmm.layouts.packing import describe
 from qmm.ops.checks import resolve_act
 from tests.support import BF16, FP16, Kind
@@ -75,6 +77,18 @@ def facts(target, index, kind, act, m, experts=None):
     }
 
 
-if __name__ == "__main__":
+def training_facts(target, kind, dtype, experts):
+    """Of the gradient's largest tile, after the kernel that dequantizes has compiled too."""
+    spec = dataclasses.replace(describe(kind.random(8, 512, device="cpu")), experts=experts)
+    weights.packed_program(Encoding.of(spec), dtype, target).compile()
+    kernel = weights.gradient_program(spec, dtype, 128, False, target).compile()
+    clobbered = clobbered_operands(sass.disassemble(kernel.asm["cubin"])) if target.capability == 90 else []
+    return {"shared": kernel.metadata.shared, "clobbered": clobbered}
+
+
+if __name__ == "__main__" and "--training" in sys.argv:
+    cases = [(Kind("nvfp4"), BF16, 8), (Kind("int8", 16, FP16, zeros=True, offsets=FP16), FP16, None)]
+    print(json.dumps([training_facts(Target.named(arch), *case) for arch in sys.argv[2:] for case in cases]))
+elif __name__ == "__main__":
     sample = of(sys.argv[1], "--every-tile" in sys.argv)
     print(json.dumps([facts(Target.named(sys.argv[1]), index, *case) for index, case in enumerate(sample)]))
