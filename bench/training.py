@@ -7,7 +7,7 @@ import gc
 import importlib.util
 import itertools
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ def _weight(format: str, *shape: int) -> qmm.Quantized:
     return qmm.quantize(torch.randn(shape, dtype=torch.bfloat16, device="cuda") * 0.02, format, method="absmax")
 
 
-def _compare(case: str, calls: dict[str, Callable[[], torch.Tensor]], expected: torch.Tensor) -> Iterator[Row]:
+def _compare(case: str, calls: Mapping[str, Callable[[], torch.Tensor]], expected: torch.Tensor) -> Iterator[Row]:
     for name, call in calls.items():
         call()
         torch.cuda.reset_peak_memory_stats()
@@ -108,7 +108,7 @@ def _step(base: Any, contender: str, tokens: torch.Tensor, autocast: bool) -> Ro
     model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
     if contender == "bf16" and autocast:  # The others skip this cast by themselves.
         for module in model.modules():
-            module.cast_input_dtype_enabled = False
+            vars(module)["cast_input_dtype_enabled"] = False
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=1e-3, fused=True)
     times, losses = [], []
     for _ in range(6):

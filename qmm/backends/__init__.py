@@ -10,7 +10,7 @@ from typing import cast
 
 import torch
 
-from qmm.backends.base import Backend, Config, Plan, Problem
+from qmm.backends.base import Backend, Config, Plan, Problem, Target
 from qmm.backends.candidates import planning_tokens
 from qmm.errors import UnsupportedError, one_of
 
@@ -18,7 +18,7 @@ NAMES = ("cute", "triton", "reference")  # fastest first
 _FOR_FP32 = "dequantize"  # which `auto` tries before the reference, on a GPU
 _MOST_SUGGESTIONS = 10
 
-_warned: list[Plan] = []
+_warned: list[str] = []
 
 
 @functools.cache
@@ -79,13 +79,18 @@ def _suggest(name: str, problem: Problem, wanted: Config) -> str:
     return f"; as tile_m x tile_n x tile_k, these work: {tiles}{more}" if tiles else ""
 
 
+def warn_of_reference(target: Target, reason: str) -> None:
+    """Once in a process, and never on a CPU, where there is nothing faster."""
+    if target.arch != "cpu" and not _warned:
+        _warned.append(reason)
+        warnings.warn(f"qmm runs on its slow reference on {target.arch} ({reason})", RuntimeWarning, stacklevel=6)
+
+
 def choose_verified(problem: Problem, backend: str, config: Config, device: torch.device) -> tuple[Plan, bool]:
     """A plan, and whether it is final: its kernel has passed any trial that it needs."""
     plan = choose(problem, backend, config)
-    if backend == "auto" and plan.backend == "reference" and problem.target.arch != "cpu" and not _warned:
-        _warned.append(plan)
-        reasons = "; ".join(f"not {name}: {reason}" for name, reason in plan.passed_over.items())
-        warnings.warn(f"qmm runs on its slow reference on {device} ({reasons})", RuntimeWarning, stacklevel=5)
+    if backend == "auto" and plan.backend == "reference":
+        warn_of_reference(problem.target, "; ".join(f"not {name}: {why}" for name, why in plan.passed_over.items()))
     try:
         return plan, get(plan.backend).verify(problem, plan, device)
     except UnsupportedError as mismatch:

@@ -4,14 +4,20 @@ The input's gradient is the same product with the weight transposed, and uses th
 """
 
 import dataclasses
+import functools
+import os
+import shutil
+import sysconfig
 
 import torch
 
 from qmm import epilogue, reference
-from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem
+from qmm.backends import triton
+from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import require_kernel_input
 from qmm.backends.reference import _combined, _gathered, is_compiled, precompile, supported, verify
-from qmm.backends.triton import unavailable, weights
+from qmm.backends.triton import weights
+from qmm.backends.triton.programs import interpreting
 from qmm.errors import UnsupportedError
 from qmm.formats import ceil_div, round_up
 from qmm.layouts.columns import sorted_spec
@@ -23,6 +29,18 @@ from qmm.tensors.routing import deal, sort_by_expert
 __all__ = ["is_compiled", "launcher", "plan", "precompile", "supported", "unavailable", "verify"]
 
 PIECE_BYTES = 120 << 20
+
+
+@functools.cache
+def _has_c_compiler() -> bool:
+    """Triton builds a launcher with it. A machine that runs precompiled CuTe kernels may have none."""
+    has_headers = os.path.exists(os.path.join(sysconfig.get_path("include", "posix_prefix"), "Python.h"))
+    return has_headers and any((os.environ.get("CC"), shutil.which("gcc"), shutil.which("clang")))
+
+
+def unavailable(target: Target) -> str | None:
+    missing = None if interpreting() or _has_c_compiler() else "Triton needs a C compiler and Python's headers"
+    return triton.unavailable(target) or missing
 
 
 def plan(problem: Problem, config: Config) -> Plan:

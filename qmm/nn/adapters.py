@@ -47,7 +47,7 @@ class _Zeros(torch.Tensor):
             return update
         if getattr(getattr(function, "__self__", None), "__name__", None) not in ("shape", "dtype", "device"):
             args, kwargs = pytree.tree_map_only(cls, cls._multiplied_out, (args, kwargs))
-        return plain(function, types, args, kwargs)
+        return plain(function, types, args, kwargs)  # type: ignore[no-untyped-call]
 
     def _multiplied_out(self) -> torch.Tensor:
         return self if self.factors is None else self.factors[0] @ self.factors[1] * self.factors[2]
@@ -129,4 +129,4 @@ class AdaptableExperts(Experts):
         for name, part in self._parts.items():
             if f"{prefix}{name}_bias" in state_dict:
                 state_dict[f"{prefix}{part}.bias"] = state_dict.pop(f"{prefix}{name}_bias")
-        super()._load_from_state_dict(state_dict, prefix, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *rest)

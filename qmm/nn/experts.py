@@ -168,7 +168,10 @@ class Experts(torch.nn.Module):
 
     def _project(self, part: str, rows: torch.Tensor, ends: torch.Tensor, bias: bool = True) -> torch.Tensor:
         projection = getattr(self, part)
-        return projection(rows, ends) if bias else grouped_matmul(rows, *projection._packed(), ends)
+        if bias:
+            return projection(rows, ends)  # type: ignore[no-any-return]
+        b_packed, scales = projection._packed()
+        return grouped_matmul(rows, b_packed, scales, ends)
 
     def _check_routing(self, x: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> None:
         check_tensor("x", x, FLOAT_DTYPES)

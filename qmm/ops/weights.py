@@ -18,8 +18,11 @@ _FEWEST_WEIGHTS = 1 << 20  # that are worth compiling a kernel for, where it is 
 
 def has_kernels(device: torch.device, backend: str | None) -> bool:
     name, target = backends.requested(backend), Target.of(device)
-    wanted = name == "triton" or (name != "reference" and target.is_gpu)
-    return wanted and backends.get("triton").unavailable(target) is None
+    if name == "reference" or not (target.is_gpu or name == "triton"):
+        return False
+    if (reason := backends.get("dequantize").unavailable(target)) is not None:
+        backends.warn_of_reference(target, reason)
+    return reason is None
 
 
 def _takes_kernel(codes: torch.Tensor, shape: torch.Size) -> bool:

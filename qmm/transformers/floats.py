@@ -9,6 +9,7 @@ import torch
 from transformers.modeling_utils import PreTrainedModel
 
 from qmm.nn import stand_ins
+from qmm.nn.adapters import AdaptableExperts
 from qmm.nn.convert import set_guard
 from qmm.nn.experts import Experts
 from qmm.nn.linear import Linear
@@ -70,7 +71,7 @@ def _in_floats(layer: Any, dtype: torch.dtype | None, trainable: bool) -> torch.
         if part.bias is not None or bias_name in module._parameters:
             module._parameters[bias_name] = part.bias
 
-    if isinstance(layer, Experts):
+    if isinstance(layer, AdaptableExperts):
         for name, part in layer._parts.items():
             fill(name, f"{name}_bias", getattr(layer, part), layer._stacks_are_transposed)
     else:

@@ -150,6 +150,16 @@ def test_auto_warns_once_of_the_reference_on_a_gpu(monkeypatch):
     assert len(told) == 1 and "slow reference" in str(told[0].message) and "sm_80 or later" in str(told[0].message)
 
 
+def test_a_gpu_without_a_c_compiler_still_has_gradients_and_says_that_they_are_slow(monkeypatch):
+    packed = qmm.pack(constant_weight("int4", 128))
+    monkeypatch.setattr(backends, "_warned", [])
+    monkeypatch.setattr(Target, "of", lambda device: Target.named("sm_90"))
+    for name in ("interpreting", "_has_c_compiler"):
+        monkeypatch.setattr(dequantize, name, lambda: False)
+    with pytest.warns(RuntimeWarning, match="slow reference.*C compiler"):
+        assert (gradients.of_input(ones(1, 128), None, *packed, None) == 128).all()
+
+
 @pytest.mark.parametrize("grouped", [False, True])
 def test_checkpointing_with_a_bias(grouped):
     packed = qmm.pack(Kind("int4").stack(3, 20, 32))
