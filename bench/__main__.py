@@ -19,6 +19,7 @@ from bench import (
     report,
     serve,
     steps,
+    training,
     whole_calls,
 )
 from qmm.cli.info import versions
@@ -31,6 +32,7 @@ _ON_GPU = {
     "layer": layer,
     "epilogues": epilogues,
     "whole-calls": whole_calls,
+    "training": training,
     "chain": chain,
     "decode": decode,
     "serve": serve,

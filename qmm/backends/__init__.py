@@ -12,12 +12,15 @@ from typing import cast
 import torch
 
 from qmm.backends import numerics, tuned
-from qmm.backends.base import Backend, Config, Plan, Problem
+from qmm.backends.base import Backend, Config, Plan, Problem, Target
 from qmm.backends.candidates import planning_tokens
 from qmm.errors import UnsupportedError, one_of
 
 NAMES = ("cute", "triton", "reference")  # fastest first
+_FOR_FP32 = "dequantize"  # which `auto` tries before the reference, on a GPU
 _MOST_SUGGESTIONS = 10
+
+_warned: list[str] = []
 
 
 @functools.cache
@@ -30,7 +33,7 @@ def requested(backend: str | None) -> str:
     source = "QMM_BACKEND" if backend is None else "backend"
     value = (os.environ.get(source) or "auto") if backend is None else backend
     name = value.strip().lower() if isinstance(value, str) else value
-    if name != "auto" and name not in NAMES:
+    if name not in ("auto", *NAMES, _FOR_FP32):
         raise ValueError(f"{source} must be {one_of(('auto', *NAMES))}, got {value!r}")
     return name
 
@@ -58,7 +61,8 @@ def _plan_as_given(name: str, problem: Problem, config: Config) -> Plan | str:
 
 def choose(problem: Problem, backend: str, config: Config) -> Plan:
     problem, passed_over = problem.with_m(planning_tokens(problem.m)), {}
-    for name in NAMES if backend == "auto" else (backend,):
+    is_fp32 = problem.dtype == torch.float32 and problem.act is None and problem.target.is_gpu
+    for name in (*NAMES[:-1], *[_FOR_FP32] * is_fp32, NAMES[-1]) if backend == "auto" else (backend,):
         if backend == "auto" and name == "triton" and not problem.target.is_gpu:
             passed_over[name] = f"it needs a GPU to be fast, got {problem.target.arch}"
             continue
@@ -90,9 +94,18 @@ def _suggest(name: str, problem: Problem, wanted: Config) -> str:
     return f"; as tile_m x tile_n x tile_k, these work: {tiles}{more}" if tiles else ""
 
 
+def warn_of_reference(target: Target, reason: str) -> None:
+    """Once in a process, and never on a CPU, where there is nothing faster."""
+    if target.arch != "cpu" and not _warned:
+        _warned.append(reason)
+        warnings.warn(f"qmm runs on its slow reference on {target.arch} ({reason})", RuntimeWarning, stacklevel=6)
+
+
 def choose_verified(problem: Problem, backend: str, config: Config, device: torch.device) -> tuple[Plan, bool]:
     """A plan, and whether it is final: its kernel has passed any trial that it needs."""
     plan = choose(problem, backend, config)
+    if backend == "auto" and plan.backend == "reference":
+        warn_of_reference(problem.target, "; ".join(f"not {name}: {why}" for name, why in plan.passed_over.items()))
     while True:
         try:
             return plan, get(plan.backend).verify(numerics.as_planned(problem, plan), plan, device)
