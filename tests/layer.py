@@ -7,7 +7,16 @@ import qmm
 from qmm.backends.base import config_key
 from qmm.ops import dispatch, layer
 from qmm.tensors.routing import sort_by_expert
-from tests.support import assert_fused_within_contract, error_bound
+from tests.support import DEVICE, assert_fused_within_contract, error_bound
+
+
+def choices(counts, top_k, dtype=torch.int64):
+    """Ids with that many slots for each expert, among some of no expert, whose weights are NaN."""
+    far = 2**32 if dtype == torch.int64 else len(counts)  # Its low word names an expert.
+    ids = [expert for expert, count in enumerate(counts) for _ in range(count)] + [-1, far]
+    ids = torch.tensor(ids + [len(counts)] * (-len(ids) % top_k), dtype=dtype)
+    ids = ids[torch.randperm(len(ids))].view(-1, top_k).to(DEVICE)
+    return ids, torch.rand(ids.shape).to(DEVICE).where((ids >= 0) & (ids < len(counts)), torch.nan)
 
 
 def run_layer(x, ids, weights, projections, epilogue, config, is_sorted):

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compile-only", action="store_true", help="fill the kernel cache, which needs no GPU")
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _bare(words, out, loop: tl.constexpr, threads: tl.constexpr):  # type: ignore[no-untyped-def]
     thread = tl.arange(0, threads)
     at = words + 6 * thread
@@ -63,7 +63,7 @@ def _time(target: Target, m: int, n: int, k: int) -> list[float]:
     expected = qmm.dequantize(quantized, torch.float32) @ qmm.dequantize(q, torch.float32).T
     weights, least_us, describe = cold_copies(qmm.pack(q)), timing.floor_us(n * k, 2 * m * n * k, True), checks.describe
     with (
-        mock.patch.object(checks, "describe", lambda *arguments: describe(*arguments[:-1], target)),
+        mock.patch.object(checks, "describe", lambda args, _: describe(args, target)),
         mock.patch.multiple(dispatch, _checked={}, _routes={}),
     ):
         calls = [lambda packed, x=x: qmm.matmul(x, *packed, backend="cute") for x in (quantized, a)]
@@ -84,7 +84,9 @@ def run(arguments: argparse.Namespace) -> int:
                 cute.precompile(problem, plan := backends.choose(problem, "cute", Config()))
                 if not arguments.compile_only:
                     (alone, whole), floor = _time(target, m, n, k), timing.floor_us(n * k, 0, True)
-                    share = f"{2 * m * n * k / alone / rate:.0%} of the loop" if m > 16 else f"{whole / floor:.2f}x floor"
+                    share = (
+                        f"{2 * m * n * k / alone / rate:.0%} of the loop" if m > 16 else f"{whole / floor:.2f}x floor"
+                    )
                     rows.append([arch, plan.kernel, f"{m}x{n}x{k}", f"{alone:.1f}", f"{whole:.1f}", share])
     if rows:
         print(f"The bare loop runs at {rate / 1e6:,.0f} TOP/s.\n")

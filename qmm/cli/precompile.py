@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,13 +9,14 @@ import torch
 import qmm
 from qmm.backends.base import Problem, Target
 from qmm.cli import options
-from qmm.epilogue import PLAIN
+from qmm.epilogue import PLAIN, Epilogue
 from qmm.errors import HALF_DTYPES
-from qmm.formats import FORMATS
+from qmm.formats import BLOCK, FORMATS
 from qmm.startup import checkpoints, compiling, kernels
 from qmm.tensors.packed import Spec, dtype_name
 from qmm.vllm.shapes import Served
 
+_Layer = tuple[Spec, Spec, Epilogue, int | None]  # Its stacks, their epilogue and `top_k`.
 _FOR_SHAPES = ("format", "shape", "group_size", "zeros", "sparse", "experts", "scale_dtype")
 
 
@@ -54,7 +54,7 @@ def _target(arguments: argparse.Namespace) -> Target:
     return dataclasses.replace(target, processors=arguments.sms or target.processors)
 
 
-def _weights_of_shapes(arguments: argparse.Namespace) -> tuple[Iterable[Spec], torch.dtype]:
+def _weights_of_shapes(arguments: argparse.Namespace) -> tuple[list[Spec], torch.dtype]:
     if arguments.format is None or arguments.shape is None:
         raise ValueError("it needs MODEL, or both --format and --shape")
     if arguments.tp is not None:
@@ -71,8 +71,10 @@ def _weights_of_shapes(arguments: argparse.Namespace) -> tuple[Iterable[Spec], t
     return [dataclasses.replace(Spec.usual(kind.name, n, k, *rule), **changes) for n, k in arguments.shape], dtype
 
 
-def _weights_of_model(arguments: argparse.Namespace, target: Target) -> tuple[Iterable[Spec], Served]:
-    """Those that `load_model` builds, and what vLLM serves."""
+def _layers_of_model(
+    arguments: argparse.Namespace, target: Target
+) -> tuple[list[tuple[Spec, Epilogue]], list[_Layer], torch.dtype]:
+    """The products and the expert layers that `load_model` builds, and those that vLLM serves."""
     if given := [name for name in _FOR_SHAPES if getattr(arguments, name)]:
         raise ValueError(
             f"--{given[0].replace('_', '-')} must not be given with MODEL, which describes its own weights"
@@ -88,27 +90,35 @@ def _weights_of_model(arguments: argparse.Namespace, target: Target) -> tuple[It
     served = Served(
         layers, config, checkpoint.method == "qmm", dtype, target, arguments.tp or 1, arguments.expert_parallel
     )
-    loaded = () if arguments.tp else checkpoints.loaded_specs(layers)
-    return dict.fromkeys(dataclasses.replace(spec, act=arguments.act or spec.act) for spec in loaded), served
+    products = list(served.linear_layers())
+    experts: list[_Layer] = [(first, second, x.epilogue, x.top_k) for first, second, x in served.expert_layers()]
+    for own in () if arguments.tp else dict.fromkeys(checkpoints.loaded_specs(layers)):
+        specs = [dataclasses.replace(spec, act=arguments.act or spec.act) for spec in own]
+        if len(specs) == 2 and (gating := served.gating(specs[0].n > specs[1].k)):
+            by_row = gating[0].gated and specs[0].group_size == BLOCK  # See `halves.interleaved`.
+            first = dataclasses.replace(specs[0], group_size=BLOCK[1]) if by_row else specs[0]
+            experts.append((first, specs[1], gating[0], None))  # `warm_up` does not know `top_k`.
+        else:
+            products += [(spec, PLAIN) for spec in specs]
+    return products, experts, dtype
 
 
 def problems(
     arguments: argparse.Namespace, target: Target, tokens: list[int] | None, fused: bool = False
 ) -> list[Problem]:
-    """Plain products, or if `fused`, vLLM's with their epilogues and routing."""
+    """Plain products, or if `fused`, with their epilogues and routing."""
     if arguments.expert_parallel and arguments.tp is None:
         raise ValueError("--expert-parallel needs --tp")
     if arguments.model is None:
-        (specs, dtype), linear, layers = _weights_of_shapes(arguments), [], set()
+        specs, dtype = _weights_of_shapes(arguments)
+        products, layers = [(spec, PLAIN) for spec in specs], list[_Layer]()
     else:
-        specs, served = _weights_of_model(arguments, target)
-        dtype, linear, layers = served.dtype, list(served.linear_layers()), set(served.expert_layers())
-    products = [(spec, epilogue if fused else PLAIN) for spec, epilogue in linear] + [(spec, PLAIN) for spec in specs]
-    found: list[Problem] = []
-    for first, second, x in layers:
+        products, layers, dtype = _layers_of_model(arguments, target)
+    products = [(spec, epilogue if fused else PLAIN) for spec, epilogue in products]
+    found, most = list[Problem](), max(tokens or [kernels.MOST_TOKENS])
+    for first, second, epilogue, top_k in dict.fromkeys(layers):
         if fused:
-            most = max(tokens or [kernels.MOST_TOKENS])
-            found += kernels.layer_problems(first, second, x.epilogue, x.top_k, dtype, target, most)
+            found += kernels.layer_problems(first, second, epilogue, top_k, dtype, target, most)
         else:
             products += [(first, PLAIN), (second, PLAIN)]
     for spec, epilogue in dict.fromkeys(products):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -45,10 +45,10 @@ def convert(a: Input, conversion: Conversion, scale: Tensor | None, backend: str
         if isinstance(a, Tensor):
             a = activations.quantize_activations(a, format, group_size=group, global_scale=scale, sparse=natural)
         return Widened._of(a) if widens else a
-    result = Widened._empty(a, format) if widens else empty_activations(a, format, group, natural)
+    result = Widened._empty(a, format) if widens else empty_activations(cast(Tensor, a), format, group, natural)
     if m := len(result._codes):
-        source = aligned_rows(a, m, result._k) if isinstance(a, Tensor) else (a, a._codes.shape[1])
-        kernel(*source, None if scale is None else scale.contiguous(), result, live_rows)
+        a, stride = aligned_rows(a, m, result._k) if isinstance(a, Tensor) else (a, a._codes.shape[1])
+        kernel(a, stride, None if scale is None else scale.contiguous(), result, live_rows)
     return result
 
 

@@ -25,14 +25,21 @@ def layer_specs(checkpoint: Checkpoint) -> dict[str, Spec]:
     return specs
 
 
-def loaded_specs(layers: Mapping[str, Spec]) -> Iterator[Spec]:
-    """The weights of the model that `load_model` builds, in which experts are stacked and their gate joins `up`."""
-    stacks = defaultdict(list)
+def loaded_specs(layers: Mapping[str, Spec]) -> Iterator[tuple[Spec, ...]]:
+    """The weights of each layer that `load_model` builds. Experts have two stacks, and their gate joins `up`."""
+    stacks: dict[str, dict[str, list[Spec]]] = defaultdict(lambda: defaultdict(list))
     for name, spec in layers.items():
-        if expert := _EXPERT.fullmatch(name):
-            stacks[expert[1], expert[2] or expert[3]].append(spec)
+        if spec.experts:
+            owner, _, role = name.rpartition(".")
+            stacks[owner][role].append(spec)
+        elif expert := _EXPERT.fullmatch(name):
+            stacks[expert[1]][expert[2] or expert[3]].append(spec)
         else:
-            yield spec
-    for (owner, role), (spec, *others) in stacks.items():
-        parts = 1 + ((owner, _PARTNERS.get(role)) in stacks)
-        yield dataclasses.replace(spec, n=parts * spec.n, experts=1 + len(others))
+            yield (spec,)
+    for roles in stacks.values():
+        joined = {}
+        for role, (spec, *others) in sorted(roles.items(), key=lambda item: item[0].startswith(("down", "w2"))):
+            parts = 1 + (_PARTNERS.get(role) in roles)
+            whole = dataclasses.replace(spec, n=parts * spec.n, experts=spec.experts or 1 + len(others))
+            joined[min(role, _PARTNERS.get(role, role))] = whole
+        yield tuple(joined.values())

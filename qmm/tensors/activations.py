@@ -13,7 +13,7 @@ whose last two slots are zeros.
 
 import math
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -78,7 +78,7 @@ class Activations(Bundle):
         if codes.ndim == 0 or codes.shape[-1] == 0:
             raise ValueError(f"codes must have shape [..., K] with K at least 1, got {list(codes.shape)}")
         tokens, k, device = tuple(codes.shape[:-1]), codes.shape[-1], codes.device
-        multiplier = 1.0 if global_scale is None else global_scale
+        multiplier: Any = 1.0 if global_scale is None else global_scale
         if type(multiplier) not in (int, float) or not abs(multiplier) <= torch.finfo(torch.float32).max:
             multiplier = as_multiplier("global_scale", multiplier, device, tokens)  # A plain number needs no tensor.
         if scales is not None:

@@ -1,6 +1,7 @@
 """Every use of a name that vLLM does not promise to keep. A new release of vLLM should need changes only here."""
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -103,10 +104,10 @@ def stock_config(method: str, settings: dict[str, Any]) -> Any:
 
 
 def check_engine() -> None:
-    """Raise `UnsupportedError` for an option of the engine that qmm's layers would not honour."""
+    """Follow the engine's options, or raise `UnsupportedError` for one that qmm's layers would not honour."""
     offload = get_current_vllm_config().offload_config
     if envs.VLLM_BATCH_INVARIANT:
-        raise UnsupportedError("VLLM_BATCH_INVARIANT is set, and a row's last bits depend on the batch in qmm")
+        os.environ["QMM_BATCH_INVARIANT"] = "1"
     if offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0:
         raise UnsupportedError("weights are offloaded to the CPU, and qmm's kernels read them from the GPU")
 

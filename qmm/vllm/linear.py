@@ -54,7 +54,7 @@ class LinearMethod(Method, internals.LinearMethodBase):  # type: ignore[misc, va
 @functools.cache
 def _watch_mlps() -> None:
     """vLLM shows a method its layer and nothing around it, but torch tells when an MLP is given its activation."""
-    torch.nn.modules.module.register_module_module_registration_hook(_take_swiglu)
+    torch.nn.modules.module.register_module_module_registration_hook(_take_swiglu)  # type: ignore[arg-type]
 
 
 def _take_swiglu(mlp: torch.nn.Module, name: str, child: torch.nn.Module) -> torch.nn.Module | None:

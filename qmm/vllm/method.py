@@ -62,7 +62,10 @@ def _compile_and_announce(target: Target) -> None:
     for method in methods:
         spec = specs[method._kind][0]
         taken.setdefault(method.noun, Counter())[f"{spec.format} with {spec.act or '16-bit'} activations"] += 1
-    layers = (f"{counts.total()} {noun.format('s' * (counts.total() > 1))} ({_listed(counts, ', ')})" for noun, counts in taken.items())
+    layers = (
+        f"{counts.total()} {noun.format('s' * (counts.total() > 1))} ({_listed(counts, ', ')})"
+        for noun, counts in taken.items()
+    )
     backends = Counter(plan.backend for _, plan in needed)
     internals.log(f"qmm multiplies {' and '.join(layers)}, with {_listed(backends, ' and ')} kernels.")
     for backend, reason in {name: why for _, plan in needed for name, why in plan.passed_over.items()}.items():

@@ -79,16 +79,22 @@ class Served:
                         first = dataclasses.replace(first, group_size=BLOCK[1])
                     yield first, second, mixture
 
-    def _mixtures(self, name: str, down: Spec, count: int, gated: bool) -> Iterator[Mixture]:
-        """None if the layer is left to vLLM, or its config has unusual names."""
+    def gating(self, gated: bool) -> tuple[Epilogue, int] | None:
+        """The experts' epilogue and `top_k`, unless the config has unusual names for them."""
         activation, top_k = str(self._setting(*_ACTIVATION)).replace("_pytorch", ""), self._setting(*_TOP_K)
+        if activation not in ACTIVATIONS or type(top_k) is not int:
+            return None
+        epilogue = Epilogue(activation, gated=gated, limit=self._setting("swiglu_limit") if gated else None)
+        return GPT_OSS if self._setting("model_type") == "gpt_oss" else epilogue, top_k
+
+    def _mixtures(self, name: str, down: Spec, count: int, gated: bool) -> Iterator[Mixture]:
+        """None if the layer is left to vLLM."""
         ranks, owners = (1, self.ranks) if self.expert_parallel else (self.ranks, 1)
         if down.k % ranks or count < owners:
             raise ValueError(f"--tp must divide the features of {name}, or share out its experts, got {self.ranks}")
-        if activation not in ACTIVATIONS or type(top_k) is not int or down.group_index:
+        if (gating := self.gating(gated)) is None or down.group_index:
             return
-        epilogue = Epilogue(activation, gated=gated, limit=self._setting("swiglu_limit") if gated else None)
-        epilogue = GPT_OSS if self._setting("model_type") == "gpt_oss" else epilogue
+        epilogue, top_k = gating
         for rank, own in {(0, ceil_div(count, owners)), (ranks - 1, count // owners)}:
             mixture = Mixture(range(own), down.n, down.k, rank, ranks, top_k, epilogue, self.dtype)
             if mixture.columns(ranks - 1):

@@ -9,21 +9,12 @@ from qmm.backends.base import Problem, Routing, Target
 from qmm.layouts.packing import describe
 from qmm.ops.checks import resolve_act
 from tests import model
-from tests.layer import check_layer
+from tests.layer import check_layer, choices
 from tests.support import BF16, DEVICE, FP16, FP32, Kind, activations, quantize_on_the_reference
 from tests.tilings import LAYERS, name
 
 SWIGLU = qmm.Epilogue("silu", gated=True)
 KERNELS = [pytest.param(*x, marks=[pytest.mark.cute] * (x[2].kernel != "dot")) for x in LAYERS]
-
-
-def choices(counts, top_k, dtype=torch.int64):
-    """Ids with that many slots for each expert, among some of no expert, whose weights are NaN."""
-    far = 2**32 if dtype == torch.int64 else len(counts)  # Its low word names an expert.
-    ids = [expert for expert, count in enumerate(counts) for _ in range(count)] + [-1, far]
-    ids = torch.tensor(ids + [len(counts)] * (-len(ids) % top_k), dtype=dtype)
-    ids = ids[torch.randperm(len(ids))].view(-1, top_k).to(DEVICE)
-    return ids, torch.rand(ids.shape).to(DEVICE).where((ids >= 0) & (ids < len(counts)), torch.nan)
 
 
 def stacks(kind, experts, hidden, inner, gated=True):

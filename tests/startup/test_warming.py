@@ -211,6 +211,16 @@ def test_precompile_covers_what_load_model_needs(scheme, model, card):
     assert card.launched and card.launched <= precompiled
 
 
+@pytest.mark.parametrize("scheme", ["ct-nvfp4", "ct-fp8-blocks"])
+def test_precompile_covers_a_loaded_expert_layer(scheme, model, card):
+    sizes = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "hidden_act": "silu"}
+    folder = model(scheme, **checkpoints.QWEN3_MOE | sizes)
+    assert main(["precompile", folder, "--arch", "sm_90a", "--m", "1", "2"]) == 0
+    precompiled = set(card.compiled)
+    qmm.nn.warm_up(qmm.nn.load_model(folder), max_tokens=2)
+    assert card.launched and card.launched <= precompiled
+
+
 @pytest.mark.parametrize(
     ("ranks", "shapes"),
     [(1, {(384, 256), (256, 256), (1024, 256), (256, 512)}), (2, {(256, 256), (256, 128), (512, 256)})],
@@ -269,4 +279,4 @@ def test_a_graph_is_captured_under_cudas_own_allocator(backend):
 def test_the_stacks_of_a_checkpoints_experts(names, n):
     spec = Spec.usual("int4", 64, 128, None, BF16, None)
     layers = {f"mlp.experts.{name.format(expert)}": spec for name in names for expert in range(3)}
-    assert {x.shape for x in loaded_specs(layers)} == {(3, n, 128)}
+    assert [[x.shape for x in own] for own in loaded_specs(layers)] == [[(3, n, 128)]]

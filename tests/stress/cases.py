@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 import qmm
-from tests.stress.kernels import KERNELS, Kernel
+from tests.stress.kernels import KERNELS, LAYER_USES, Kernel
 from tests.support import FP16, Routing
 
 LAYOUTS = ("own", "flat", "padded", "offset", "odd_stride", "stepped", "transposed")
@@ -68,15 +68,20 @@ def _weight(rng, kernel, small):
             n = min(n, max(8, _MOST_CODES // (experts * k)))
     if kernel.backend == "triton":
         k = min(k, 2048)  # past which the quantizer is another kernel
+    if kernel.use:  # These are judged by whole rows, and a layer's second product has half of N as its K.
+        n = 2 * max(n, 132) if kernel.use in LAYER_USES else max(n + n % 2, 128)
     if kernel.aligned_outs == (True,):
-        n += -n % 8
+        n += -n % (16 if kernel.use else 8)
     least_k = [
+        bool(kernel.use) * 64,
         kernel.split * (_tile_k(config) + 1),
         (kernel.kind.group_index == "uneven") * 300,  # with one group it would be even
         (kernel.out_dtype == FP16) * 16,  # a lone product can be subnormal, where no relative bound holds
     ]
     k, seed = k + max(least_k) * (k < max(least_k)), rng.getrandbits(31)
-    unfoldable = kernel.has_two_decoders and n > 1 and rng.random() < 0.3  # a lone tiny row would underflow the check
+    unfoldable = (
+        kernel.has_two_decoders and not kernel.use and n > 1 and rng.random() < 0.3
+    )  # a lone tiny row would underflow the check
     return Weight(experts if kernel.grouped else None, n, k, seed, unfoldable)
 
 
@@ -104,7 +109,7 @@ def draw(seed, number, small=False):
     kernel, rng = KERNELS[index], random.Random(f"case {seed} {number}")
     weight = _weight(random.Random(f"weight {seed} {index} {turn // (1 if small else _CASES_A_WEIGHT)}"), kernel, small)
     config, tile_m = kernel.config, kernel.config.tile_m
-    if kernel.split:
+    if kernel.split and kernel.use not in LAYER_USES:
         parts = min(-(-weight.k // _tile_k(config)), 8 if config.kernel in ("wgmma", "direct") else 16)
         config = replace(config, split_k=2 if small else rng.randint(2, parts))
     if kernel.grouped:

@@ -9,20 +9,25 @@ import torch
 import qmm
 from qmm.backends import verified
 from qmm.backends.base import Target
+from qmm.epilogue import PLAIN, width
 from qmm.formats import round_up
 from tests import model
-from tests.stress.kernels import HOPPER
+from tests.layer import check_layer, choices
+from tests.stress.kernels import FUSIONS, HOPPER, LAYER_USES, OTHER_TILING, SWIGLU
 from tests.support import (
     DEVICE,
     activations,
+    assert_fused_within_contract,
     assert_grouped_within_contract,
     assert_within_contract,
+    error_bound,
     make_unfoldable,
     plan_for,
 )
 
 _POISON = 0xFF  # NaN in every dtype, and not the NaN that arithmetic gives
 _GUARD_ROWS = 264  # more than any tile has
+_ROUNDED_WEIGHTS = 2.0**-5  # This is half of the most that rounding to E4M3 moves a value, and the check doubles it.
 
 
 def _poisoned(elements, dtype):
@@ -46,7 +51,7 @@ def _placed(rows, columns, dtype, layout):
     return buffer, buffer.as_strided((rows, columns), strides, guard + offset)
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)
 def _packed(kind, weight):
     sizes = (weight.n, weight.k, weight.seed)
     q = kind.random(*sizes) if weight.experts is None else kind.stack(weight.experts, *sizes)
@@ -81,32 +86,89 @@ def _inputs(case, q):
     return buffer, a, bias
 
 
-def _product(case, a, packed, bias):
-    kernel, shape = case.kernel, (case.m, case.weight.n)
+def _multiplier(case, bias):
     multiply = functools.partial(qmm.grouped_matmul, ends=case.routing.ends) if case.routing else qmm.matmul
-    options = {"bias": bias, "backend": kernel.backend, "config": case.config}
-    buffer, out = _placed(*shape, kernel.out_dtype, case.out_layout)
+    options = {"fast": {"act": "fp8", "precision": "fast"}, "invariant": {"batch_invariant": True}}
+    backend = {"backend": case.kernel.backend, "config": case.config}
+    return functools.partial(multiply, bias=bias, **backend, **options.get(case.kernel.use, {}))
+
+
+def _product(case, a, packed, bias, fusion):
+    kernel, multiply = case.kernel, functools.partial(_multiplier(case, bias), **fusion)
+    buffer, out = _placed(
+        case.m, width(fusion.get("epilogue", PLAIN), case.weight.n), kernel.out_dtype, case.out_layout
+    )
     if case.out_layout == "own":
         del buffer, out  # the allocator hands this memory out again
-        return multiply(a, *packed, out_dtype=kernel.out_dtype, **options)
-    y = multiply(a, *packed, out=out, **options).clone(memory_format=torch.contiguous_format)
+        return multiply(a, *packed, out_dtype=kernel.out_dtype)
+    y = multiply(a, *packed, out=out).clone(memory_format=torch.contiguous_format)
     out.view({2: torch.int16, 4: torch.int32}[out.itemsize]).fill_(-1)
     assert (buffer.view(torch.uint8) == _POISON).all(), "something was written outside out"
     return y
 
 
-def check(case):
-    """Raises `AssertionError` if the case fails."""
-    q, packed = _packed(case.kernel.kind, case.weight)
-    buffer, a, bias = _inputs(case, q)
-    before = buffer.clone()
-    with pytest.MonkeyPatch.context() as patch:
-        _choose_card(patch, case)
-        y, again = (_product(case, a, packed, bias) for _ in range(2))
-    assert torch.equal(buffer.view(torch.uint8), before.view(torch.uint8)), "a, or what is around it, was written"
+def _fusion(case):
+    if case.kernel.use not in FUSIONS:
+        return {}
+    epilogue, dtype = FUSIONS[case.kernel.use]
+    layout = case.out_layout if case.kernel.backend == "triton" else case.a_layout
+    residual = _placed(case.m, width(epilogue, case.weight.n), dtype, layout)[1]
+    return {"epilogue": epilogue, "residual": residual.copy_(torch.randn(residual.shape))}
+
+
+def _assert_same_bits(one, other, why):
+    assert torch.equal(one.flatten().view(torch.uint8), other.flatten().view(torch.uint8)), why
+
+
+def _check_product(case, q, packed):
+    (buffer, a, bias), fusion, use = _inputs(case, q), _fusion(case), case.kernel.use
+    before, a = buffer.clone(), qmm.quantize_activations(a, "fp8") if use == "fast" else a
+    y, again = (_product(case, a, packed, bias, fusion) for _ in range(2))
+    _assert_same_bits(buffer, before, "a, or what is around it, was written")
     assert y.dtype == case.kernel.out_dtype and y.isfinite().all(), "poison reached the result, or was left in it"
-    if case.routing:
+    if fusion or use == "fast":
+        options = {"bias": bias, "out_dtype": torch.float64} | ({"ends": case.routing.ends} if case.routing else {})
+        sums = (qmm.reference.grouped_matmul if case.routing else qmm.reference.matmul)(a, q, **options)
+        bound = error_bound(a, q, y) if fusion else _ROUNDED_WEIGHTS
+        assert_fused_within_contract(y, sums, fusion.get("epilogue", PLAIN), fusion.get("residual"), bound)
+    elif case.routing:
         assert_grouped_within_contract(y, a, q, case.routing, bias=bias)
     else:
         assert_within_contract(y, a, q, bias=bias)
-    assert torch.equal(y.flatten().view(torch.uint8), again.flatten().view(torch.uint8)), "a repeat gave other bits"
+    _assert_same_bits(y, again, "a repeat gave other bits")
+    if use == "invariant":
+        rows = torch.randperm(case.m)[: 1 + case.seed % case.m]
+        _assert_same_bits(_multiplier(case, bias)(a[rows], *packed, config=OTHER_TILING), y[rows], "a row's bits moved")
+
+
+def _check_gradient(case, q, packed):
+    (_, a, bias), w = _inputs(case, q), qmm.reference.dequantize(q, torch.float64)
+    grad = _placed(case.m, case.weight.n, a.dtype, case.a_layout)[1].copy_(torch.randn(case.m, case.weight.n))
+    (got,) = torch.autograd.grad(_multiplier(case, bias)(a.requires_grad_(), *packed), a, grad)
+    exact = torch.zeros_like(got, dtype=w.dtype)
+    for rows, own in zip(case.routing.ranges, w, strict=True) if case.routing else [(slice(None), w)]:
+        exact[rows] = grad[rows].double() @ own
+    assert ((got - exact).norm(dim=1) <= error_bound(a, q, got) * exact.norm(dim=1)).all(), "the gradient is off"
+
+
+def _check_layer(case, first):
+    """The routing's counts become a router's shuffled choices, so a token often names one expert twice."""
+    kernel, (experts, n, k) = case.kernel, first.shape
+    torch.manual_seed(case.seed)
+    stacks = first, _packed(kernel.kind, replace(case.weight, n=k, k=n // 2))[0]
+    ids, weights = choices(case.routing.counts, 1 + case.seed % 8, (torch.int32, torch.int64)[case.seed >> 3 & 1])
+    biases = [case.bias_dtype and activations(experts, size, dtype=case.bias_dtype) for size in (n, k)]
+    inputs = activations(len(ids), k), ids, weights
+    again, y = check_layer(*inputs, stacks, biases, SWIGLU, case.config, kernel.use == "layer")
+    _assert_same_bits(y, again(), "a repeat gave other bits")
+
+
+def check(case):
+    """Raises `AssertionError` if the case fails."""
+    q, packed = _packed(case.kernel.kind, case.weight)
+    with pytest.MonkeyPatch.context() as patch:
+        _choose_card(patch, case)
+        if case.kernel.use in LAYER_USES:
+            _check_layer(case, q)
+        else:
+            (_check_gradient if case.kernel.use == "gradient" else _check_product)(case, q, packed)

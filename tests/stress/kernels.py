@@ -7,13 +7,20 @@ import torch
 import qmm
 from qmm.backends import cute
 from qmm.backends.base import Problem, Target
+from qmm.epilogue import PLAIN
 from qmm.formats import BLOCK, FORMATS
 from qmm.layouts.packing import describe
+from qmm.ops import layer
 from qmm.ops.checks import resolve_act
 from tests import model, tilings
 from tests.support import BF16, FP16, FP32, KINDS, SPARSE_KINDS, Kind
 
 HOPPER = "sm_90"
+SWIGLU = qmm.Epilogue("silu", gated=True)
+# The epilogue and the residual's dtype of a use.
+FUSIONS = {"gated": (qmm.Epilogue("relu", gated=True, limit=40), BF16), "residual": (PLAIN, FP32)}
+LAYER_USES = ("unsorted-layer", "layer")
+OTHER_TILING = tilings.wgmma(32, 128, 8, 3)  # A batch-invariant row must get the same bits from it.
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Kernel:
     # Run-time values in CuTe. Triton compiles them in, so each of its kernels has one.
     bias_dtypes: tuple = (None, BF16, FP16, FP32)
     aligned_outs: tuple = (False, True)
+    use: str | None = None  # One of `FUSIONS` or `LAYER_USES`, or "fast", "invariant" or "gradient".
 
     @property
     def backend(self):
@@ -42,7 +50,7 @@ class Kernel:
         act = self.kind.act if self.config.kernel == "wgmma" else self.kind.act and "act"
         large = self.config.kernel in ("wgmma", "direct") and self.config.tile_m > 64 and "large"
         traits = [act, large, self.split and "split", self.grouped and "grouped", self.kind.sparse and "sparse"]
-        return "-".join([self.backend, self.config.kernel, *filter(None, traits)])
+        return "-".join([self.backend, self.config.kernel, *filter(None, [*traits, self.use])])
 
     @property
     def has_two_decoders(self):
@@ -54,18 +62,25 @@ class Kernel:
     def __str__(self):
         return " ".join(map(tilings.name, [self.family, self.arch, self.kind, self.dtype, self.out_dtype, self.config]))
 
-    def problem(self, spec, m):
-        act = resolve_act(spec, None, None)
-        return Problem(spec, m, self.dtype, self.out_dtype, Target.named(self.arch), *act)
+    def problems(self, spec, m):
+        """One, or the two of an expert layer."""
+        plain = Problem(spec, m, self.dtype, self.out_dtype, Target.named(self.arch), *resolve_act(spec, None, None))
+        if self.use in LAYER_USES:
+            first, second = layer.routings(self.use == "layer", 1)
+            return [replace(plain, epilogue=SWIGLU, routing=first), replace(plain, routing=second)]
+        if self.use == "fast":
+            return [replace(plain, act="fp8", act_group=None, fast=True, quantized_already=True)]
+        epilogue, residual_dtype = FUSIONS.get(self.use, (PLAIN, None))
+        return [replace(plain, epilogue=epilogue, residual_dtype=residual_dtype)]
 
     def compiled_as(self):
-        """The CuTe variant and architecture."""
+        """The CuTe variants, each with its architecture."""
         spec = replace(describe(self.kind.random(8, 4096, device="cpu")), experts=2 if self.grouped else None)
-        problem = self.problem(spec, 1)
-        return cute.kernel_of(problem, cute.plan(problem, self.config))
+        return [kernel for x in self.problems(spec, 1) for kernel in cute._kernels(x, cute.plan(x, self.config))]
 
     def compile(self):
-        (cute.cache if self.arch == HOPPER else model).ensure(*self.compiled_as())
+        for kernel in self.compiled_as():
+            (cute.cache if self.arch == HOPPER else model).ensure(*kernel)
 
 
 def _cute_configs(parameters):
@@ -118,4 +133,23 @@ def _triton_kernels():
         yield Kernel(kind, config, dtype, FP32 if index % 7 == 6 else dtype, HOPPER, grouped, *ends)
 
 
-KERNELS = [*_triton_kernels(), *_cute_kernels()]
+def _other_uses():
+    aligned = {"bias_dtypes": (BF16,), "aligned_outs": (True,)}
+    for index, (arch, kind, config) in enumerate(tilings.EPILOGUES):
+        ends = aligned if config.kernel == "dot" else {}
+        yield from (Kernel(kind, config, arch=arch, **ends, use=use) for use in FUSIONS)
+        if index in (0, 2, 4, 6, 8, 9):
+            yield Kernel(kind, config, arch=arch, grouped=True, **ends, use="gated")
+    for arch, kind, config, is_sorted in tilings.LAYERS:
+        biases = (BF16,) if config.kernel == "dot" else Kernel.bias_dtypes
+        yield Kernel(kind, config, BF16, BF16, arch, True, biases, use=LAYER_USES[is_sorted])
+    for kind, config in tilings.FAST:
+        yield Kernel(kind, config, BF16, FP32, use="fast")
+    for config in (tilings.wgmma(256, 128, 8, 3), tilings.wgmma(128, 256, 8, 4), OTHER_TILING):
+        yield Kernel(Kind("int4"), config, use="invariant")
+    dot = tilings.EPILOGUES[0][2]
+    for index, kind in enumerate(KINDS[::3]):
+        yield Kernel(kind, dot, grouped=index % 2 == 0, **aligned, use="gradient")
+
+
+KERNELS = [*_triton_kernels(), *_cute_kernels(), *_other_uses()]

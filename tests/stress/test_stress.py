@@ -21,12 +21,16 @@ def test_every_case_plans_its_kernels_one_variant(small, monkeypatch):
     monkeypatch.setattr(cache, "missing_compiler", lambda: None)
     for index, kernel in enumerate(KERNELS):
         spec = describe(kernel.kind.random(8, 400, device="cpu"))
-        variant = kernel.compiled_as() if kernel.backend == "cute" else None
+        variants = kernel.compiled_as() if kernel.backend == "cute" else None
         for case in (cases.draw(0, number, small) for number in cases.numbers(index, 9)[::4]):
-            sizes = {"n": case.weight.n, "k": case.weight.k, "experts": case.weight.experts}
-            problem = kernel.problem(dataclasses.replace(spec, **sizes), max(case.m, 1))
-            plan = backends.choose(problem, kernel.backend, case.config)
-            assert cute.kernel_of(problem, plan) == variant if variant else plan.config == case.config
+            sizes, m = {"n": case.weight.n, "k": case.weight.k, "experts": case.weight.experts}, max(case.m, 1)
+            problems = kernel.problems(dataclasses.replace(spec, **sizes), m)
+            plans = [backends.choose(problem, kernel.backend, case.config) for problem in problems]
+            assert variants or {plan.config for plan in plans} == {case.config}
+            assert (
+                not variants
+                or [x for both in zip(problems, plans, strict=True) for x in cute._kernels(*both)] == variants
+            )
 
 
 def _beside(x):

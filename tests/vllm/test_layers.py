@@ -11,6 +11,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 import qmm
 from bench.checkpoints import SCHEMES
+from qmm.backends import numerics
 from qmm.backends.base import Target
 from qmm.cli import main
 from qmm.startup.checkpoints import layer_specs
@@ -182,16 +183,22 @@ def test_a_scheme_that_it_cannot_serve_is_left_with_the_reason(scheme, part, cha
     )
 
 
-def test_an_engine_that_it_cannot_serve_is_left_with_the_reason(write, log, monkeypatch):
+def test_an_engine_that_it_cannot_serve_is_left_with_the_reason(write, log):
     folder, _ = write("ct-int4", num_hidden_layers=1)
     assert isinstance(first_method(engine_config(folder)), LinearMethod)
     assert not isinstance(first_method(engine_config(folder, dtype="float32")), LinearMethod)
     config = engine_config(folder)
     config.offload_config.uva.cpu_offload_gb = 1
     assert not isinstance(first_method(config), LinearMethod)
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    assert not isinstance(first_method(config), LinearMethod)
-    assert [word in line for word, line in zip(("float32", "offloaded", "INVARIANT"), log(), strict=True)] == [True] * 3
+    assert [word in line for word, line in zip(("float32", "offloaded"), log(), strict=True)] == [True] * 2
+
+
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_batch_invariance_follows_vllms_switch(switch, write, monkeypatch):
+    config = engine_config(write("ct-int4", num_hidden_layers=1)[0])
+    monkeypatch.setenv("QMM_BATCH_INVARIANT", "0")
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", switch)
+    assert isinstance(first_method(config), LinearMethod) and numerics.is_invariant(None) == (switch == "1")
 
 
 def test_another_method_is_left_whole(write, log):

@@ -44,7 +44,7 @@ def kernel_of(problem: Problem, plan: Plan) -> tuple[Variant, str]:
 def _row_kernel(conversion: Conversion, target: Target) -> tuple[RowVariant, str]:
     dtype, *layout = conversion
     source = ("widen", None) if dtype is None else ("quantize", dtype_name(dtype))
-    return RowVariant(*source, *layout), ARCHES[target.arch]  # type: ignore[arg-type, call-arg]
+    return RowVariant(*source, *layout), ARCHES[target.arch]
 
 
 def _kernels(problem: Problem, plan: Plan) -> list[tuple[Variant | RowVariant, str]]:

@@ -66,9 +66,9 @@ def product_programs(problem: Problem, tiling: Tiling, bias_dtype: torch.dtype |
     shape, split, target = (tiling.tile_m, tiling.tile_n, tiling.tile_k), tiling.split_k > 1, problem.target
     types = (machine(target), _weight(problem.encoding), tokens, planner.mma(problem))
     output = Output(bias_dtype is not None, problem.epilogue, problem.residual_dtype is not None, aligned)
-    routing = (True, problem.routing.gathers, problem.by_slot) if problem.routing else ()
+    routing = (True, problem.routing.gathers, problem.by_slot) if problem.routing else (False, False, False)
     own = Output(False, PLAIN, False, True) if split else output
-    product = Product(*types, *shape, split, own, problem.grouped, *routing, widened=problem.widened)
+    product = Product(*types, *shape, split, own, problem.grouped, *routing, problem.widened)
     inputs: tuple[Pointer | None, ...] = (
         Pointer(problem.dtype),
         Pointer(torch.float32) if problem.widened else None,

@@ -76,7 +76,7 @@ def from_packed(
 
 @functools.lru_cache(maxsize=256)
 def _codes_program(format: str, dtypes: tuple[torch.dtype | None, ...], aligned: bool, target: Target) -> Program:
-    kind, pointers = FORMATS[format], [dtype and Pointer(dtype, aligned=False) for dtype in dtypes]
+    kind, pointers = FORMATS[format], [None if dtype is None else Pointer(dtype, aligned=False) for dtype in dtypes]
     pointers[0], pointers[-1] = Pointer(torch.uint8, aligned), Pointer(dtypes[-1] or torch.float32)
     variant = Codes(machine(target), Operand(kind.element, kind.scale, 0), kind.rounded_to, aligned)
     return Program("weights.from_codes", (*pointers, *("i32",) * 4), variant, 4, 1, target)
