@@ -56,10 +56,11 @@ def test_explain_says_what_is_emulated(with_compiler):
         found = qmm.explain(*meta_call(format, 64, 256, 256), act=act, arch=arch)
         return found.backend, found.kernel, found.emulated
 
-    assert plan("nvfp4", "nvfp4", "sm_90") == ("triton", "dot", True)
+    assert plan("nvfp4", "nvfp4", "sm_90") == ("cute", "wgmma", True)
     assert plan("nvfp4", "nvfp4", "sm_120") == ("triton", "dot_scaled", False)
-    assert plan("fp8", "fp8", "sm_80") == ("triton", "dot", True)
-    assert plan("fp8", "fp8", "sm_89") == ("triton", "dot", False)
+    assert plan("fp8", "fp8", "sm_80") == ("cute", "multistage", True)
+    assert plan("fp8", "fp8", "sm_89") == ("cute", "multistage", False)
+    assert plan("fp8", "fp8", "sm_100") == ("triton", "dot", False)
     assert plan("fp8", "fp8", "sm_90") == ("cute", "wgmma", False)
 
 

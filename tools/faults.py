@@ -35,13 +35,13 @@ FAULTS = {
     ),
     "no-pdl-wait": Fault(
         "instructions/ptx.py",
-        'asm("griddepcontrol.wait;")',
+        'asm("griddepcontrol.wait;", when=when)',
         "pass",
         "tests/backends/test_machine_code.py::test_grouped_kernels",
     ),
     "no-proxy-fence": Fault(
         _CUTE + "common/pipeline.py",
-        'ptx.asm("fence.proxy.async.shared::cta;")',
+        'if fence:\n        ptx.asm("fence.proxy.async.shared::cta;")',
         "pass",
         "tests/backends/test_machine_code.py::test_sm120_kernels",
     ),

@@ -46,6 +46,8 @@ def unavailable(target: Target) -> str | None:
 def plan(problem: Problem, config: Config) -> Plan:
     if problem.act is not None or problem.dtype != torch.float32:
         raise UnsupportedError(f"a must have dtype torch.float32 and no act, got {problem.act or problem.dtype}")
+    if problem.invariant:
+        raise UnsupportedError("it is not batch-invariant, since torch's order of addition depends on M")
     if config != Config():
         raise UnsupportedError(f"config must be None, since torch chooses the tiles, got {config}")
     require_kernel_input(dataclasses.replace(problem, dtype=torch.bfloat16))

@@ -78,7 +78,7 @@ def test_a_driver_that_is_too_old_is_reported(command, status, capsys, monkeypat
 
 
 def test_precompile_fills_tritons_cache(tmp_path):
-    arguments = ["--arch", "sm_89", "--format", "fp8", "--act", "fp8", "--shape", "256x256", "--m", 1]
+    arguments = ["--arch", "sm_100", "--format", "fp8", "--act", "fp8", "--shape", "256x256", "--m", 1]
     process = run_python("-m", "qmm", "precompile", *arguments, TRITON_CACHE_DIR=str(tmp_path))
     assert process.returncode == 0, process.stderr
     assert {path.stem for path in tmp_path.rglob("*.cubin")} == {"product", "quantize"}

@@ -128,6 +128,7 @@ def test_fp32_has_a_fast_path_with_its_own_accuracy(monkeypatch):
     monkeypatch.setattr(dequantize, "PIECE_BYTES", 1)
     q, a, bias = SORTED.stack(3, 130, 40), activations(RAGGED.m, 40, dtype=FP32), activations(3, 130)
     assert qmm.explain(a, *qmm.pack(q), ends=RAGGED.ends).backend == "dequantize"
+    assert qmm.explain(a, *qmm.pack(q), ends=RAGGED.ends, batch_invariant=True).backend == "reference"
     options = {"epilogue": qmm.Epilogue("silu", gated=True), "residual": activations(RAGGED.m, 65)}
     with torch.autocast(DEVICE.type):
         y = qmm.grouped_matmul(a, *qmm.pack(q), RAGGED.ends, bias=bias, **options)

@@ -18,7 +18,7 @@ from qmm.formats import FORMATS, ceil_div, group_extent, round_up
 from qmm.layouts.columns import sorted_spec
 from qmm.layouts.fragments import BLOCK_ROWS
 from qmm.layouts.groups import TILE_K, Encoding, record_tiles
-from qmm.layouts.rows import PLANES
+from qmm.layouts.rows import PLANES, always_foldable
 from qmm.tensors.packed import Packed, Scales, Spec
 from qmm.tensors.quantized import Quantized
 
@@ -119,7 +119,8 @@ def _tiling(spec: Spec, m: int, target: Target) -> tuple[int, int]:
 
 def _fp16_units(spec: Spec, scales: Scales) -> torch.Tensor:
     """For each expert, a factor that brings its largest row within fp16's range."""
-    posts, encoding = scales._rows[..., PLANES[torch.float16], : spec.n, 1], Encoding.of(spec)
+    encoding = Encoding.of(spec)
+    posts = scales._rows[..., PLANES[torch.bfloat16 if always_foldable(encoding) else torch.float16], : spec.n, 1]
     # A row that `pre` has not scaled up holds at most 448, unless it is of E5M2. Smaller rows can use that room.
     has_room = (encoding.scale_dtype is None or spec.kind.scale == "e4m3") and spec.kind.element != E5M2
     largest: torch.Tensor = torch.linalg.vector_norm(posts, math.inf, -1)

@@ -58,7 +58,7 @@ def _octets(v: WarpTiled, step: int):
 def _load_sparse_tokens(v: WarpTiled, warp: Warp, stage: Int32, step: int):
     panel, column = divmod(STEP_BYTES * (step & -2), v.panel_bytes)
     place = (warp.token + (warp.lane & 7)) * v.panel_bytes + column + 16 * (warp.lane >> 3)
-    first = stage + warp_tile.swizzled(v, place)
+    first = stage + ptx.swizzled(place, v.panel_bytes)
     rows = [panel * v.tile_m + octet * v.octet_stride for octet in _octets(v, step)]
     return [ptx.load_matrices(first + row * v.panel_bytes) for row in rows]
 

@@ -73,5 +73,6 @@ def launch(p: KernelArgs, stream: CUstream):
         "smem": _COUNT_BYTES + ptx.ceil_div(p.m, _BATCH) * (_BATCH // 8),
         "stream": stream,
         "use_pdl": ptx.has_pdl(),
+        "min_blocks_per_mp": 1,  # Or ptxas spills, to make room for two.
     }
     _sort(p).launch(grid=(p.experts, 1, 1), block=block, max_number_threads=most, **options)

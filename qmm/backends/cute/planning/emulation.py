@@ -7,6 +7,8 @@ from qmm.backends.candidates import Tiling
 from qmm.backends.cute.kernels.mma.variant import Mma
 from qmm.backends.cute.planning import pairs, planner
 from qmm.errors import UnsupportedError
+from qmm.formats import FORMATS
+from qmm.layouts.groups import is_block_scaled_pair
 
 
 @functools.lru_cache(maxsize=256)
@@ -18,9 +20,17 @@ def _is_lacking(problem: Problem) -> bool:
     return False
 
 
+def _is_left_to_triton(problem: Problem) -> bool:
+    """Triton has SM120's block-scaled MMA for any packing, and large tiles for sparse weights on every card."""
+    capability, weight = problem.target.capability, problem.weight
+    if weight.sparse:
+        return capability != 90
+    return capability >= 120 and is_block_scaled_pair(weight.kind, FORMATS[str(problem.act)]) and _is_lacking(problem)
+
+
 def applies(problem: Problem, kernel: str | None) -> bool:
     """Whether a kernel emulates the problem's pair. `mma` has only 16-bit MMAs, so it emulates every pair."""
-    if problem.act is None or _is_lacking(problem.with_m(1).emulation()):
+    if problem.act is None or _is_lacking(problem.with_m(1).emulation()) or _is_left_to_triton(problem.with_m(1)):
         return False
     return (kernel == Mma.name and not problem.invariant) or _is_lacking(problem.with_m(1))
 

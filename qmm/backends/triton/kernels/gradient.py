@@ -46,7 +46,7 @@ def gradient(grad, words, groups, factors, units, ends, out, stride, m, n, k, re
         factors += expert * row_blocks * (3 * 64 * 2)
     token = first_token + tl.arange(0, v.tile_m)
     rows = grad + tl.minimum(token, stop_token - 1).to(tl.int64) * stride * 8
-    if v.mma == "float16":
+    if v.mma == "float16" and v.weight.scale != "e4m3":
         factors += 2 * 64 * row_blocks.to(tl.int64)
     if v.by_row:
         post = 1.0 if units is None else tl.load(units + expert)

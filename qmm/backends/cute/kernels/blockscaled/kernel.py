@@ -73,6 +73,7 @@ def kernel(p: KernelArgs, v: Constexpr[BlockScaled], maps: list):
         if const_expr(v.donates_registers):
             cute.arch.setmaxregister_increase(v.register_budget)
         group = index >> 2 if const_expr(v.consumer_groups > 1) else Int32(0)
-        _consume(p, v, ring, schedule, group, warp_tile.place_warp(v, index & (v.stage_readers - 1), thread & 31))
+        lane = cute.arch.lane_idx()  # From `thread`, ptxas would spill it in the largest tile of FP6 experts.
+        _consume(p, v, ring, schedule, group, warp_tile.place_warp(v, index & (v.stage_readers - 1), lane))
         if const_expr(v.grouped and not v.routed):
             experts.clear_unrouted(p, v, thread)
