@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import qmm
 from qmm.backends.base import Target
+from qmm.formats import BLOCK
 from qmm.nn import Experts
-from tests.support import BF16, DEVICE, FP16, FP32, activations, assert_same_weight, plan_for
+from qmm.ops import layer as ops
+from tests.support import BF16, DEVICE, FP16, FP32, Kind, activations, assert_same_weight, plan_for
 
 E, H, INNER = 5, 64, 48
 FORMULAS = {
@@ -253,6 +256,46 @@ def test_the_host_never_waits(monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(y, expected)
+
+
+def test_a_long_batch_goes_in_passes_with_the_same_bits(monkeypatch):
+    monkeypatch.setenv("QMM_BATCH_INVARIANT", "1")
+    monkeypatch.setattr(ops, "_run_pass", mock.Mock(wraps=ops._run_pass))
+    layer, inputs = build().requires_grad_(False), routed(23)
+    whole = layer(*inputs)
+    monkeypatch.setattr(ops, "_MOST_TEMPORARY_BYTES", 20 * (H + INNER) * BF16.itemsize)
+    assert torch.equal(layer(*inputs), whole) and ops._run_pass.call_count == 1 + 4
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_temporaries_are_bounded_at_32768_tokens(monkeypatch):
+    monkeypatch.setenv("QMM_BACKEND", "triton")
+    layer = Experts(Kind("int4").stack(E, 1536, 2048), Kind("int4").stack(E, 2048, 768))
+    inputs = activations(32768, 2048), *routed(32768, 8)[1:]
+    torch.cuda.reset_peak_memory_stats()
+    y = layer(*inputs)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 520 << 20 and y.isfinite().all()
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (40, 4)])
+@torch.no_grad()
+def test_the_launches_of_a_layer(tokens, launches, monkeypatch):
+    monkeypatch.setenv("QMM_BACKEND", "cute")
+    layer, inputs = Experts(*stacks()), routed(tokens)
+    layer(*inputs)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        layer(*inputs)
+        torch.cuda.synchronize()
+    assert sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events()) == launches
+
+
+def test_fp8_blocks_come_back_as_they_were_given():
+    gate_up, down = Kind("fp8", BLOCK, FP32).stack(2, 512, 136), Kind("fp8", BLOCK, FP32).stack(2, 136, 256)
+    layer = pickle.loads(pickle.dumps(Experts(gate_up, down)))
+    layer.load_state_dict(layer.state_dict())
+    assert_same_weight(gate_up, layer.gate_up.to_quantized())
 
 
 def test_experts_with_no_gate():
