@@ -22,6 +22,8 @@ from tests.support import (
 from tests.tilings import FAST, name, wgmma
 
 UNPROMOTED, ROUNDED = "FP8 sums are not promoted to fp32", "weights are rounded to FP8"
+# Triton's interpreter adds in NumPy's order, which depends on the tile.
+ON_A_GPU = [pytest.param("cute", marks=pytest.mark.cute), pytest.param("triton", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture
@@ -69,8 +71,7 @@ def test_fast_kernels_round_each_weight_once(kind, config, monkeypatch):
     assert ((y.T - w[:, columns]).abs() <= step[:, columns] * (2.0**-16 if is_exact else 1)).all()
 
 
-@pytest.mark.cute
-@pytest.mark.parametrize("backend", ["cute", "triton"])
+@pytest.mark.parametrize("backend", ON_A_GPU)
 @pytest.mark.parametrize("m", [3, 200])
 @pytest.mark.parametrize(
     ("format", "act"), [("int4", "fp8"), ("fp8", "fp8"), ("nvfp4", "fp8"), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp8")]
@@ -135,8 +136,7 @@ _INVARIANT = [
 _TOKENS = (1, 2, 9, 16, 33, 100, 257, 1100, 5000)
 
 
-@pytest.mark.cute
-@pytest.mark.parametrize("backend", ["cute", "triton"])
+@pytest.mark.parametrize("backend", ON_A_GPU)
 @pytest.mark.parametrize(("kind", "precision"), _INVARIANT, ids=name)
 def test_a_row_keeps_its_bits_in_any_batch(kind, precision, backend):
     """In fp32, where one addition in another order would show."""
@@ -148,8 +148,7 @@ def test_a_row_keeps_its_bits_in_any_batch(kind, precision, backend):
         assert torch.equal(qmm.matmul(a[rows], *packed, **options), whole[rows]), m
 
 
-@pytest.mark.cute
-@pytest.mark.parametrize("backend", ["cute", "triton"])
+@pytest.mark.parametrize("backend", ON_A_GPU)
 def test_a_grouped_row_keeps_its_bits_under_any_routing(backend):
     packed, a = qmm.pack(Kind("int4").stack(3, 256, 1152)), activations(900, 1152)
     options = {"backend": backend, "batch_invariant": True, "out_dtype": FP32}
@@ -159,9 +158,7 @@ def test_a_grouped_row_keeps_its_bits_under_any_routing(backend):
         assert torch.equal(qmm.grouped_matmul(a[rows], *packed, routing.ends, **options)[own], whole[rows[own]])
 
 
-@pytest.mark.parametrize(
-    "backend", ["reference", *(pytest.param(x, marks=pytest.mark.cute) for x in ("cute", "triton"))]
-)
+@pytest.mark.parametrize("backend", ["reference", *ON_A_GPU])
 @torch.no_grad()
 def test_a_token_keeps_its_bits_in_an_expert_layer(backend, monkeypatch):
     monkeypatch.setenv("QMM_BATCH_INVARIANT", "1")
