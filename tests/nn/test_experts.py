@@ -15,7 +15,7 @@ from qmm.backends.base import Target
 from qmm.formats import BLOCK
 from qmm.nn import Experts
 from qmm.ops import layer as ops
-from tests.support import BF16, DEVICE, FP16, FP32, Kind, activations, assert_same_weight, plan_for
+from tests.support import BF16, DEVICE, FP16, FP32, HAS_GPU, Kind, activations, assert_same_weight, plan_for
 
 E, H, INNER = 5, 64, 48
 FORMULAS = {
@@ -285,6 +285,8 @@ def test_the_launches_of_a_layer(tokens, launches, monkeypatch):
     monkeypatch.setenv("QMM_BACKEND", "cute")
     layer, inputs = Experts(*stacks()), routed(tokens)
     layer(*inputs)
+    if not HAS_GPU:  # `--fill-cache` has its kernels now.
+        return
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         layer(*inputs)
         torch.cuda.synchronize()
