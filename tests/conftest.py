@@ -13,12 +13,12 @@ os.environ.pop("QMM_BACKEND", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from qmm.backends import cute, reference
+from qmm.backends import cute
 from qmm.backends.base import Target
 from qmm.backends.cute.runtime import cache
 from qmm.ops import operands
 from tests import interpreter, model, simulator
-from tests.support import HAS_GPU, HOPPER, forget_routes
+from tests.support import HAS_GPU, HOPPER, forget_routes, reference_launcher
 
 if not HAS_GPU:
     interpreter.speed_up()
@@ -116,7 +116,7 @@ def _fill_cache(request, monkeypatch):
 
     def launcher(problem, plan):
         cute.precompile(problem, plan)
-        return reference.launcher(dataclasses.replace(problem, invariant=False), plan)  # That would be slow.
+        return reference_launcher(dataclasses.replace(problem, invariant=False), plan)  # That would be slow.
 
     def converter(conversion, backend, target):
         if backend == "cute":

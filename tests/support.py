@@ -12,6 +12,7 @@ import torch
 from hypothesis import strategies as st
 
 import qmm
+from qmm import backends
 from qmm.formats import BLOCK, FORMATS, SPARSE_FORMATS, scale_shape
 from qmm.ops import checks, dispatch, operands
 from qmm.tensors.activations import Widened
@@ -230,6 +231,17 @@ def plan_for(patch, target):
     """Make products plan for another card, wherever their tensors are."""
     patch.setattr(checks, "describe", lambda *arguments: _describe(*arguments[:-1], target))
     forget_routes(patch)
+
+
+def reference_launcher(problem, plan):
+    """The reference in the place of a plan's kernel, which may have quantized its own input."""
+    launch = backends.get("reference").launcher(problem, plan)
+
+    def quantize_first(args):
+        args.a = operands.kernel_input(args, problem, qmm.Plan("reference", "torch"))[0]
+        launch(args)
+
+    return quantize_first if plan.quantizes else launch
 
 
 def quantize_on_the_reference(patch):

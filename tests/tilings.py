@@ -12,6 +12,10 @@ from tests.support import BF16, FP16, FP32, Kind
 MMA = qmm.Config(kernel="mma", tile_m=16, tile_n=32, warps=4, stages=2)
 
 
+def few_rows(tile_m, warps=2):
+    return replace(MMA, tile_m=tile_m, warps=warps)
+
+
 def wgmma(tile_m, tile_n, warps, stages, split_k=1):
     return qmm.Config(kernel="wgmma", tile_m=tile_m, tile_n=tile_n, warps=warps, stages=stages, split_k=split_k)
 
@@ -237,6 +241,9 @@ EPILOGUES = [
     ("sm_80", Kind("int4"), multistage(32, 128, 4, 3)),
     ("sm_120", SM120_PAIRS[0], blockscaled(64, 128, 128)),
     ("sm_120", SM120_PAIRS[2], replace(blockscaled(32, 64, 128), split_k=2)),
+    ("sm_90", Kind("int4"), wgmma(128, 256, 8, 4)),
+    ("sm_90", Kind("int4"), wgmma(128, 64, 4, 5, 2)),
+    ("sm_90", Kind("int4"), wgmma(256, 128, 8, 3, 2)),
 ]
 
 
@@ -252,6 +259,17 @@ FAST = [
     (Kind("mxfp6_e2m3", act="mxfp8"), wgmma(64, 128, 8, 3)),
     (Kind("int8", 128), wgmma(64, 128, 8, 3)),
     (Kind("fp8_e5m2", 64), wgmma(64, 128, 8, 3)),
+]
+# The `mma` tiles that quantize their own tokens, with each kind of scale.
+QUANTIZING = [
+    ("sm_90", SM120_PAIRS[0], 4, BF16),
+    ("sm_90", Kind("fp8", scales=FP32, act="fp8"), 2, FP16),
+    ("sm_90", _FP8_BLOCKS, 2, BF16),
+    ("sm_90", Kind("int4", sparse=True, act="mxfp8"), 2, BF16),
+    ("sm_120", SM120_PAIRS[0], 2, BF16),
+    ("sm_120", SM120_PAIRS[1], 2, FP16),
+    ("sm_121", SM120_PAIRS[3], 4, BF16),
+    ("sm_80", _INT4_BY_INT8, 4, BF16),
 ]
 _DOT = qmm.Config(kernel="dot", tile_m=16, tile_n=64, tile_k=128, warps=4, stages=2, split_k=1)
 # An expert layer with both products on one tiling, and whether its slots are sorted: every way to gather and to add.
@@ -276,6 +294,9 @@ LAYERS = [
     ("sm_120", _FP8_BLOCKS, blockscaled(32, 128, 128), True),
     ("sm_89", _FP8_BLOCKS, _byte_tile("sm_89", 64, 128, 128, 1, 4), True),
     ("sm_120", _INT8, blockscaled(16, 64, 256), False),
+    ("sm_90", Kind("int4"), wgmma(144, 256, 8, 4), True),
+    ("sm_120", SM120_PAIRS[0], few_rows(2, 8), False),
+    ("sm_90", _FP8_BLOCKS, few_rows(2, 16), False),
 ]
 
 

@@ -20,7 +20,7 @@ from qmm.cli.timing import capture, cold_copies, replay_us
 from qmm.ops import checks, dispatch
 from qmm.tensors.packed import Spec
 
-_ARCHES, _DTYPE = ("sm_120", "sm_80"), torch.bfloat16
+_KERNELS, _DTYPE = {"sm_120": Config(kernel="blockscaled"), "sm_80": Config(kernel="multistage")}, torch.bfloat16
 _SHAPES = ((1, 4096, 4096), (16, 4096, 14336), (1, 28672, 4096), (4096, 4096, 4096), (4096, 8192, 8192))
 _WARPS, _ROUNDS, _MMAS = 8, 4096, 16
 _MMA = "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {0}, {{$1, $2, $3, $4}}, {{$5, $6}}, {0};"
@@ -56,7 +56,7 @@ def _bare_rate(processors: int) -> float:
     return processors * _WARPS * _ROUNDS * _MMAS * (2 * 16 * 8 * 32) / replay_us(capture(call, call)[0], 10)
 
 
-def _time(target: Target, m: int, n: int, k: int) -> list[float]:
+def _time(target: Target, config: Config, m: int, n: int, k: int) -> list[float]:
     """Microseconds of the product alone, and of the whole call."""
     a, w = (torch.randn(rows, k, dtype=_DTYPE, device="cuda") for rows in (m, n))
     q, quantized = qmm.quantize(w, "int8", method="absmax", act="int8"), qmm.quantize_activations(a, "int8")
@@ -66,7 +66,7 @@ def _time(target: Target, m: int, n: int, k: int) -> list[float]:
         mock.patch.object(checks, "describe", lambda args, _: describe(args, target)),
         mock.patch.multiple(dispatch, _checked={}, _routes={}),
     ):
-        calls = [lambda packed, x=x: qmm.matmul(x, *packed, backend="cute") for x in (quantized, a)]
+        calls = [lambda packed, x=x: qmm.matmul(x, *packed, backend="cute", config=config) for x in (quantized, a)]
         trials = [timing.measure(call, weights, expected, least_us) for call in calls]
     if not all(trial.error <= timing.CONTRACT_ERROR for trial in trials):
         raise SystemExit(f"the product for {target.arch} is wrong at M={m}, N={n} and K={k}")
@@ -76,14 +76,14 @@ def _time(target: Target, m: int, n: int, k: int) -> list[float]:
 def run(arguments: argparse.Namespace) -> int:
     hopper = Target.named("sm_90") if arguments.compile_only else Target.of(options.current_gpu())
     rows, rate = [], 0.0 if arguments.compile_only else _bare_rate(hopper.processors)
-    for arch in _ARCHES:
+    for arch in _KERNELS:
         target = dataclasses.replace(Target.named(arch), processors=hopper.processors)
         with mock.patch.dict(cute.ARCHES, {arch: cute.ARCHES[hopper.arch]}):
             for m, n, k in _SHAPES:
                 problem = Problem(Spec.usual("int8", n, k, None, _DTYPE, "int8"), m, _DTYPE, _DTYPE, target, "int8")
-                cute.precompile(problem, plan := backends.choose(problem, "cute", Config()))
+                cute.precompile(problem, plan := backends.choose(problem, "cute", _KERNELS[arch]))
                 if not arguments.compile_only:
-                    (alone, whole), floor = _time(target, m, n, k), timing.floor_us(n * k, 0, True)
+                    (alone, whole), floor = _time(target, _KERNELS[arch], m, n, k), timing.floor_us(n * k, 0, True)
                     share = (
                         f"{2 * m * n * k / alone / rate:.0%} of the loop" if m > 16 else f"{whole / floor:.2f}x floor"
                     )

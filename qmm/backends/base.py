@@ -16,7 +16,7 @@ from qmm.formats import ceil_div
 from qmm.layouts.columns import sorted_spec
 from qmm.layouts.groups import Encoding
 from qmm.tensors.activations import Activations
-from qmm.tensors.packed import Packed, Scales, Spec
+from qmm.tensors.packed import Packed, Scales, Spec, dtype_name
 from qmm.tensors.routing import named_experts, row_experts
 
 
@@ -101,7 +101,8 @@ class Problem:
     fast: bool = False  # This is set only with an `act`.
     invariant: bool = False
     quantized_already: bool = False  # Whether the caller gave `Activations`.
-    widened: bool = False  # Only `emulation` sets this.
+    widened: bool = False  # Only `emulation` sets this and the next.
+    unquantized: tuple[str, str, int | None] | None = None  # The dtype, `act` and group, if a product may quantize `a`.
 
     @functools.cached_property
     def weight(self) -> Spec:
@@ -113,7 +114,7 @@ class Problem:
         """A key for what holds at every M. It is a string, which is hashed once."""
         types = f"{self.dtype} {self.out_dtype} {self.act} {self.act_group} {self.residual_dtype}"
         options = f"{self.epilogue} {self.routing} {self.fast} {self.invariant} {self.quantized_already} {self.widened}"
-        return f"{self.spec.key} {self.target.key} {types} {options}"
+        return f"{self.spec.key} {self.target.key} {types} {options} {self.unquantized}"
 
     @functools.cached_property
     def encoding(self) -> Encoding:
@@ -128,6 +129,8 @@ class Problem:
     def emulation(self) -> "Problem":
         """The weight-only product of `Widened` activations, which stands in for a pair that has no MMA."""
         plain: dict[str, Any] = {"act": None, "act_group": None, "fast": False, "quantized_already": False}
+        if self.dtype.itemsize == 2 and not self.quantized_already and self.spec.act_scale in (None, "scalar"):
+            plain["unquantized"] = dtype_name(self.dtype), self.act, self.act_group
         return dataclasses.replace(self, dtype=torch.bfloat16, widened=True, **plain)
 
     @property
@@ -222,6 +225,7 @@ class Plan:
     tuned: bool = False  # Whether the config is the one that `qmm tune` recorded.
     act: str | None = None  # What `precision="fast"` puts in the place of the call's `act`: "fp8" or "none".
     gives_up: tuple[str, ...] = ()  # What else that leaves out of the exact contract.
+    quantizes: bool = False  # Whether the product's own kernel quantizes `a`, so that the call is one launch.
 
     def __str__(self) -> str:
         notes = " (emulated)" * self.emulated + " (tuned)" * self.tuned

@@ -30,7 +30,7 @@ Packer = Callable[[GivenCodes, Activations], None]
 def of(problem: Problem, plan: Plan) -> Conversion | None:
     """What runs ahead of a plan's product."""
     widens = plan.emulated and plan.backend != "reference"
-    if problem.act is None or (problem.quantized_already and not widens):
+    if problem.act is None or plan.quantizes or (problem.quantized_already and not widens):
         return None
     if problem.quantized_already:
         return Conversion(None, problem.act, problem.act_group, problem.spec.sparse, True)

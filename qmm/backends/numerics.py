@@ -8,6 +8,8 @@ from qmm.errors import HALF_DTYPES, check_choice
 from qmm.formats import FORMATS
 
 _SWITCH = {"": False, "0": False, "false": False, "1": True, "true": True}
+# On Hopper, quantizing costs what FP8 saves on this many features, and its launch what FP8 saves on this many products.
+_QUANTIZER_FEATURES, _QUANTIZER_LAUNCH = 1350, 3.4e9
 
 
 def is_fast(precision: str | None) -> bool:
@@ -35,9 +37,11 @@ def applied(problem: Problem, precision: str | None = None, batch_invariant: boo
 
 
 def _has_few_rows(problem: Problem) -> bool:
-    """Then a product waits for its weight, and quantizing costs more than narrow activations save."""
+    """Then quantizing costs more than narrow activations save."""
     most = 64 if problem.weight.kind.element.bits == 4 and not problem.grouped else 32
-    return problem.m <= most * (problem.spec.experts or 1) and not problem.invariant
+    saved = problem.m * problem.weight.k * (problem.weight.n - _QUANTIZER_FEATURES)
+    is_small = problem.target.capability == 90 and not problem.grouped and saved < _QUANTIZER_LAUNCH
+    return (is_small or problem.m <= most * (problem.spec.experts or 1)) and not problem.invariant
 
 
 def alternatives(problem: Problem) -> list[str | None]:

@@ -116,6 +116,7 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
     b_packed, scales = pack(q)
     with torch.cuda.device(out.get_device()):
         launch = backend.launcher(small, dataclasses.replace(plan, config=tiling.config))
+        a = x if plan.quantizes else a
         stride = k if isinstance(a, torch.Tensor) else a._codes.shape[1]
         tensors = (a.to(device), b_packed.to(device), scales.to(device), ends, bias.to(device), out)
         args = GemmArgs(*tensors, out.dtype, epilogue=problem.epilogue, m=m, a_stride=stride, out_stride=width)
@@ -142,7 +143,9 @@ def _routed_error(
     one_sm = dataclasses.replace(problem.target, processors=1)
     small = dataclasses.replace(problem, spec=describe(q), m=m, target=one_sm, routing=routing)
 
-    def run(launch: Launcher, own: epilogue.Epilogue, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    def run(
+        launch: Launcher, a: Input, own: epilogue.Epilogue, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
         width, stride = (
             epilogue.width(own, q.shape[1]),
             x.shape[1] if isinstance(a, torch.Tensor) else a._codes.shape[1],
@@ -155,11 +158,12 @@ def _routed_error(
         return out.cpu()[has_expert] if gathers else out.cpu()
 
     plain = dataclasses.replace(small, epilogue=epilogue.PLAIN)
-    exact = run(oracle.launcher(plain, plan), plain.epilogue, torch.float64, x.device)
+    exact = run(oracle.launcher(plain, plan), a, plain.epilogue, torch.float64, x.device)
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        return _worst_row(
-            problem, run(backend.launcher(small, plan), problem.epilogue, problem.out_dtype, device), exact, None
+        got = run(
+            backend.launcher(small, plan), x if plan.quantizes else a, problem.epilogue, problem.out_dtype, device
         )
+    return _worst_row(problem, got, exact, None)
 
 
 def _worst_row(problem: Problem, out: torch.Tensor, exact: torch.Tensor, residual: torch.Tensor | None) -> float:

@@ -43,3 +43,5 @@ def loaded_specs(layers: Mapping[str, Spec]) -> Iterator[tuple[Spec, ...]]:
             whole = dataclasses.replace(spec, n=parts * spec.n, experts=spec.experts or 1 + len(others))
             joined[min(role, _PARTNERS.get(role, role))] = whole
         yield tuple(joined.values())
+        if any(spec.act_scale for spec in joined.values()):  # Only the values show whether experts share that scale.
+            yield tuple(dataclasses.replace(spec, act_scale="experts") for spec in joined.values())

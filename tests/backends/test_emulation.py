@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import qmm
+from qmm.layouts.packing import describe
+from qmm.ops.checks import resolve_act
+from tests import model
 from tests.layer import check_layer
 from tests.support import (
     BF16,
@@ -14,12 +17,13 @@ from tests.support import (
     Routing,
     activations,
     assert_within_contract,
+    awkward_rows,
     check_grouped,
     guarded_matmul,
     meta_call,
     quantize_on_the_reference,
 )
-from tests.tilings import MMA, cute, multistage, name, wgmma
+from tests.tilings import MMA, QUANTIZING, cute, few_rows, multistage, name, wgmma
 
 NVFP4, DOT = Kind("nvfp4", global_scale="rows", act="nvfp4"), qmm.Config(kernel="dot", tile_m=16, tile_n=64, split_k=1)
 DENSE = [
@@ -45,7 +49,7 @@ def uneven_rows(m, k, dtype=BF16):
 def test_every_kernel_scales_each_token(backend, kind, config):
     q, a, bias = kind.random(70, 268), uneven_rows(config.tile_m + 3, 268, FP16), activations(70)
     packed, options = qmm.pack(q), {"backend": backend, "config": config}
-    assert qmm.explain(a, *packed, arch="sm_90", **options).emulated
+    assert qmm.explain(a, *packed, arch="sm_90", out_dtype=FP32, **options).emulated
     a[1, 266] = torch.inf
     y, sound = guarded_matmul(a, packed, FP32, bias=bias, **options), torch.arange(len(a), device=DEVICE) != 1
     assert y[1].isnan().all()
@@ -63,16 +67,54 @@ def test_given_activations_in_either_order(backend, kind, config, sparse):
     assert sparse or torch.equal(y, qmm.matmul(a, *qmm.pack(q), out_dtype=FP32, backend=backend, config=config))
 
 
+@pytest.mark.cute
+@pytest.mark.small(first=4)
+@pytest.mark.parametrize(("arch", "kind", "tile_m", "dtype"), QUANTIZING, ids=name)
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_quantizing_inside_the_product_gives_the_same_bits(arch, kind, tile_m, dtype, calibrated, monkeypatch):
+    """As those of a product that is given the reference's activations."""
+    if arch != "sm_90":
+        model.install(monkeypatch, arch)
+    q, scale = kind.random(38, 2300), 0.03 if calibrated and kind.act in ("fp8", "int8", "nvfp4") else None
+    q = q._replace(act_scale=scale and torch.tensor(scale, device=DEVICE))
+    a = torch.cat((uneven_rows(2, 2300, dtype), awkward_rows(5, 2300, dtype)))
+    a[2, 2299], options = torch.inf, {"backend": "cute", "config": few_rows(tile_m), "out_dtype": FP32}
+    group = resolve_act(describe(q), None, None)[1]
+    given = qmm.reference.quantize_activations(a, kind.act, group_size=group, global_scale=scale, sparse=kind.sparse)
+    assert qmm.explain(a, *qmm.pack(q), **options).quantizes
+    y, wanted = (qmm.matmul(x, *qmm.pack(q), **options) for x in (a, given))
+    assert y[2].isnan().all() and y[:2].isfinite().all()
+    torch.testing.assert_close(y, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_120"])
+@pytest.mark.parametrize(("format", "act"), [("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("fp8", "fp8"), ("int4", "int8")])
+@pytest.mark.parametrize("m", [1, 2])
+def test_a_few_tokens_take_one_launch(arch, format, act, m, monkeypatch):
+    monkeypatch.setattr("qmm.backends.cute.runtime.cache.missing_compiler", lambda: None)
+    plan = qmm.explain(*meta_call(format, m, 4096, 4096, act=act), arch=arch)
+    assert plan.quantizes and plan.config.split_k == 1
+
+
 @pytest.mark.small(first=1)
-@pytest.mark.parametrize(("backend", "config"), [cute(MMA), cute(wgmma(16, 64, 4, 3)), cute(multistage(16, 64, 4, 3))])
+@pytest.mark.parametrize(
+    ("backend", "config"), [cute(MMA), cute(few_rows(2)), cute(wgmma(16, 64, 4, 3)), cute(multistage(16, 64, 4, 3))]
+)
 def test_a_stack(backend, config):
     check_grouped(NVFP4, Routing((17, 0, 2), 1), 70, 140, act="nvfp4", backend=backend, config=config)
 
 
-@pytest.mark.small(first=2)
+@pytest.mark.small(first=3)
 @pytest.mark.parametrize(
     ("backend", "config", "is_sorted"),
-    [cute(MMA, False), cute(wgmma(16, 64, 4, 3), True), cute(MMA, True), ("triton", DOT, True), ("triton", DOT, False)],
+    [
+        cute(few_rows(2, 8), False),
+        cute(MMA, False),
+        cute(wgmma(16, 64, 4, 3), True),
+        cute(MMA, True),
+        ("triton", DOT, True),
+        ("triton", DOT, False),
+    ],
     ids=name,
 )
 def test_an_expert_layer(backend, config, is_sorted, monkeypatch):

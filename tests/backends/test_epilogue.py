@@ -32,8 +32,10 @@ def integers(*shape, dtype):
 
 
 @pytest.mark.parametrize(("arch", "kind", "config"), KERNELS, ids=name)
-@pytest.mark.parametrize(("epilogue", "dtype"), [(REGLU, BF16), (None, FP32)], ids=["gated", "fp32-residual"])
-@pytest.mark.small(every=2)
+@pytest.mark.parametrize(
+    ("epilogue", "dtype"), [(REGLU, BF16), (None, FP32), (None, BF16)], ids=["gated", "fp32-residual", "residual"]
+)
+@pytest.mark.small(every=4)
 def test_every_kernel_rounds_once(arch, kind, config, epilogue, dtype, monkeypatch):
     """First in place with aligned rows, then with a ragged N and a residual of its own."""
     (m, n, k), options = sizes(config), backend_of(arch, config, monkeypatch)

@@ -203,9 +203,10 @@ def test_fp8_blocks_with_one_scale_a_token_and_fp32_output(n):
 def test_quantized_once_or_on_the_way_in(backend):
     plain, a = Kind("fp8", scales=FP32).random(64, 256), activations(2, 3, 256)
     packed = qmm.pack(qmm.Quantized("fp8", plain.codes, plain.scales, act="fp8", act_scale=0.004))
-    y = qmm.matmul(a, *packed, backend=backend)
-    assert torch.equal(y, qmm.matmul(qmm.quantize_activations(a, "fp8", global_scale=0.004), *packed, backend=backend))
-    assert not torch.equal(y, qmm.matmul(qmm.quantize_activations(a, "fp8"), *packed, backend=backend))
+    options = {"backend": backend, "config": qmm.Config(kernel="wgmma") if backend == "cute" else None}
+    y = qmm.matmul(a, *packed, **options)
+    assert torch.equal(y, qmm.matmul(qmm.quantize_activations(a, "fp8", global_scale=0.004), *packed, **options))
+    assert not torch.equal(y, qmm.matmul(qmm.quantize_activations(a, "fp8"), *packed, **options))
     assert_within_contract(qmm.matmul(a, *packed, act="none", backend=backend), a, plain)
 
 

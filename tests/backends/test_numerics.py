@@ -35,6 +35,7 @@ def planning(monkeypatch):
     ("format", "act", "group_size", "m", "arch", "instead", "gives_up"),
     [
         ("int4", "fp8", None, 16, "sm_90", "none", ()),
+        ("int4", "fp8", None, 256, "sm_90", "none", ()),
         ("int4", "fp8", None, 512, "sm_90", None, (UNPROMOTED, ROUNDED)),
         ("fp8", "fp8", None, 512, "sm_90", None, (UNPROMOTED,)),
         ("fp8", "fp8", BLOCK, 512, "sm_90", None, ()),
@@ -72,14 +73,15 @@ def test_fast_kernels_round_each_weight_once(kind, config, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ON_A_GPU)
-@pytest.mark.parametrize("m", [3, 200])
+@pytest.mark.parametrize("is_narrow", [False, True])
 @pytest.mark.parametrize(
     ("format", "act"), [("int4", "fp8"), ("fp8", "fp8"), ("nvfp4", "fp8"), ("nvfp4", "nvfp4"), ("mxfp4", "mxfp8")]
 )
-def test_fast_costs_little_accuracy_on_gaussian_data(format, act, m, backend):
-    q, a = qmm.quantize(torch.randn(256, 4096, device=DEVICE), format, act=act), activations(m, 4096)
+def test_fast_costs_little_accuracy_on_gaussian_data(format, act, is_narrow, backend):
+    """So small a product keeps 16-bit activations, unless it is to be batch-invariant."""
+    q, a = qmm.quantize(torch.randn(256, 4096, device=DEVICE), format, act=act), activations(200, 4096)
     wanted = qmm.reference.matmul(a, q, act="none", out_dtype=torch.float64)
-    fast = qmm.matmul(a, *qmm.pack(q), precision="fast", backend=backend)
+    fast = qmm.matmul(a, *qmm.pack(q), precision="fast", batch_invariant=is_narrow, backend=backend)
     assert (fast - wanted).norm() <= 1.6 * (qmm.reference.matmul(a, q) - wanted).norm()
 
 

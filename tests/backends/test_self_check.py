@@ -8,12 +8,23 @@ import torch
 from triton.runtime.errors import OutOfResources, PTXASError
 
 import qmm
-from qmm.backends import cute, reference, self_check, triton, verified
+from qmm.backends import cute, self_check, triton, verified
 from qmm.backends.base import Config, Problem, Target
 from qmm.backends.cute.runtime import cache
 from qmm.layouts.packing import describe
 from qmm.ops import checks, operands
-from tests.support import BF16, FP16, KINDS, Kind, activations, assert_within_contract, forget_routes, plan_for
+from tests.support import (
+    BF16,
+    DEVICE,
+    FP16,
+    KINDS,
+    Kind,
+    activations,
+    assert_within_contract,
+    forget_routes,
+    plan_for,
+    reference_launcher,
+)
 from tests.tilings import SM120_PAIRS
 
 TRITON_LAUNCHER = triton.launcher
@@ -44,7 +55,7 @@ class StandIn:
     def launcher(self, problem, plan):
         def launch(args):
             self.launches += 1
-            reference.launcher(problem, plan)(args)
+            reference_launcher(problem, plan)(args)
             args.out[-1, -1] *= self.factor
 
         return launch
@@ -54,7 +65,7 @@ class StandIn:
             self.triton_launches += 1
             if isinstance(self.triton_fault, Exception):
                 raise self.triton_fault
-            reference.launcher(problem, plan)(args)
+            reference_launcher(problem, plan)(args)
             args.out[-1, -1] *= self.triton_fault or 1
 
         return launch
@@ -157,6 +168,7 @@ def test_on_a_mismatch_auto_warns_once_and_cute_raises(card, factor):
 
 @pytest.mark.gpu
 def test_a_trial_waits_until_capture_is_over(card, monkeypatch):
+    monkeypatch.setattr(cute, "converter", lambda conversion, _: triton.converter(conversion, Target.of(DEVICE)))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     product()
     assert card.launches == 1

@@ -9,14 +9,24 @@ import torch
 
 import qmm
 from qmm import backends
-from qmm.backends import cute, disk, reference, triton, tuned, verified
+from qmm.backends import cute, disk, triton, tuned, verified
 from qmm.backends.base import Target
 from qmm.backends.cute.runtime import cache
 from qmm.cli import main, options, timing
 from qmm.ops import operands
 from qmm.startup import compiling, kernels
 from qmm.tensors.packed import Spec
-from tests.support import BF16, FP16, FP32, HAS_GPU, activations, assert_within_contract, forget_routes, meta_call
+from tests.support import (
+    BF16,
+    FP16,
+    FP32,
+    HAS_GPU,
+    activations,
+    assert_within_contract,
+    forget_routes,
+    meta_call,
+    reference_launcher,
+)
 
 WEIGHT = ["--format", "int4", "--shape", "128x256"]
 
@@ -51,7 +61,7 @@ class Card:
     def launcher(self, problem, plan):
         def launch(args):
             self.launched.append((plan.config, args.m))
-            reference.launcher(problem, plan)(args)
+            reference_launcher(problem, plan)(args)
             self.fault(plan.config, args)
 
         return launch

@@ -18,7 +18,7 @@ from tests.support import BF16, FP16, FP32, KINDS, SPARSE_KINDS, Kind
 HOPPER = "sm_90"
 SWIGLU = qmm.Epilogue("silu", gated=True)
 # The epilogue and the residual's dtype of a use.
-FUSIONS = {"gated": (qmm.Epilogue("relu", gated=True, limit=40), BF16), "residual": (PLAIN, FP32)}
+FUSIONS = {"gated": (qmm.Epilogue("relu", gated=True, limit=40), BF16), "residual": (PLAIN, BF16)}
 LAYER_USES = ("unsorted-layer", "layer")
 OTHER_TILING = tilings.wgmma(32, 128, 8, 3)  # A batch-invariant row must get the same bits from it.
 
@@ -47,7 +47,7 @@ class Kernel:
     @property
     def family(self):
         """Kernels of one family load, wait and store in the same way."""
-        act = self.kind.act if self.config.kernel == "wgmma" else self.kind.act and "act"
+        act = self.kind.act if self.config.kernel == "wgmma" or self.kind.act == "int8" else self.kind.act and "act"
         large = self.config.kernel in ("wgmma", "direct") and self.config.tile_m > 64 and "large"
         traits = [act, large, self.split and "split", self.grouped and "grouped", self.kind.sparse and "sparse"]
         return "-".join([self.backend, self.config.kernel, *filter(None, [*traits, self.use])])
@@ -108,6 +108,10 @@ def _cute_kernels():
     yield from families.values()
     for kind, tile in [case for case in tilings.sm120_tiles(False) if case[0].act][::5]:
         yield Kernel(kind, replace(tile, split_k=1), arch="sm_120")
+    for arch, kind, config in tilings.BYTE_PAIRS:
+        yield Kernel(kind, config, arch=arch)
+    for arch, kind, tile_m, dtype in tilings.QUANTIZING:
+        yield Kernel(kind, tilings.few_rows(tile_m), dtype, FP32, arch)
     yield Kernel(tilings.SM120_PAIRS[0], replace(tilings.blockscaled(32, 64, 128), split_k=3), arch="sm_121")
 
 

@@ -59,7 +59,8 @@ def _name(problem: Problem, plan: Plan) -> str:
 def plan(problem: Problem, config: Config) -> Plan:
     tiling = emulation.rank(problem, config)[0]
     emulated = emulation.applies(problem, tiling.kernel)
-    chosen = Plan("cute", tiling.kernel, tiling.config, emulated, gives_up=() if emulated else pairs.given_up(problem))
+    gives_up, quantizes = () if emulated else pairs.given_up(problem), emulation.quantizes(problem, tiling)
+    chosen = Plan("cute", tiling.kernel, tiling.config, emulated, gives_up=gives_up, quantizes=quantizes)
     verified.refuse_if_failed(_name, problem, chosen)
     if (reason := cache.missing_compiler()) and not cache.has_held(*kernel_of(problem, chosen)):
         raise UnsupportedError(f"this kernel is not in {disk.directory()} (see qmm precompile), and {reason}")

@@ -10,6 +10,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 from qmm.backends.cute.activations import rows
 from qmm.backends.cute.activations.rows import Part
 from qmm.backends.cute.activations.variant import RowArgs, RowVariant
+from qmm.backends.cute.common import stores
 from qmm.elements import E4M3
 from qmm.instructions import ptx
 
@@ -30,7 +31,7 @@ def _load_scale(p: RowArgs, v: RowVariant, part: Part, column: Int32):
     group = Int64(column >> (v.group.bit_length() - 1) if v.group else 0)
     address = p.scales + Int64(part.token) * p.scale_stride + group * p.group_stride
     (word,) = ptx.load_if(address, {None: 1, "float32": 4}.get(v.dtype, 2), column < p.k)
-    return word if v.dtype is None else rows.floats(v, [word])[0]
+    return word if v.dtype is None else stores.floats(v.dtype, [word])[0]
 
 
 def _pack_run(p: RowArgs, v: RowVariant, part: Part, column: Int32):

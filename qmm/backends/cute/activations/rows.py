@@ -133,12 +133,6 @@ def store_values(p: RowArgs, v: RowVariant, part: Part, column: Int32, values: p
     _store_run(p, v, part, column, [ptx.to_pair("bfloat16", *values[i : i + 2]) for i in range(0, v.run, 2)])
 
 
-def floats(v: RowVariant, words: ptx.Words):
-    if v.dtype == "float32":
-        return [ptx.as_float(word) for word in words]
-    return [x for word in words for x in ptx.from_pair(v.dtype, word)]
-
-
 def scale_value(v: RowVariant, stored: Int32 | Float32):
     if v.scale == "e8m0":
         return ptx.as_float(cutlass.max(stored << 23, Int32(0x00400000)))

@@ -45,10 +45,7 @@ def _add(p: KernelArgs, v: Variant, sums: list, first: Int64, row: Int32, slot: 
     weight = cutlass.select_(row >= 0, load_weight(p, slot), Float32(0.0))
     for i, words in enumerate(runs):
         factor = cute.arch.shuffle_sync(weight, i)
-        if v.out_dtype == "float32":
-            values = [ptx.as_float(word) for word in words]
-        else:
-            values = [x for word in words for x in ptx.from_pair(v.out_dtype, word)]
+        values = stores.floats(v.out_dtype, words)
         sums = [total + factor * value for total, value in zip(sums, values, strict=True)]
     return sums
 

@@ -3,20 +3,21 @@
 `rescale` is linear, so under split-K it runs on each part. A `finish_` function runs once, on complete sums: it calls
 `apply`, adds any residual and stores. They differ only in which token and feature each register holds. A quad is one
 MMA's accumulator: two tokens of an even feature, then the same of the next. A run is a token's neighbouring features.
+Two quads of neighbouring features may be joined into one list, and are then stored together.
 """
 
 import itertools
 from collections.abc import Callable, Iterable
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from qmm.backends.cute.common import activation, addresses, slots, stores
 from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs
 from qmm.backends.cute.common.stores import Quads
 from qmm.backends.cute.common.variant import Variant
 from qmm.instructions import ptx
-from qmm.instructions.ptx import Floats
+from qmm.instructions.ptx import Floats, Words
 from qmm.layouts.fragments import STRIP_ROWS
 
 _BATCH = {True: 16, False: 2}  # The quads or runs whose residuals are in flight together, by `whole`. More would spill.
@@ -83,36 +84,61 @@ def _is_whole(p: KernelArgs, v: Variant, count: int):
     return aligned & stores.can_store(_as_residual(p), v.residual_dtype, count) if v.residual_dtype else aligned
 
 
-def _residual(p: KernelArgs, v: Variant, token: Int32, column: Int32, run: Floats, whole: bool):
+def _residual(p: KernelArgs, v: Variant, token: Int32, column: Int32, run: Floats, whole: bool, held: Words = ()):
     """A run of outputs plus its residual."""
     if v.residual_dtype is None:
         return run
-    values = stores.load_run(_as_residual(p), v.residual_dtype, token, column, len(run), whole)
+    values = stores.floats(v.residual_dtype, held)
+    values = values or stores.load_run(_as_residual(p), v.residual_dtype, token, column, len(run), whole)
     return [x + value for x, value in zip(run, values, strict=True)]
 
 
-def _store_quads(p: KernelArgs, v: Variant, token: Int32, column: Int32, quads: Quads, stride: int, whole: bool):
-    count = _BATCH[whole or v.epilogue.gated] if v.residual_dtype else len(quads)
+def preload_residuals(p: KernelArgs, v: Variant, token: Int32, feature: Int32, quads: int):
+    """Two words of a 16-bit residual for each of some quads, which `finish_quads` then need not wait for."""
+    whole, tokens = _is_whole(p, v, 2), [token + (8 * i + odd) for i in range(quads) for odd in range(2)]
+    return [ptx.load_if(stores.place(_as_residual(p), v.residual_dtype, x, feature, 2), 4, whole)[0] for x in tokens]
+
+
+def prefetch_residual(p: KernelArgs, v: Variant, token: Int32, feature: Int32, wanted: Boolean):
+    """Pull one line of the residual into L2."""
+    column, p = _column(v, feature), _as_residual(output_of(p, v))
+    ptx.prefetch_line(stores.place(p, v.residual_dtype, token, column, 1), when=wanted)
+
+
+def _store_quads(
+    p: KernelArgs, v: Variant, token: Int32, column: Int32, quads: Quads, stride: int, whole: bool, held: Words
+):
+    width = len(quads[0]) // 2
+    count = _BATCH[whole or width == 1] // max(width // 2, 1) if v.residual_dtype else len(quads)
     for start in range(0, len(quads), count):
-        first, batch = token + stride * start, [list(quad) for quad in quads[start : start + count]]
-        for (i, quad), odd in itertools.product(enumerate(batch), range(2)):
-            quad[odd::2] = _residual(p, v, first + (stride * i + odd), column, quad[odd::2], whole)
-        stores.store_quads(p, v.out_dtype, first, column, batch, whole, stride)
+        batch = [list(quad) for quad in quads[start : start + count]]
+        for (i, quad), odd in itertools.product(enumerate(batch, start), range(2)):
+            own = token + (stride * i + odd)
+            quad[odd::2] = _residual(p, v, own, column, quad[odd::2], whole, held[2 * i + odd :][:1])
+        stores.store_quads(p, v.out_dtype, token + stride * start, column, batch, whole, stride)
 
 
 @cute.jit
 def finish_quads(
-    p: KernelArgs, v: Constexpr, token: Int32, feature: Int32, quads: Quads, bias: Floats, stride: Constexpr = 8
+    p: KernelArgs,
+    v: Constexpr,
+    token: Int32,
+    feature: Int32,
+    quads: Quads,
+    bias: Floats,
+    held: Words = (),
+    stride: Constexpr = 8,
 ):
-    """Finish quads of one pair of features, for tokens that go up by `stride`."""
+    """Finish quads of the same features, for tokens that go up by `stride`. `held` is from `preload_residuals`."""
     quads = [_apply_to_quad(v, quad, bias) for quad in quads]
-    if const_expr(v.epilogue.gated):
-        _store_quads(output_of(p, v), v, token, _column(v, feature), quads, stride, False)
+    p, column = output_of(p, v), _column(v, feature)
+    if const_expr(len(quads[0]) == 2):
+        _store_quads(p, v, token, column, quads, stride, False, [])
     else:
-        if _is_whole(p, v, 2):
-            _store_quads(p, v, token, feature, quads, stride, True)
+        if _is_whole(p, v, len(quads[0]) // 2):
+            _store_quads(p, v, token, column, quads, stride, True, held)
         else:
-            _store_quads(p, v, token, feature, quads, stride, False)
+            _store_quads(p, v, token, column, quads, stride, False, [])
 
 
 def finish_runs(p: KernelArgs, v: Variant, place: Callable, runs_and_biases: Iterable[tuple[Floats, Floats]]):
@@ -142,7 +168,7 @@ def finish_strips(p: KernelArgs, v: Constexpr, lane: Int32, token: Int32, featur
     """Finish a warp's rectangle, which is quads by strip and then by octet of tokens."""
     if const_expr(v.epilogue.gated or v.residual_dtype is not None):
         for i in cutlass.range_constexpr(v.warp_strips):
-            finish_quads(p, v, token, feature + STRIP_ROWS * i, strips[i], biases[i], v.octet_stride)
+            finish_quads(p, v, token, feature + STRIP_ROWS * i, strips[i], biases[i], [], v.octet_stride)
     else:
         strips = [[_apply_to_quad(v, quad, biases[i]) for quad in strips[i]] for i in range(v.warp_strips)]
         if stores.can_store(p, v.out_dtype, 2 if const_expr(v.out_dtype == "float32") else 2 * v.warp_strips):

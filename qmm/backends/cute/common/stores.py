@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.variant import WarpTiled
@@ -42,21 +42,30 @@ def store_run(p: KernelArgs, dtype: str, token: Int32, feature: Int32, run: Floa
     _store_run(dtype, address, run, [(token < p.m) & (feature + i < p.n) for i in range(len(run))], whole)
 
 
+def place(p: KernelArgs, dtype: str, token: Int32, feature: Int32, count: int):
+    """Past an edge this gives another run, for outputs that are not stored."""
+    row = p.out + Int64(cutlass.min(token, p.m - 1)) * p.out_stride
+    return row + Int64(cutlass.min(feature, p.n - count)) * size_of(dtype)
+
+
+def floats(dtype: str, words: Words):
+    if dtype == "float32":
+        return [ptx.as_float(word) for word in words]
+    return [x for word in words for x in ptx.from_pair(dtype, word)]
+
+
 def load_run(p: KernelArgs, dtype: str, token: Int32, feature: Int32, count: int, whole: bool):
-    """Read a run from `p.out`. Past an edge this reads other elements, for outputs that are not stored."""
-    row, size = p.out + Int64(cutlass.min(token, p.m - 1)) * p.out_stride, size_of(dtype)
     step, run = count if whole else 1, []
     for i in range(0, count, step):
-        address = row + Int64(cutlass.min(feature + i, p.n - step)) * size
-        words = ptx.load("global", address, step * size, Float32 if size == 4 else Int32)
-        run += words if size == 4 else [x for word in words for x in ptx.from_pair(dtype, word)][:step]
+        words = ptx.load("global", place(p, dtype, token, feature + i, step), step * size_of(dtype))
+        run += floats(dtype, words)[:step]
     return run
 
 
 def store_quads(p: KernelArgs, dtype: str, token: Int32, feature: Int32, quads: Quads, whole: bool, stride: int = 8):
-    """Store quads of one pair of features, for tokens that go up by `stride`."""
+    """Store quads of the same features, for tokens that go up by `stride`."""
     first = p.out + Int64(token) * p.out_stride + Int64(feature) * size_of(dtype)
-    tokens_left = [cutlass.select_(feature + i < p.n, p.m - token, Int32(0)) for i in range(2)]
+    tokens_left = [cutlass.select_(feature + i < p.n, p.m - token, Int32(0)) for i in range(len(quads[0]) // 2)]
     rows, step = [first, first + p.out_stride], stride * p.out_stride
     for octet, quad in enumerate(quads):
         for odd, address in enumerate(rows):

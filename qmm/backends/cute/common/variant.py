@@ -10,6 +10,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from qmm.backends.cute.activations.variant import RowVariant
 from qmm.epilogue import PLAIN, Epilogue
 from qmm.formats import FORMATS, ceil_div
 from qmm.layouts.codecs.table import TABLE_BYTES, TABLES
@@ -35,6 +36,7 @@ class Variant:
     name: ClassVar[str]  # The kernel's folder, and its name in a `Config`.
     reduces_in_cluster: ClassVar[bool] = False  # Otherwise split-K goes through a workspace.
     dequantizes: ClassVar[bool] = True  # Otherwise the MMA reads the weights from shared memory as they are.
+    most_quantized_tokens: ClassVar[int] = 0  # A tile of up to this many can have a `quantizer`.
     encoding: Encoding
     operand: str  # "bfloat16", "float16", or the format of quantized activations.
     out_dtype: str
@@ -55,6 +57,7 @@ class Variant:
     by_slot: bool = False
     unpromoted: bool = False  # FP8 sums stay in the MMA's accumulators, as `precision="fast"` allows.
     widened: bool = field(default=False, kw_only=True)  # The 16-bit activations have a scale for each token.
+    quantizer: RowVariant | None = field(default=None, kw_only=True)  # It widens them itself, in this way.
     sm_shared_bytes: int = field(default=HOPPER_SHARED_BYTES, kw_only=True)  # Those of one SM of the card.
 
     def __post_init__(self) -> None:
@@ -81,6 +84,7 @@ class Variant:
         self.codes_at, self.records_at, self.token_scales_at, self.stage_bytes = itertools.accumulate(self.stage_parts)
         # An expert's rows start anywhere, so a producer's lanes fetch their scales a word each.
         self.gathers_scales = self.grouped and self.token_scale_bytes > 0
+        self.preloads_residual = self.residual_dtype in ("bfloat16", "float16") and not self.epilogue.gated
         self.routed = self.gathers or self.combines
         self.knows_work_early = self.combines or not self.grouped  # Before the PDL wait, so that it can prefetch.
 

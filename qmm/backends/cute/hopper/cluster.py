@@ -67,8 +67,13 @@ def send(p: KernelArgs, v: Hopper, smem: Smem, part: Int32, batch: Int32, lane: 
 
 
 @cute.jit
-def reduce(p: KernelArgs, v: Constexpr[Hopper], smem: Smem, part: Int32, warp: Int32, lane: Int32, finish: Constexpr):
-    """Add up this CTA's quads, and call `finish` with each one's index in the tile and its complete sums."""
+def reduce(
+    p: KernelArgs, v: Constexpr, smem: Smem, part: Int32, warp: Int32, lane: Int32, finish: Constexpr, held: list
+):
+    """Add up this CTA's quads, and call `finish` with each one's index in the tile and its complete sums.
+
+    `held` has two words for each of this warp's quads, or none. Each call also gets its own.
+    """
     cute.arch.mbarrier_wait(pipeline.pointer(smem.delivered), 0)
     for slot in cutlass.range(warp, _owned_quads(p, v, part), v.warps, unroll=1):
         place = smem.partials + slot * p.split_k * QUAD_BYTES + 16 * lane
@@ -77,4 +82,5 @@ def reduce(p: KernelArgs, v: Constexpr[Hopper], smem: Smem, part: Int32, warp: I
         for source in cutlass.range(2, p.split_k, unroll=2):
             more = ptx.load("shared", place + source * QUAD_BYTES, 16, Float32)
             total = [total[i] + more[i] for i in range(4)]
-        finish(slot * p.split_k + part, total)
+        finish(slot * p.split_k + part, total, held[:2])
+        held = held[2:] + held[-2:]

@@ -6,7 +6,7 @@ Beside warps that multiply, one warp takes about half a microsecond over a stage
 import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
-from qmm.backends.cute.common import addresses, gather, pipeline, scheduler, slots, tma
+from qmm.backends.cute.common import addresses, epilogue, gather, pipeline, scheduler, slots, tma
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.scheduler import Schedule, WorkTile
 from qmm.backends.cute.hopper.smem import Smem
@@ -59,6 +59,15 @@ def _copy_weights(v: Hopper, smem: Smem, sources: list, stage: Int32, policy: In
             ptx.copy_bulk(target, records, strips * record_bytes, full, policy)
 
 
+def _prefetch_residual(p: KernelArgs, v: Hopper, work: WorkTile, stages_left: Int32):
+    """An octet of tokens with each of a tile's last stages. All at once, it would hold up the weights."""
+    lane = cute.arch.lane_idx()
+    row, column = v.tile_m - 8 * (stages_left + 1) + (lane >> 2), 64 * (lane & 3)
+    epilogue.prefetch_residual(
+        p, v, work.token + row, STRIP_ROWS * work.strip + column, (row >= 0) & (column < v.tile_n)
+    )
+
+
 @cute.jit
 def produce_weights(whole: KernelArgs, v: Constexpr[Hopper], smem: Smem, schedule: Schedule):
     """Addresses are carried from stage to stage, or ptxas works each out afresh."""
@@ -70,10 +79,12 @@ def produce_weights(whole: KernelArgs, v: Constexpr[Hopper], smem: Smem, schedul
         sources = _moved(sources, [Int64(work.k_start) * step for step in steps])
         if const_expr(v.strips % 4):  # Both halves of a block have the same scales in any kernel that takes a half.
             sources[-1][0] += Int64((work.strip & 2) * v.encoding.chunk_bytes)
-        for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
+        for k_tile in cutlass.range(work.k_start, work.k_stop, unroll=1):
             pipeline.acquire(v, smem.ring, at)
             with cute.arch.elect_one():
                 _copy_weights(v, smem, sources, at.stage, policy)
+            if const_expr(v.residual_dtype is not None and v.tile_m > 64):
+                _prefetch_residual(p, v, work, work.k_stop - 1 - k_tile)
             at, sources = pipeline.advance(v, smem.ring, at), _moved(sources, steps)
 
 

@@ -35,15 +35,23 @@ def applies(problem: Problem, kernel: str | None) -> bool:
     return (kernel == Mma.name and not problem.invariant) or _is_lacking(problem.with_m(1))
 
 
+def quantizes(problem: Problem, tiling: Tiling) -> bool:
+    """Whether a tiling of `rank` quantizes the activations itself."""
+    return applies(problem, tiling.kernel) and planner.variant(problem.emulation(), tiling).quantizer is not None
+
+
 def rank(problem: Problem, config: Config) -> list[Tiling]:
-    """`planner.rank`. With so few tokens that `mma` is the best weight-only kernel, it also beats Hopper's FP8 ones."""
+    """`planner.rank`, or first `mma`, where that is the best weight-only kernel.
+
+    It then beats a pair's own kernel if it saves the quantizer's launch, and Hopper's FP8 ones in any case.
+    """
     if applies(problem, config.kernel):
         return planner.rank(problem.emulation(), config)
     tilings = planner.rank(problem, config)
-    is_open = config == Config() and not (problem.quantized_already or problem.invariant or problem.weight.sparse)
-    if problem.act == "fp8" and problem.target.capability == 90 and is_open:
+    if config == Config() and applies(problem, Mma.name) and not (problem.quantized_already or problem.weight.sparse):
         emulated = planner.rank(problem.emulation(), config)
-        if emulated[0].kernel == Mma.name:
+        beats_wgmma = problem.act == "fp8" and problem.target.capability == 90
+        if emulated[0].kernel == Mma.name and (beats_wgmma or quantizes(problem, emulated[0])):
             return [tiling for tiling in emulated if tiling.kernel == Mma.name] + tilings
     return tilings
 

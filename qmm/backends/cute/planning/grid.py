@@ -43,5 +43,6 @@ def of(problem: Problem, kernel: Variant, split_k: int) -> Grid:
     k_tile_bytes = readers * kernel.code_bytes * TILE_K // kernel.tile_k
     if kernel.combines_in_cta and problem.routing:
         ctas //= problem.routing.top_k
-    gap = _PREFETCH_CYCLES + _QUANTIZER_CYCLES * (problem.act is not None and not problem.quantized_already)
+    follows_quantizer = problem.act is not None and not (problem.quantized_already or kernel.quantizer)
+    gap = _PREFETCH_CYCLES + _QUANTIZER_CYCLES * follows_quantizer
     return Grid(split_k, ctas, max(1, gap * memory_rate(target) // k_tile_bytes), tile_tokens, token_tiles)

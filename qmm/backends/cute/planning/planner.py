@@ -10,6 +10,7 @@ from typing import Any
 from qmm.backends import candidates
 from qmm.backends.base import Config, Problem
 from qmm.backends.candidates import Tiling, TooLarge
+from qmm.backends.cute.activations.variant import RowVariant
 from qmm.backends.cute.common.variant import RESERVED_SHARED_BYTES, Variant
 from qmm.backends.cute.kernels import SPECS
 from qmm.backends.cute.planning import hopper_model, pairs, warp_model
@@ -45,6 +46,8 @@ def variant(problem: Problem, tiling: Tiling) -> Variant:
         fields: Any = (*types, *shape, problem.grouped, bool(in_groups), bool(scales_2d), *fusion, *routing)
         more: dict[str, Any] = {"unpromoted": pairs.is_unpromoted(problem)}
         more["widened"] = problem.widened
+        if problem.unquantized and tiling.tile_m <= kind.most_quantized_tokens:
+            more["quantizer"] = RowVariant("quantize", *problem.unquantized, natural=True, widens=True)
         more["sm_shared_bytes"] = problem.target.shared_bytes + RESERVED_SHARED_BYTES
         variants[tiling] = kind(*fields, **more)
     return variants[tiling]

@@ -28,6 +28,7 @@ _ZEROS = KernelArgs._make(0 for _ in KernelArgs._fields)
 def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split_k: int) -> Launcher:
     weight, out_size, device = problem.weight, problem.out_dtype.itemsize, problem.target.index
     code_size = 2 if kernel.widened else 1
+    is_calibrated = kernel.quantizer and problem.spec.act_scale and problem.spec.act in (None, problem.act)
     has_workspace = kernel.workspace_split or kernel.combines_apart
     parts, workspace_dtype = (1, problem.out_dtype) if kernel.combines else (split_k, torch.float32)
 
@@ -43,6 +44,8 @@ def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split
         assert out is not None
         if isinstance(a, torch.Tensor):
             values[_AT.a], values[_AT.a_stride] = a.data_ptr(), 2 * args.a_stride
+            if is_calibrated:
+                values[_AT.token_scales] = scales._act_scale.data_ptr()  # type: ignore[union-attr]
         else:
             values[_AT.a], values[_AT.a_stride] = a._codes.data_ptr(), code_size * args.a_stride
             values[_AT.token_scales] = a._token_scales.data_ptr()

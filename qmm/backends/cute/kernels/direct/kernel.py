@@ -171,7 +171,7 @@ def _reduce_and_finish(p: KernelArgs, v: Direct, smem: Smem, warp: Warp, work: W
     sums, finish = [run for run, _ in runs], functools.partial(_finish_reduced, p, v, work, warp.lane, inputs[1])
     cluster.wait_for_room(v)
     cluster.send(p, v, smem, work.part, warp.index, warp.lane, sums)
-    cluster.reduce(p, v, smem, work.part, warp.index, warp.lane, finish)
+    cluster.reduce(p, v, smem, work.part, warp.index, warp.lane, lambda index, run, _: finish(index, run), [])
 
 
 @cute.jit

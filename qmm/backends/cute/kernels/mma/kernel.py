@@ -20,13 +20,12 @@ from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.dequant import Decoder
 from qmm.backends.cute.common.scheduler import WorkTile
 from qmm.backends.cute.common.variant import QUAD_BYTES
-from qmm.backends.cute.kernels.mma.variant import Mma
+from qmm.backends.cute.kernels.mma import quantizer
+from qmm.backends.cute.kernels.mma.variant import TOKEN_BYTES, Mma
 from qmm.formats import ceil_div
 from qmm.instructions import ptx
 from qmm.layouts.fragments import STRIP_ROWS
 from qmm.layouts.groups import TILE_K
-
-_TOKEN_BYTES = 2 * TILE_K
 
 
 class Warp(NamedTuple):
@@ -69,6 +68,12 @@ def _sources(p: KernelArgs, v: Mma, warp: Warp):
     return Sources(codes, records, tokens, ptx.cache_policy(warp.work.read_once))
 
 
+def _token_places(v: Mma, warp: Warp, stage: Int32):
+    """Those of this lane's eight columns of each pair of rows. The swizzle serves `ldmatrix`."""
+    rows = [first + (warp.lane >> 4) for first in range(0, v.tile_m, 2)]
+    return [warp.ring + stage * v.slot_bytes + row * TOKEN_BYTES + 16 * ((warp.lane & 15) ^ (row & 7)) for row in rows]
+
+
 def _fetch(p: KernelArgs, v: Mma, warp: Warp, sources: Sources, tile: Int32, stage: Int32):
     """Start the copies of one K tile, as one group; past the work tile's end the group is empty."""
     chunk_bytes, lane, live = v.encoding.chunk_bytes, warp.lane, tile < warp.work.k_stop
@@ -87,15 +92,16 @@ def _fetch(p: KernelArgs, v: Mma, warp: Warp, sources: Sources, tile: Int32, sta
         ptx.copy_16_or_zeros(target + 16 * lane + place, source, True, live & (16 * lane < v.record_bytes - 512 * i))
     # Tokens past M are left as they are: they only reach sums that are never stored.
     present = TILE_K * tile + 8 * (lane & 15) < p.k
-    for pair, first in enumerate(sources.tokens):
-        row = 2 * pair + (lane >> 4)
-        place = row * _TOKEN_BYTES + 16 * ((lane & 15) ^ (row & 7))  # The swizzle serves `ldmatrix`.
-        inside = live & (warp.work.token + row < p.m)
-        ptx.copy_16_or_zeros(target + place, first + Int64(tile * _TOKEN_BYTES), present, inside)
+    for pair, (first, place) in enumerate(zip(sources.tokens, _token_places(v, warp, stage), strict=True)):
+        inside = live & (warp.work.token + 2 * pair + (lane >> 4) < p.m)
+        ptx.copy_16_or_zeros(place, first + Int64(tile * TOKEN_BYTES), present, inside)
     cute.arch.cp_async_commit_group()
 
 
-def _multiply(v: Mma, warp: Warp, acc: cute.Tensor, prescales: list, decoder: Decoder, stage: Int32):
+def _multiply(v: Mma, warp: Warp, acc: cute.Tensor, prescales: list, row_scales: list, decoder: Decoder, stage: Int32):
+    if v.quantizer:
+        quantizer.in_place(v, _token_places(v, warp, stage), row_scales)
+    cute.arch.sync_warp()
     encoding, lane = v.encoding, warp.lane
     tokens = warp.ring + stage * v.slot_bytes
     codes, row = tokens + v.codes_at, lane & (min(v.tile_m, 8) - 1)
@@ -106,8 +112,8 @@ def _multiply(v: Mma, warp: Warp, acc: cute.Tensor, prescales: list, decoder: De
             chunks = [codes + (encoding.chunks * i + pair // 2) * encoding.chunk_bytes for i in range(v.strips)]
             words = [dequant.load_codes(v, chunk, lane) for chunk in chunks]
             metadata = [[dequant.load_metadata(encoding, x, lane, i) for i in range(2) if v.sparse] for x in chunks]
-        place = tokens + row * _TOKEN_BYTES + 16 * ((4 * pair + (lane >> 3)) ^ row)
-        octets = [ptx.load_matrices(place + 8 * i * _TOKEN_BYTES) for i in range(v.token_octets)]
+        place = tokens + row * TOKEN_BYTES + 16 * ((4 * pair + (lane >> 3)) ^ row)
+        octets = [ptx.load_matrices(place + 8 * i * TOKEN_BYTES) for i in range(v.token_octets)]
         steps = {pair: slice(4)} if v.sparse else {2 * pair: slice(2), 2 * pair + 1: slice(2, 4)}
         for (step, columns), strip in itertools.product(steps.items(), range(v.strips)):
             weights = dequant.fragment(decoder, words[strip], records[strip], step, prescales[strip])
@@ -124,7 +130,6 @@ def _mainloop(p: KernelArgs, v: Constexpr, warp: Warp, sources: Sources, multipl
     stage = Int32(0)
     for tile in cutlass.range(warp.work.k_start + warp.turn, warp.work.k_stop, warp.turns, unroll=1):
         cute.arch.cp_async_wait_group(v.stages - 1)
-        cute.arch.sync_warp()
         multiply(decoder, stage)
         cute.arch.sync_warp()
         _fetch(p, v, warp, sources, tile + v.stages * warp.turns, stage)
@@ -155,8 +160,19 @@ def _feature(warp: Warp, strip: Int32):
     return STRIP_ROWS * (warp.work.strip + strip) + 2 * (warp.lane >> 2)
 
 
-def _token_scales(p: KernelArgs, v: Mma, warp: Warp, quad: Int32):
-    token = warp.work.token + 8 * (quad % v.token_octets) + 2 * (warp.lane & 3)
+def _token(v: Mma, warp: Warp, quad: Int32):
+    return warp.work.token + 8 * (quad % v.token_octets) + 2 * (warp.lane & 3)
+
+
+def _residuals(p: KernelArgs, v: Mma, warp: Warp, quad: Int32):
+    place = _token(v, warp, quad), _feature(warp, quad // v.token_octets)
+    return epilogue.preload_residuals(p, v, *place, 1) if v.preloads_residual else []
+
+
+def _token_scales(p: KernelArgs, v: Mma, warp: Warp, quad: Int32, row_scales: list):
+    token = _token(v, warp, quad)
+    if v.quantizer:
+        return quantizer.token_scales(row_scales, (token - warp.work.token) >> 1)
     return [epilogue.load_token_scale(p, v, token + odd) for odd in range(2)] if v.scales_tokens else None
 
 
@@ -203,14 +219,16 @@ def kernel(whole: KernelArgs, v: Constexpr[Mma], maps: list):
     mine = [index + i * v.warps for i in range(ceil_div(v.quads, v.warps))]
     scaled = list(range(v.quads)) if const_expr(v.combines_in_cta) else mine
     postscales = [epilogue.load_factors(p, v, _feature(warp, quad // v.token_octets))[1] for quad in scaled]
-    scales = [(postscales[i], _token_scales(p, v, warp, scaled[i])) for i in range(len(scaled))]
     prescales = [epilogue.load_factors(p, v, _feature(warp, strip))[0] for strip in range(v.strips)]
     weight = combine.load_weight(whole, warp.work.token) if const_expr(v.combines_in_cta) else None
     foldable = dequant.load_foldable(p, v)
     biases = epilogue.load_biases(p, [_feature(warp, quad // v.token_octets) for quad in scaled])
+    residuals = [_residuals(p, v, warp, quad) for quad in mine]
+    row_scales = quantizer.row_scales(p, v, warp, sources.tokens) if const_expr(v.quantizer) else []
+    scales = [(postscales[i], _token_scales(p, v, warp, scaled[i], row_scales)) for i in range(len(scaled))]
     acc = cute.make_rmem_tensor((4, v.quads), Float32)
     acc.fill(0.0)
-    multiply = functools.partial(_multiply, v, warp, acc, prescales)
+    multiply = functools.partial(_multiply, v, warp, acc, prescales, row_scales)
     dequant.with_decoder(v, foldable, functools.partial(_mainloop, p, v, warp, sources, multiply))
 
     for quad in cutlass.range_constexpr(v.quads):
@@ -230,4 +248,4 @@ def kernel(whole: KernelArgs, v: Constexpr[Mma], maps: list):
                 epilogue.finish_quads(p._replace(m=row + 1), v, row + token, feature, [total], [Float32(0.0)] * 2)
             else:
                 total = epilogue.rescale(total, *scales[i])
-                epilogue.finish_quads(p, v, warp.work.token + token, feature, [total], biases[i])
+                epilogue.finish_quads(p, v, warp.work.token + token, feature, [total], biases[i], residuals[i])

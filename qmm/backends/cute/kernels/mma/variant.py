@@ -2,10 +2,14 @@
 
 from qmm.backends.cute.common.variant import QUAD_BYTES, Variant, register_share
 from qmm.formats import round_up
+from qmm.layouts.groups import TILE_K
+
+TOKEN_BYTES = 2 * TILE_K  # One token's part of a stage.
 
 
 class Mma(Variant):
     name = "mma"
+    most_quantized_tokens = 4  # Each CTA repeats that work, so for more it costs more than a launch.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -15,7 +19,8 @@ class Mma(Variant):
         self.quads = self.strips * self.token_octets
         self.slot_bytes = round_up(self.stage_bytes, 128)
         self.ring_bytes = max(self.stages * self.slot_bytes, self.quads * QUAD_BYTES)  # It ends up with a warp's sums.
-        self.shared_bytes = self.warps * self.ring_bytes
+        self.maxima_at = self.warps * self.ring_bytes  # Each warp's largest magnitude in each row.
+        self.shared_bytes = self.maxima_at + 4 * self.tile_m * self.warps * (self.quantizer is not None)
         self.ctas_per_sm = min(self.ctas_in_shared, 2 if self.warps <= 8 else 1)  # With two, PDL overlaps launches.
         self.register_budget = register_share(max(1, self.ctas_per_sm), self.warps)
         weights = self.strips * (self.encoding.codec.registers + 4)

@@ -17,6 +17,7 @@ from qmm.backends.cute.hopper.smem import Smem
 from qmm.backends.cute.kernels.wgmma import acc_registers, fp8_mainloop, mainloop
 from qmm.backends.cute.kernels.wgmma.mainloop import Warp
 from qmm.backends.cute.kernels.wgmma.variant import Wgmma
+from qmm.formats import ceil_div
 from qmm.instructions import ptx
 from qmm.layouts.fragments import BLOCK_ROWS, STRIP_ROWS
 
@@ -28,10 +29,28 @@ class Factors(NamedTuple):
     postscales: list
     biases: list
     lane_scales: list | None
+    residuals: list
 
 
-def _feature(work: WorkTile, warp: Warp, block: int):
-    return (work.block + warp.block + block) * BLOCK_ROWS + STRIP_ROWS * (warp.index & 3) + 2 * (warp.lane >> 2)
+def _feature(v: Wgmma, work: WorkTile, warp: Warp, i: int):
+    block, strip, lane = mainloop.share(v, warp, i)
+    return (work.block + block) * BLOCK_ROWS + STRIP_ROWS * strip + 2 * (lane >> 2)
+
+
+def _reduced_place(p: KernelArgs, v: Wgmma, work: WorkTile, lane: Int32, index: Int32):
+    """The strip of the tile, the token and the feature of the quad at an index."""
+    strip, octet = ptx.divide(index, cluster.octets(p, v))
+    return strip, work.token + 8 * octet + 2 * (lane & 3), STRIP_ROWS * (work.strip + strip) + 2 * (lane >> 2)
+
+
+def _load_residuals(p: KernelArgs, v: Wgmma, warp: Warp, work: WorkTile):
+    """Those of all that this thread finishes after a split, and otherwise those of its first block."""
+    if not v.split:
+        token = work.token + 2 * (warp.lane & 3)
+        return epilogue.preload_residuals(p, v, token, _feature(v, work, warp, 0), v.tile_m // 8)
+    indices = [(warp.index + i * v.warps) * p.split_k + work.part for i in range(ceil_div(v.quads, 2 * v.warps))]
+    places = [_reduced_place(p, v, work, warp.lane, index)[1:] for index in indices]
+    return [word for place in places for word in epilogue.preload_residuals(p, v, *place, 1)]
 
 
 def _load_token_scales(p: KernelArgs, v: Wgmma, warp: Warp, work: WorkTile):
@@ -40,7 +59,7 @@ def _load_token_scales(p: KernelArgs, v: Wgmma, warp: Warp, work: WorkTile):
 
 
 def _load_factors(p: KernelArgs, v: Wgmma, warp: Warp, work: WorkTile):
-    features = [_feature(work, warp, i) for i in range(v.warpgroup_blocks)]
+    features = [_feature(v, work, warp, i) for i in range(v.warpgroup_blocks)]
     factors = [epilogue.load_factors(p, v, feature) for feature in features]
     prescales, postscales = [both[0] for both in factors], [both[1] for both in factors]
     if v.rounds_weights:
@@ -53,13 +72,15 @@ def _load_factors(p: KernelArgs, v: Wgmma, warp: Warp, work: WorkTile):
     biases = epilogue.load_biases(p, cluster.tile_features(v, work, warp.lane) if v.split else features)
     # A short tile cannot hide this load's latency later; a long one has no registers for it now.
     lane_scales = _load_token_scales(p, v, warp, work) if v.scales_tokens and v.tile_m <= 128 else None
-    return Factors(prescales, postscales, biases, lane_scales)
+    residuals = _load_residuals(p, v, warp, work) if v.holds_residual else []
+    return Factors(prescales, postscales, biases, lane_scales, residuals)
 
 
-def _finish_reduced(p: KernelArgs, v: Wgmma, work: WorkTile, lane: Int32, biases: list, index: Int32, quad: ptx.Floats):
-    strip, octet = ptx.divide(index, cluster.octets(p, v))
-    token, feature = work.token + 8 * octet + 2 * (lane & 3), STRIP_ROWS * (work.strip + strip) + 2 * (lane >> 2)
-    epilogue.finish_quads(p, v, token, feature, [quad], cluster.pair_of(biases, strip, lane >> 2))
+def _finish_reduced(
+    p: KernelArgs, v: Wgmma, work: WorkTile, lane: Int32, biases: list, index: Int32, quad: ptx.Floats, held: list
+):
+    strip, token, feature = _reduced_place(p, v, work, lane, index)
+    epilogue.finish_quads(p, v, token, feature, [quad], cluster.pair_of(biases, strip, lane >> 2), held)
 
 
 def _reduce_and_finish(p: KernelArgs, v: Wgmma, smem: Smem, warp: Warp, work: WorkTile, acc: list, factors: Factors):
@@ -70,16 +91,20 @@ def _reduce_and_finish(p: KernelArgs, v: Wgmma, smem: Smem, warp: Warp, work: Wo
         lanes = [[8 * i + 2 * (warp.lane & 3) + odd for odd in range(2)] for i in range(4)]
         token_scales = [[cute.arch.shuffle_sync(lane_scales[i // 4], lane) for lane in lanes[i % 4]] for i in octets]
     cluster.wait_for_room(v)
-    for i, block in enumerate(acc):
-        quads = [[Float32(block[4 * octet + j]) for j in range(4)] for octet in octets]
-        quads = [epilogue.rescale(quads[octet], factors.postscales[i], token_scales[octet]) for octet in octets]
+    step, held = 1 + v.joins_blocks, factors.residuals
+    for i in range(0, len(acc), step):
+        postscales, biases = ([x for pair in own[i : i + step] for x in pair] for own in factors[1:3])
+        quads = [[Float32(block[4 * octet + j]) for block in acc[i : i + step] for j in range(4)] for octet in octets]
+        quads = [epilogue.rescale(quads[octet], postscales, token_scales[octet]) for octet in octets]
         if v.split:
             cluster.send(p, v, smem, work.part, 4 * (warp.block + i) + (warp.index & 3), warp.lane, quads)
         else:
-            epilogue.finish_quads(p, v, token, _feature(work, warp, i), quads, factors.biases[i])
+            epilogue.finish_quads(p, v, token, _feature(v, work, warp, i), quads, biases, held * (i == 0))
     if v.split:
+        if v.preloads_residual and not held:
+            held = _load_residuals(p, v, warp, work)
         finish = functools.partial(_finish_reduced, p, v, work, warp.lane, factors.biases)
-        cluster.reduce(p, v, smem, work.part, warp.index, warp.lane, finish)
+        cluster.reduce(p, v, smem, work.part, warp.index, warp.lane, finish, held)
 
 
 @cute.jit

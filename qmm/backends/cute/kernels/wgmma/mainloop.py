@@ -44,22 +44,33 @@ class Loaded(NamedTuple):
     metadata: list  # An 8-bit MMA's. A 16-bit one reads its own with each group of k-steps.
 
 
-def _codes(v: Wgmma, smem: Smem, warp: Warp, stage: Int32, block: int):
-    first = smem.codes + stage * v.code_bytes + (warp.block + block) * v.encoding.tile_bytes
-    return first + (warp.index & 3) * v.encoding.chunk_bytes
+def share(v: Wgmma, warp: Warp, i: int):
+    """The block of the tile, its strip and the lane whose fragments this thread takes for its `i`-th MMA.
+
+    Any thread can multiply any of them. With `v.joins_blocks`, a thread gets four neighbouring features.
+    """
+    if not v.joins_blocks:
+        return warp.block + i, warp.index & 3, warp.lane
+    lane = 2 * (warp.lane & 12) + (warp.lane & 3) + 4 * i
+    return warp.block + (warp.index >> 1 & 1), 2 * (warp.index & 1) + (warp.lane >> 4), lane
+
+
+def _codes(v: Wgmma, smem: Smem, warp: Warp, stage: Int32, i: int):
+    block, strip, _ = share(v, warp, i)
+    return smem.codes + stage * v.code_bytes + block * v.encoding.tile_bytes + strip * v.encoding.chunk_bytes
 
 
 def load_stage(v: Wgmma, smem: Smem, warp: Warp, stage: Int32):
     encoding, loaded = v.encoding, []
     pipeline.show_to_mmas(v)
     for i in range(v.warpgroup_blocks):
-        codes, strip = _codes(v, smem, warp, stage, i), 4 * (warp.block + i) + (warp.index & 3)
-        record = smem.records + stage * v.record_bytes + strip * encoding.record_bytes
-        record = dequant.load_record(encoding, record, warp.lane)
+        codes, (block, strip, lane) = _codes(v, smem, warp, stage, i), share(v, warp, i)
+        record = smem.records + stage * v.record_bytes + (4 * block + strip) * encoding.record_bytes
+        record = dequant.load_record(encoding, record, lane)
         if v.table_bytes:
             record = dequant.codec(encoding).load_tables(smem.tables, record)
-        words = [dequant.load_codes(v, codes + 4 * j * encoding.chunk_bytes, warp.lane) for j in range(encoding.chunks)]
-        place = codes + encoding.metadata_start + 8 * warp.lane
+        words = [dequant.load_codes(v, codes + 4 * j * encoding.chunk_bytes, lane) for j in range(encoding.chunks)]
+        place = codes + encoding.metadata_start + 8 * lane
         loaded.append(Loaded(words, record, ptx.load("shared", place, 8) if v.act_quantized and v.sparse else []))
     return loaded
 

@@ -39,6 +39,10 @@ class Wgmma(Hopper):
         self.preloads_epilogue = not self.promotes or self.registers(1) <= self.register_budget
         # Whether a promoting loop reads a stage's weights during the stage before.
         self.reads_ahead = not self.widens or self.registers(1) + 16 <= self.register_budget
+        # Whether a thread's two quads are of neighbouring features, which halves its stores.
+        self.joins_blocks = (
+            self.warpgroup_blocks == 2 and self.tile_m > 64 and not (self.split or self.sparse or self.promotes)
+        )
 
         # The rest works around ptxas. It serialises the MMAs if it is short of any register, so the k-steps between
         # waits are only as many as fit, beside an expert's addresses.
@@ -46,6 +50,8 @@ class Wgmma(Hopper):
         self.k_unroll = next((steps for steps in (self.steps // 2, 2) if self.registers(steps) <= budget), 1)
         # It would take seconds over a second copy of the loop over tiles, for weights that cannot be folded.
         self.compiles_slowly = self.warpgroup_blocks * self.tile_m > 128
+        # Only a small tile has the registers to hold its residual through the mainloop.
+        self.holds_residual = self.preloads_residual and not (self.promotes or self.compiles_slowly or self.warps == 12)
         # Its time halves if the first tokens have MMAs of their own, ahead of the jump to a width. That slows a ring
         # of two stages, and a sparse kernel has few enough MMAs as it is.
         is_wide = len(self.token_widths) > 4 and self.token_widths[-1] > 192
