@@ -238,7 +238,7 @@ def reference_launcher(problem, plan):
     launch = backends.get("reference").launcher(problem, plan)
 
     def quantize_first(args):
-        args.a = operands.kernel_input(args, problem, qmm.Plan("reference", "torch"))[0]
+        args.a = operands.kernel_input(args, problem, replace(plan, quantizes=False))[0]
         launch(args)
 
     return quantize_first if plan.quantizes else launch

@@ -55,7 +55,7 @@ def planning_tokens(m: int) -> int:
     if m > 2048:
         ranges = 32 if m <= 32768 else 4  # to each doubling
         return round_up(m, (1 << (m - 1).bit_length() - 1) // ranges)
-    return 2 if m <= 2 else round_up(m, 8 if m <= 32 else 16 if m <= 256 else 32 if m <= 1024 else 64)
+    return round_up(m or 1, 2 if m <= 4 else 8 if m <= 32 else 16 if m <= 256 else 32 if m <= 1024 else 64)
 
 
 def token_ranges(most: int) -> Iterator[int]:

@@ -77,7 +77,7 @@ def test_quantizing_inside_the_product_gives_the_same_bits(arch, kind, tile_m, d
         model.install(monkeypatch, arch)
     q, scale = kind.random(38, 2300), 0.03 if calibrated and kind.act in ("fp8", "int8", "nvfp4") else None
     q = q._replace(act_scale=scale and torch.tensor(scale, device=DEVICE))
-    a = torch.cat((uneven_rows(2, 2300, dtype), awkward_rows(5, 2300, dtype)))
+    a = torch.cat((uneven_rows(2, 2300, dtype), awkward_rows(5, 2300, dtype).to(DEVICE)))
     a[2, 2299], options = torch.inf, {"backend": "cute", "config": few_rows(tile_m), "out_dtype": FP32}
     group = resolve_act(describe(q), None, None)[1]
     given = qmm.reference.quantize_activations(a, kind.act, group_size=group, global_scale=scale, sparse=kind.sparse)

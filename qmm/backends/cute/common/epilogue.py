@@ -100,7 +100,7 @@ def preload_residuals(p: KernelArgs, v: Variant, token: Int32, feature: Int32, q
 
 
 def prefetch_residual(p: KernelArgs, v: Variant, token: Int32, feature: Int32, wanted: Boolean):
-    """Pull one line of the residual into L2."""
+    """Pull the residual of a token and a feature into L2."""
     column, p = _column(v, feature), _as_residual(output_of(p, v))
     ptx.prefetch_line(stores.place(p, v.residual_dtype, token, column, 1), when=wanted)
 

@@ -40,6 +40,9 @@ def prefetch(p: KernelArgs, v: Constexpr[Hopper], schedule: Schedule, lane: Int3
                     ptx.prefetch_bulk(sources[i][0] + Int64(k_tile) * tile_bytes, tile_bytes)
         ptx.prefetch_line(addresses.row_factors(p, v, STRIP_ROWS * (work.strip + lane % v.strips)))
         ptx.prefetch_line(p.foldable)
+    if const_expr(v.holds_residual):
+        for octet in cutlass.range(work.part, v.tile_m // 8, p.split_k):
+            _prefetch_residual(p, v, work, octet)
 
 
 def _moved(sources: list, steps: list):
@@ -59,13 +62,12 @@ def _copy_weights(v: Hopper, smem: Smem, sources: list, stage: Int32, policy: In
             ptx.copy_bulk(target, records, strips * record_bytes, full, policy)
 
 
-def _prefetch_residual(p: KernelArgs, v: Hopper, work: WorkTile, stages_left: Int32):
-    """An octet of tokens with each of a tile's last stages. All at once, it would hold up the weights."""
+def _prefetch_residual(p: KernelArgs, v: Hopper, work: WorkTile, octet: Int32):
+    """Pull an octet of the tile's tokens into L2. A prefetch is sure to bring only 32 bytes."""
     lane = cute.arch.lane_idx()
-    row, column = v.tile_m - 8 * (stages_left + 1) + (lane >> 2), 64 * (lane & 3)
-    epilogue.prefetch_residual(
-        p, v, work.token + row, STRIP_ROWS * work.strip + column, (row >= 0) & (column < v.tile_n)
-    )
+    for start in range(0, v.tile_n, 64):
+        feature = STRIP_ROWS * (work.strip + (lane & 3)) + start
+        epilogue.prefetch_residual(p, v, work.token + 8 * octet + (lane >> 2), feature, octet >= 0)
 
 
 @cute.jit
@@ -83,8 +85,9 @@ def produce_weights(whole: KernelArgs, v: Constexpr[Hopper], smem: Smem, schedul
             pipeline.acquire(v, smem.ring, at)
             with cute.arch.elect_one():
                 _copy_weights(v, smem, sources, at.stage, policy)
-            if const_expr(v.residual_dtype is not None and v.tile_m > 64):
-                _prefetch_residual(p, v, work, work.k_stop - 1 - k_tile)
+            if const_expr(v.residual_dtype is not None and not v.holds_residual):
+                # It comes with the last stages. All at once, it would hold up the weights.
+                _prefetch_residual(p, v, work, v.tile_m // 8 + k_tile - work.k_stop)
             at, sources = pipeline.advance(v, smem.ring, at), _moved(sources, steps)
 
 

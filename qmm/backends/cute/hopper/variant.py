@@ -20,6 +20,7 @@ class Hopper(Variant):
         self.promotes = self.operand == "fp8" and not self.unpromoted
         self.balances_tokens = not self.grouped and self.tile_m > 64
         self.weight_runs = 1  # The pieces in which a block's K tile is copied.
+        self.holds_residual = False  # Whether its threads read it ahead of the mainloop.
         self._shape_mmas()
         half = self.tile_m // 2 if self.tile_m >= 32 else self.tile_m
         self.tma_boxes = [(half, 128), *[(round_up(self.tile_m // 8, 8), 128)] * self.follows_share]
