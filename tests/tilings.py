@@ -262,10 +262,10 @@ FAST = [
 ]
 # The `mma` tiles that quantize their own tokens, with each kind of scale.
 QUANTIZING = [
-    ("sm_90", SM120_PAIRS[0], 4, BF16),
+    ("sm_89", SM120_PAIRS[0], 4, BF16),
     ("sm_90", Kind("fp8", scales=FP32, act="fp8"), 2, FP16),
-    ("sm_90", _FP8_BLOCKS, 2, BF16),
-    ("sm_90", Kind("int4", sparse=True, act="mxfp8"), 2, BF16),
+    ("sm_120", _FP8_BLOCKS, 2, BF16),
+    ("sm_90", Kind("int4", sparse=True, act="fp8"), 2, BF16),
     ("sm_120", SM120_PAIRS[0], 2, BF16),
     ("sm_120", SM120_PAIRS[1], 2, FP16),
     ("sm_121", SM120_PAIRS[3], 4, BF16),

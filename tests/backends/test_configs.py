@@ -26,7 +26,7 @@ def explain(format, act, arch="sm_120", group_size=None, m=300, **options):
 @pytest.mark.parametrize("kind", SM120_PAIRS, ids=str)
 def test_each_pair_is_native_with_square_and_narrow_tiles(kind, arch):
     assert explain(kind.format, kind.act, arch, kind.group_size, 1).quantizes
-    for m in (3, 64, 5000):
+    for m in (5, 64, 5000):
         plan = explain(kind.format, kind.act, arch, kind.group_size, m)
         assert (plan.backend, plan.kernel, plan.emulated) == ("cute", "blockscaled", False)
     configs = qmm.supported_configs(kind.format, act=kind.act, arch=arch, group_size=kind.group_size)

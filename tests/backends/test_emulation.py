@@ -89,11 +89,11 @@ def test_quantizing_inside_the_product_gives_the_same_bits(arch, kind, tile_m, d
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_120"])
 @pytest.mark.parametrize(("format", "act"), [("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("fp8", "fp8"), ("int4", "int8")])
-@pytest.mark.parametrize("m", [1, 2])
+@pytest.mark.parametrize("m", [1, 4])
 def test_a_few_tokens_take_one_launch(arch, format, act, m, monkeypatch):
     monkeypatch.setattr("qmm.backends.cute.runtime.cache.missing_compiler", lambda: None)
     plan = qmm.explain(*meta_call(format, m, 4096, 4096, act=act), arch=arch)
-    assert plan.quantizes and plan.config.split_k == 1
+    assert plan.quantizes == (arch != "sm_90" or act in ("fp8", "int8")) and plan.config.split_k == 1
 
 
 @pytest.mark.small(first=1)

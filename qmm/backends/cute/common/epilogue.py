@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterable
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, cute
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 
 from qmm.backends.cute.common import activation, addresses, slots, stores
 from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs
@@ -99,10 +99,8 @@ def preload_residuals(p: KernelArgs, v: Variant, token: Int32, feature: Int32, q
     return [ptx.load_if(stores.place(_as_residual(p), v.residual_dtype, x, feature, 2), 4, whole)[0] for x in tokens]
 
 
-def prefetch_residual(p: KernelArgs, v: Variant, token: Int32, feature: Int32, wanted: Boolean):
-    """Pull the residual of a token and a feature into L2."""
-    column, p = _column(v, feature), _as_residual(output_of(p, v))
-    ptx.prefetch_line(stores.place(p, v.residual_dtype, token, column, 1), when=wanted)
+def prefetch_residual(p: KernelArgs, v: Variant, token: Int32, feature: Int32):
+    ptx.prefetch_line(stores.place(_as_residual(p), v.residual_dtype, token, feature, 1))
 
 
 def _store_quads(

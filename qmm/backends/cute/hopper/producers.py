@@ -42,7 +42,9 @@ def prefetch(p: KernelArgs, v: Constexpr[Hopper], schedule: Schedule, lane: Int3
         ptx.prefetch_line(p.foldable)
     if const_expr(v.holds_residual):
         for octet in cutlass.range(work.part, v.tile_m // 8, p.split_k):
-            _prefetch_residual(p, v, work, octet)
+            for strip in cutlass.range_constexpr(0, v.strips, 4):  # A prefetch is sure to bring only 32 bytes.
+                feature = STRIP_ROWS * (work.strip + strip + (lane & 3))
+                epilogue.prefetch_residual(p, v, work.token + 8 * octet + (lane >> 2), feature)
 
 
 def _moved(sources: list, steps: list):
@@ -62,14 +64,6 @@ def _copy_weights(v: Hopper, smem: Smem, sources: list, stage: Int32, policy: In
             ptx.copy_bulk(target, records, strips * record_bytes, full, policy)
 
 
-def _prefetch_residual(p: KernelArgs, v: Hopper, work: WorkTile, octet: Int32):
-    """Pull an octet of the tile's tokens into L2. A prefetch is sure to bring only 32 bytes."""
-    lane = cute.arch.lane_idx()
-    for start in range(0, v.tile_n, 64):
-        feature = STRIP_ROWS * (work.strip + (lane & 3)) + start
-        epilogue.prefetch_residual(p, v, work.token + 8 * octet + (lane >> 2), feature, octet >= 0)
-
-
 @cute.jit
 def produce_weights(whole: KernelArgs, v: Constexpr[Hopper], smem: Smem, schedule: Schedule):
     """Addresses are carried from stage to stage, or ptxas works each out afresh."""
@@ -81,13 +75,10 @@ def produce_weights(whole: KernelArgs, v: Constexpr[Hopper], smem: Smem, schedul
         sources = _moved(sources, [Int64(work.k_start) * step for step in steps])
         if const_expr(v.strips % 4):  # Both halves of a block have the same scales in any kernel that takes a half.
             sources[-1][0] += Int64((work.strip & 2) * v.encoding.chunk_bytes)
-        for k_tile in cutlass.range(work.k_start, work.k_stop, unroll=1):
+        for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
             pipeline.acquire(v, smem.ring, at)
             with cute.arch.elect_one():
                 _copy_weights(v, smem, sources, at.stage, policy)
-            if const_expr(v.residual_dtype is not None and not v.holds_residual):
-                # It comes with the last stages. All at once, it would hold up the weights.
-                _prefetch_residual(p, v, work, v.tile_m // 8 + k_tile - work.k_stop)
             at, sources = pipeline.advance(v, smem.ring, at), _moved(sources, steps)
 
 

@@ -35,6 +35,12 @@ def _known(for_any_m: str) -> tuple[dict[Tiling, Variant], dict[Tiling, Tiling |
     return {}, {}
 
 
+def _has_time_to_quantize(problem: Problem) -> bool:
+    """Hopper's memory is too fast to hide the divisions of scales in groups, unless a warp has only a few K tiles."""
+    has_groups = problem.unquantized is not None and problem.unquantized[2] is not None
+    return problem.target.capability != 90 or problem.by_slot or not has_groups
+
+
 def variant(problem: Problem, tiling: Tiling) -> Variant:
     if tiling not in (variants := _known(problem.for_any_m)[0]):
         types = (problem.encoding, problem.act or dtype_name(problem.dtype), dtype_name(problem.out_dtype))
@@ -46,7 +52,7 @@ def variant(problem: Problem, tiling: Tiling) -> Variant:
         fields: Any = (*types, *shape, problem.grouped, bool(in_groups), bool(scales_2d), *fusion, *routing)
         more: dict[str, Any] = {"unpromoted": pairs.is_unpromoted(problem)}
         more["widened"] = problem.widened
-        if problem.unquantized and tiling.tile_m <= kind.most_quantized_tokens:
+        if problem.unquantized and tiling.tile_m <= kind.most_quantized_tokens and _has_time_to_quantize(problem):
             more["quantizer"] = RowVariant("quantize", *problem.unquantized, natural=True, widens=True)
         more["sm_shared_bytes"] = problem.target.shared_bytes + RESERVED_SHARED_BYTES
         variants[tiling] = kind(*fields, **more)
