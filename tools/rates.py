@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 import qmm
-from bench import timing
+from bench import cases, timing
 from bench.report import markdown
 from qmm import backends
 from qmm.backends import cute
@@ -20,8 +20,13 @@ from qmm.cli.timing import capture, cold_copies, replay_us
 from qmm.ops import checks, dispatch
 from qmm.tensors.packed import Spec
 
-_KERNELS, _DTYPE = {"sm_120": Config(kernel="blockscaled"), "sm_80": Config(kernel="multistage")}, torch.bfloat16
-_SHAPES = ((1, 4096, 4096), (16, 4096, 14336), (1, 28672, 4096), (4096, 4096, 4096), (4096, 8192, 8192))
+_DTYPE = torch.bfloat16
+# The tiles for many tokens are those that are fastest on Hopper. A planner's are meant for its own card.
+_KERNELS = {
+    "sm_120": Config(kernel="blockscaled", tile_m=256, tile_n=128, tile_k=64),
+    "sm_80": Config(kernel="multistage", tile_m=128, tile_n=256, tile_k=64),
+}
+_SHAPES = ((1, 4096, 4096), (16, 4096, 14336), (1, 28672, 4096), *((4096, *shape) for shape in cases.SHAPES))
 _WARPS, _ROUNDS, _MMAS = 8, 4096, 16
 _MMA = "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {0}, {{$1, $2, $3, $4}}, {{$5, $6}}, {0};"
 _QUADS = [f"{{{', '.join(f'sum{4 * i + j}' for j in range(4))}}}" for i in range(_MMAS)]
@@ -81,9 +86,10 @@ def run(arguments: argparse.Namespace) -> int:
         with mock.patch.dict(cute.ARCHES, {arch: cute.ARCHES[hopper.arch]}):
             for m, n, k in _SHAPES:
                 problem = Problem(Spec.usual("int8", n, k, None, _DTYPE, "int8"), m, _DTYPE, _DTYPE, target, "int8")
-                cute.precompile(problem, plan := backends.choose(problem, "cute", _KERNELS[arch]))
+                config = _KERNELS[arch] if m > 16 else Config(kernel=_KERNELS[arch].kernel)
+                cute.precompile(problem, plan := backends.choose(problem, "cute", config))
                 if not arguments.compile_only:
-                    (alone, whole), floor = _time(target, _KERNELS[arch], m, n, k), timing.floor_us(n * k, 0, True)
+                    (alone, whole), floor = _time(target, config, m, n, k), timing.floor_us(n * k, 0, True)
                     share = (
                         f"{2 * m * n * k / alone / rate:.0%} of the loop" if m > 16 else f"{whole / floor:.2f}x floor"
                     )

@@ -28,10 +28,12 @@ from tests.tilings import (
     HOPPER_SPARSE,
     LAYERS,
     MMA,
+    QUANTIZING,
     SM120_PAIRS,
     TILINGS,
     TWO_DECODERS,
     UNFILLED,
+    few_rows,
     multistage,
     name,
     sm120_tiles,
@@ -120,6 +122,14 @@ def test_8_bit_pairs_on_mma_sync(arch, kind, config):
     _, code = compiled(problem_on(arch, kind), config)
     assert {x.mnemonic for x in code if x.is_mma} == {"IMMA" if kind.act == "int8" else "QMMA"}
     assert not sass.spills(code) and not hazards.unfenced_releases(code)
+
+
+@pytest.mark.cute_binary
+@pytest.mark.parametrize(("arch", "kind", "tile_m", "dtype"), QUANTIZING, ids=name)
+@pytest.mark.small(every=4)
+def test_a_product_that_quantizes_fits_the_registers(arch, kind, tile_m, dtype):
+    variant, code = compiled(problem_on(arch, kind, dtype), few_rows(tile_m, 8))
+    assert variant.quantizer and not sass.spills(code)
 
 
 @pytest.mark.cute_binary

@@ -70,6 +70,7 @@ def _weight(rng, kernel, small):
         k = min(k, 2048)  # past which the quantizer is another kernel
     if kernel.use:  # These are judged by whole rows, and a layer's second product has half of N as its K.
         n = 2 * max(n, 132) if kernel.use in LAYER_USES else max(n + n % 2, 128)
+        k = min(k, 64 + k % 256) if experts > 8 and kernel.grouped else k
     if kernel.aligned_outs == (True,):
         n += -n % (16 if kernel.use else 8)
     least_k = [

@@ -5,6 +5,8 @@ import statistics
 import pytest
 
 import qmm
+from bench import cases
+from qmm.backends.base import Config
 from qmm.backends.cute.planning import planner
 from tools import timings
 
@@ -32,3 +34,11 @@ def test_the_picks_are_among_the_timed_tilings():
     """Or the regret would be that of other picks than users get. If this fails, run `python -m tools tune`."""
     picks = {cell: planner.rank(cell.problem, qmm.Config(kernel=cell.only or None))[0] for cell in TIMINGS}
     assert sum(pick in TIMINGS[cell] for cell, pick in picks.items()) >= 0.98 * len(picks)
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 14336), (5120, 13824), (8192, 28672), (2048, 8192)])
+@pytest.mark.parametrize("m", [1, 8])
+def test_a_down_projection_cannot_pile_up_on_one_sm(n, k, m):
+    problem = cases.problem(cases.Cell("int4", n, k, m))
+    tiling = planner.rank(problem, Config())[0]
+    assert planner.variant(problem, tiling).ctas_per_sm == 1 and n <= tiling.tile_n * problem.target.processors

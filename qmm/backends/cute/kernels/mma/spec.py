@@ -6,7 +6,19 @@ from qmm.backends.base import Problem
 from qmm.backends.candidates import Tiling, require
 from qmm.backends.cute.kernels.mma.variant import Mma
 from qmm.backends.cute.planning.spec import BESIDE_ANOTHER, KernelSpec
+from qmm.formats import ceil_div, round_up
 from qmm.layouts.groups import TILE_K
+
+
+def _exclusive_width(problem: Problem) -> int | None:
+    """For an MLP's down projection, the `tile_n` that gives each SM at most one CTA of 16 warps, if that fits.
+
+    Such a product starts, by PDL, while the gated one before it holds most SMs. Smaller CTAs then pile up on the few
+    that are free, and take up to twice as long.
+    """
+    weight, width = problem.weight, max(32, round_up(ceil_div(problem.weight.n, problem.target.processors), 16))
+    bits, is_dense = weight.kind.element.bits, problem.target.capability == 90 and not problem.grouped
+    return width if is_dense and weight.k > 2 * weight.n >= 896 * bits and width * bits <= 256 else None
 
 
 class MmaSpec(KernelSpec):
@@ -36,7 +48,9 @@ class MmaSpec(KernelSpec):
             m, tiles = 1, [(2, tile_n, 16, 3) for tile_n in (16, 32)] + [(2, 16, 8, 3)]
         elif problem.grouped:  # This leaves room for an expert with several times its share.
             m = next((size for size in (2, 8, 16) if 4 * m <= size * (problem.weight.experts or 1)), m)
-        if m <= 16 or everything:
+        if m <= 8 and not everything and (width := _exclusive_width(problem)):
+            tiles = [(max(m, 2), width, 16, 2)]
+        elif m <= 16 or everything:
             shapes = ((16, 8, 3), (32, 8, 3), (32, 4, BESIDE_ANOTHER), (48, 8, BESIDE_ANOTHER), (64, 8, BESIDE_ANOTHER))
             tiles += [(min(max(m, 2), 16), *shape) for shape in (*shapes, (32, 8, 2))]
         elif problem.target.capability == 90:
