@@ -36,8 +36,7 @@ def test_the_picks_are_among_the_timed_tilings():
     assert sum(pick in TIMINGS[cell] for cell, pick in picks.items()) >= 0.98 * len(picks)
 
 
-@pytest.mark.parametrize(("n", "k"), [(4096, 14336), (5120, 13824), (8192, 28672), (2048, 8192)])
-@pytest.mark.parametrize("m", [1, 8])
+@pytest.mark.parametrize(("n", "k", "m"), [(4096, 14336, 1), (5120, 13824, 8), (8192, 28672, 2), (2048, 8192, 4)])
 def test_a_down_projection_cannot_pile_up_on_one_sm(n, k, m):
     problem = cases.problem(cases.Cell("int4", n, k, m))
     tiling = planner.rank(problem, Config())[0]

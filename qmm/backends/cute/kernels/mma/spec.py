@@ -18,7 +18,8 @@ def _exclusive_width(problem: Problem) -> int | None:
     """
     weight, width = problem.weight, max(32, round_up(ceil_div(problem.weight.n, problem.target.processors), 16))
     bits, is_dense = weight.kind.element.bits, problem.target.capability == 90 and not problem.grouped
-    return width if is_dense and weight.k > 2 * weight.n >= 896 * bits and width * bits <= 256 else None
+    fits = width * bits <= 256 and (width < 64 or problem.m <= 2)  # In shared memory, and without spills.
+    return width if is_dense and fits and weight.k > 2 * weight.n >= 896 * bits else None
 
 
 class MmaSpec(KernelSpec):
