@@ -80,6 +80,12 @@ def _operand(problem: Problem, plan: Plan, x: torch.Tensor) -> Input:
     return Widened._of(a) if plan.emulated else a
 
 
+def _small(problem: Problem, q: Quantized, m: int) -> Problem:
+    """A trial is not calibrated, but must get the kernel that a scale for each expert calls for."""
+    spec = dataclasses.replace(describe(q), act_scale="experts" if problem.spec.act_scale == "experts" else None)
+    return dataclasses.replace(problem, spec=spec, m=m, target=dataclasses.replace(problem.target, processors=1))
+
+
 def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) -> float:
     """The worst row's, or NaN. The input has ragged edges, more tiles than blocks and more steps than stages.
 
@@ -107,8 +113,7 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
         exact = reference.grouped_matmul(a, q, ends, bias=bias, act="none", out_dtype=torch.float64)
         ends = ends.to(device)
 
-    one_sm = dataclasses.replace(problem.target, processors=1)
-    small = dataclasses.replace(problem, spec=describe(q), m=m, target=one_sm)
+    small = _small(problem, q, m)
     width, residual = epilogue.width(problem.epilogue, n), None
     if problem.residual_dtype is not None:
         residual = values(generator, m, width).to(problem.residual_dtype)
@@ -140,8 +145,7 @@ def _routed_error(
     weights, x = values(generator, len(ids), top_k), values(generator, m, q.shape[-1])
     x = x[: len(ids) if gathers else m].to(problem.dtype)
     a = _operand(problem, plan, x)
-    one_sm = dataclasses.replace(problem.target, processors=1)
-    small = dataclasses.replace(problem, spec=describe(q), m=m, target=one_sm, routing=routing)
+    small = dataclasses.replace(_small(problem, q, m), routing=routing)
 
     def run(
         launch: Launcher, a: Input, own: epilogue.Epilogue, dtype: torch.dtype, device: torch.device

@@ -185,3 +185,14 @@ def test_a_trial_uses_the_same_kernel_and_leaves_the_random_state_alone(card, ki
     monkeypatch.setattr(cute, "launcher", lambda *small: tried.append(cute.kernel_of(*small)) or card.launcher(*small))
     assert self_check.error(cute, problem, plan, torch.device("cpu")) <= self_check.allowed_error(problem)
     assert tried == [cute.kernel_of(problem, plan)] and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("act_scale", [None, "scalar", "experts"])
+def test_a_trial_quantizes_where_the_real_product_does(card, act_scale, monkeypatch):
+    spec = replace(describe(SM120_PAIRS[0].stack(8, 70, 256)), act_scale=act_scale)
+    problem = Problem(spec, 2, BF16, BF16, Target.named("sm_120"), *checks.resolve_act(spec, None, None))
+    plan, tried = cute.plan(problem, Config(kernel="mma", tile_m=2)), []
+    monkeypatch.setattr(operands, "_converter", lambda *kernel: None)
+    monkeypatch.setattr(cute, "launcher", lambda *small: tried.append(cute.kernel_of(*small)) or card.launcher(*small))
+    assert self_check.error(cute, problem, plan, torch.device("cpu")) <= self_check.allowed_error(problem)
+    assert tried == [cute.kernel_of(problem, plan)] and plan.quantizes == (act_scale != "experts")

@@ -75,11 +75,11 @@ def test_splits_and_output_dtypes_on_sm_121(kind, split_k, out_dtype, monkeypatc
         check(kind, dataclasses.replace(TILE, split_k=split_k), 37, n, 700, out_dtype=out_dtype)
 
 
-@pytest.mark.parametrize("m", [1, 50, 1000])
-def test_auto_plans_the_native_kernel(m, monkeypatch):
+@pytest.mark.parametrize(("m", "kernel"), [(1, "mma"), (5, "blockscaled"), (50, "blockscaled"), (1000, "blockscaled")])
+def test_auto_plans_the_native_kernel_or_one_launch(m, kernel, monkeypatch):
     model.install(monkeypatch, "sm_120", processors=16)
     q, a = qmm.quantize(activations(256, 2048), "nvfp4", act="nvfp4"), activations(m, 2048)
-    assert qmm.explain(a, *qmm.pack(q)).kernel == "blockscaled"
+    assert qmm.explain(a, *qmm.pack(q)).kernel == kernel
     assert_within_contract(qmm.matmul(a, *qmm.pack(q)), a, q)
 
 
