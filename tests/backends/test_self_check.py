@@ -77,7 +77,7 @@ def card(monkeypatch, tmp_path):
 
 
 def product(**options):
-    q, a = Kind("nvfp4", act="nvfp4").random(64, 256), activations(3, 256)
+    q, a = Kind("nvfp4", act="nvfp4").random(64, 256), activations(5, 256)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(operands, "_converter", lambda *kernel: None)
         assert_within_contract(qmm.matmul(a, *qmm.pack(q), **options), a, q)
