@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import qmm
+from qmm.formats import FORMATS
 from tests import model
 from tests.exact import sizes, small_activations, small_weight
 from tests.support import BF16, DEVICE, FP16, Kind, Routing, guarded_grouped_matmul, guarded_matmul, stacked
@@ -24,6 +25,7 @@ from tests.tilings import (
     UNFILLED,
     name,
     sm120_tiles,
+    wgmma,
 )
 
 pytestmark = pytest.mark.small
@@ -73,6 +75,14 @@ def test_pairs_on_8_bit_mma(backend, config, kind, act):
 @pytest.mark.small(every=5)
 def test_hopper_tiles(kind, dtype, config):
     check(kind, config, dtype=dtype)
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize(
+    "kind", [*map(Kind, FORMATS), Kind("nvfp4", act="nvfp4"), Kind("int4", 32, zeros=True)], ids=str
+)
+def test_every_codec_with_two_blocks_to_a_warpgroup(kind):
+    check(kind, wgmma(80, 128, 4, 2))
 
 
 @pytest.mark.cute

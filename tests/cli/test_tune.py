@@ -226,8 +226,8 @@ def test_an_interrupted_run_goes_on_where_it_stopped(card, capsys):
     card.restart()
     card.fault = lambda config, args: None
     assert explain(2).tuned and not explain(8).tuned
-    for flags, timed in (((), {8}), ((), set()), (("--again",), {2, 8})):
-        assert tune("--max-m", 8, *flags) == 0 and "changed 2 of 2 plans" in capsys.readouterr().out
+    for flags, timed in (((), {8}), ((), set()), (("--again",), {2, 4, 8})):
+        assert tune("--max-m", 8, *flags) == 0 and "changed 3 of 3 plans" in capsys.readouterr().out
         assert {m for _, m in card.launched} == timed
         card.restart()
 

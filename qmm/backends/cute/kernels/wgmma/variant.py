@@ -39,10 +39,10 @@ class Wgmma(Hopper):
         self.preloads_epilogue = not self.promotes or self.registers(1) <= self.register_budget
         # Whether a promoting loop reads a stage's weights during the stage before.
         self.reads_ahead = not self.widens or self.registers(1) + 16 <= self.register_budget
-        # Whether a thread's two quads are of neighbouring features, which halves its stores.
-        self.joins_blocks = (
-            self.warpgroup_blocks == 2 and self.tile_m > 64 and not (self.split or self.sparse or self.promotes)
-        )
+        # Whether a thread's two quads are of neighbouring features, which halves its stores. Wider codes are left out,
+        # since `ldmatrix` deals bytes out to fixed lanes.
+        is_plain = self.encoding.kind.element.bits == 4 and not (self.split or self.sparse or self.promotes)
+        self.joins_blocks = is_plain and self.warpgroup_blocks == 2 and self.tile_m > 64
 
         # The rest works around ptxas. It serialises the MMAs if it is short of any register, so the k-steps between
         # waits are only as many as fit, beside an expert's addresses.
