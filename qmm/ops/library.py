@@ -11,7 +11,7 @@ from qmm.layouts.packing import check_pair
 from qmm.ops import checks, dispatch, gradients, operands, weights
 from qmm.tensors.activations import Activations, empty_activations
 from qmm.tensors.packed import Packed, Scales, Spec
-from qmm.tensors.torch_compat import is_transformed
+from qmm.tensors.torch_compat import PLAIN_TYPES, is_observed, is_transformed
 
 WEIGHT = (
     "Tensor words, Tensor groups, Tensor rows, Tensor foldable, "
@@ -66,6 +66,8 @@ def call(args: GemmArgs, wants_gradient: bool) -> torch.Tensor:
         arguments = (args.bias, args.ends, *weight, *parts, *options)
     if fuses and not wants_gradient:
         y: torch.Tensor = fused(args.residual, own.activation, own.gated, own.limit, *arguments)
+    elif isinstance(a, torch.Tensor) and type(weight[0]) in PLAIN_TYPES and not is_observed(a):
+        y = _EagerMatmul.apply(*arguments)  # type: ignore[no-untyped-call]
     else:
         y = differentiable(plain, *arguments)
     if fuses and wants_gradient:
@@ -175,6 +177,17 @@ def _matmul_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None,
         for_a = differentiable(torch.ops.qmm.input_gradient, grad.to(dtype), ends, *weight, ctx.key, ctx.backend)
         for_a = for_a.to(ctx.dtype)
     return _only(ctx, for_a, _bias_gradient(ctx, grad, ends) if ctx.needs_input_grad[1] else None)
+
+
+class _EagerMatmul(torch.autograd.Function):
+    """`qmm::matmul` where nothing watches operators. The way through torch's dispatcher takes twice the host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        _save_matmul(ctx, inputs, y := dispatch.run(_plain_arguments(*inputs)))
+        return y
+
+    backward = staticmethod(_matmul_backward)
 
 
 def _matmul_tangent(ctx: Any, a: torch.Tensor, bias: torch.Tensor | None, *_: Any) -> torch.Tensor:
