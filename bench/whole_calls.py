@@ -60,11 +60,13 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             least, timings = timing.floor_us(contenders.nbytes(packed), 2 * m * n * k, False), defaultdict(list)
             for name, expected in trials * _TURNS:
                 timings[name].append(timing.measure(functools.partial(_product, a, name), copies, expected, least))
+            shown: list[str] = []
             for name, own in timings.items():
                 row = {"contender": "cute", "format": format, "act": name, "n": n, "k": k, "m": m}
-                row["us"] = round(min(own).us, 2)
-                yield row if all(x.error <= timing.CONTRACT_ERROR for x in own) else row | {"failed": "wrong result"}
-            table[f"{format} x {act}, {n}x{k}"].append(f"{min(timings[act]).us:.1f} / {min(timings['none']).us:.1f}")
+                row["us"], is_right = round(min(own).us, 2), all(x.error <= timing.CONTRACT_ERROR for x in own)
+                shown.insert(0, f"{min(own).us:.1f}" if is_right else "wrong")
+                yield row if is_right else row | {"failed": "wrong result"}
+            table[f"{format} x {act}, {n}x{k}"].append(" / ".join(shown))
     text = report.markdown(("µs with the act / without", *map(str, arguments.m)), [[x, *table[x]] for x in table])
     arguments.out.with_suffix(".md").write_text(text + "\n")
     print(text)
