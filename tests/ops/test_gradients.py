@@ -12,7 +12,7 @@ import qmm
 from qmm import backends
 from qmm.backends import dequantize
 from qmm.backends.base import Target
-from qmm.ops import gradients, weights
+from qmm.ops import gradients, library, weights
 from tests.support import (
     BF16,
     BLOCK_SCALED_KINDS,
@@ -214,3 +214,9 @@ def test_a_large_gradient_has_bounded_temporaries():
     torch.cuda.reset_peak_memory_stats()
     y = gradients.of_input(grad, None, *packed, None)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 128e6 and (y == 28672).all()
+
+
+def test_the_released_operator_for_a_grouped_gradient():
+    q, grad = Kind("int4").stack(3, 70, 136), activations(RAGGED.m, 70)
+    y = torch.ops.qmm.grouped_input_gradient(grad, RAGGED.ends, *library.weight_arguments(*qmm.pack(q)))
+    assert_rows_match(y, by_expert(grad, qmm.dequantize(q, torch.float64), RAGGED))
