@@ -260,6 +260,7 @@ def test_the_host_never_waits(monkeypatch):
 
 def test_a_long_batch_goes_in_passes_with_the_same_bits(monkeypatch):
     monkeypatch.setenv("QMM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("QMM_BACKEND", "triton" if HAS_GPU else "reference")
     monkeypatch.setattr(ops, "_run_pass", mock.Mock(wraps=ops._run_pass))
     layer, inputs = build().requires_grad_(False), routed(23)
     whole = layer(*inputs)
