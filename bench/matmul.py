@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_cell_arguments(parser)
     usual = [name for name, contender in CONTENDERS.items() if contender.by_default]
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=usual, help="contenders")
-    parser.add_argument("--repeats", type=options.positive, default=1, help="passes, of which a cell gets the median")
+    parser.add_argument("--repeats", type=options.positive, default=1, help="turns, of which a cell gets the median")
 
 
 def add_cell_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,13 +70,18 @@ def compile_first(work: list[tuple[str, list[Cell]]], jobs: int) -> None:
             list(tqdm(pool.map(_compile, *zip(*slow, strict=True)), "compiling", len(slow), disable=None))
 
 
-def _time(name: str, group: list[Cell]) -> Iterator[dict[str, Any]]:
-    contender, case = CONTENDERS[name], CASES[group[0].case]
-    weight = contender.load(case, cases.weight(group[0].case, group[0].n, group[0].k))
-    copies = [contenders.clone(weight) for _ in range(copies_needed(contenders.nbytes(weight)))]
-    for cell in (cell for cell in group if cell.m <= contender.most_tokens):
+def _time(names: list[str], group: list[Cell], repeats: int) -> Iterator[dict[str, Any]]:
+    """The contenders take turns in each cell, so that a card which warms up or slows down treats them alike."""
+    case, held = CASES[group[0].case], {}
+    for name in names:
         try:
-            yield _time_cell(name, cell, copies)
+            weight = CONTENDERS[name].load(case, cases.weight(group[0].case, group[0].n, group[0].k))
+            held[name] = [contenders.clone(weight) for _ in range(copies_needed(contenders.nbytes(weight)))]
+        except _FAILURES as error:
+            yield _failure(name, group[0], error)
+    for cell, _, name in itertools.product(group, range(repeats), held):
+        try:
+            yield from [_time_cell(name, cell, held[name])] if cell.m <= CONTENDERS[name].most_tokens else ()
         except _FAILURES as error:
             yield _failure(name, cell, error)
 
@@ -103,8 +108,11 @@ def _time_cell(name: str, cell: Cell, copies: list[Any]) -> dict[str, Any]:
         assert scales is not None
         expected = expected / a._token_scales[:, None] / scales.T
     schedule = _best_schedule(name, cell, copies, least)
-    us, error = timing.measure(contender.call(case, a, weight, schedule), copies, expected, least)
-    row = dataclasses.asdict(cell) | {"contender": name, "us": round(us, 2), "error": error}
+    call = contender.call(case, a, weight, schedule)
+    us, error = timing.measure(call, copies, expected, least)
+    row = dataclasses.asdict(cell) | {"contender": name, "us": round(us, 2), "error": float(f"{error:.2g}")}
+    if cell.m <= cases.BANDS["decode"][-1]:
+        row["us_apart"] = round(timing.measure(timing.apart(call), copies, expected, least).us, 2)
     row |= {"schedule": schedule} if schedule else {}
     if not error <= (_PEER_ERROR if contender.is_peer or not contender.is_exact else timing.CONTRACT_ERROR):
         row["failed"] = f"wrong result, with relative error {error:.3g}"
@@ -130,16 +138,11 @@ def _time_reader(cell: Cell) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     groups = [list(group) for _, group in itertools.groupby(cells(arguments), lambda cell: (cell.case, cell.n, cell.k))]
     work = [
-        (name, group)
+        ([name for name in arguments.only if CONTENDERS[name].available(CASES[group[0].case], group[0].k)], group)
         for group in groups
-        for name in arguments.only
-        if CONTENDERS[name].available(CASES[group[0].case], group[0].k)
     ]
-    compile_first(work, arguments.jobs)
+    compile_first([(name, group) for names, group in work for name in names], arguments.jobs)
     yield from (_time_reader(group[0]) for group in groups)
-    for name, group in tqdm(work * arguments.repeats, "timing", disable=None):
-        try:
-            yield from _time(name, group)
-        except _FAILURES as error:
-            yield _failure(name, group[0], error)
+    for names, group in tqdm(work, "timing", disable=None):
+        yield from _time(names, group, arguments.repeats)
         torch.cuda.empty_cache()

@@ -17,6 +17,7 @@ from bench.timing import floor_us
 Times = dict[Cell, dict[str, float]]
 OURS = ("cute", "triton", "cute_no_wgmma", "cute_fast", "cute_invariant")
 _YARDSTICKS = ("plain", "cublas", "read-only", "humming_invariant")
+_TIE = 0.02
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,10 +81,17 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def ratio_text(ratio: float | None) -> str:
-    return "" if ratio is None else f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}**"
+    if ratio is None:
+        return ""
+    return f"{ratio:.2f} (tie)" if abs(ratio - 1) <= _TIE else f"{ratio:.2f}" if ratio > 1 else f"**{ratio:.2f}**"
 
 
-def summary(times: Times) -> str:
+def _mean(ratios: Iterable[float]) -> str:
+    return f"{statistics.geometric_mean(found):.2f}" if (found := list(ratios)) else ""
+
+
+def summary(times: Times, apart: Times) -> str:
+    """`apart` has the times with one of torch's kernels between calls."""
     rows = []
     for case in dict.fromkeys(cell.case for cell in times):
         for ours, against in (
@@ -104,9 +112,10 @@ def summary(times: Times) -> str:
         ):
             if ratios := speedups(times, case, ours, against):
                 bands = [[ratio for cell, ratio in ratios.items() if band(cell.m) == name] for name in BANDS]
-                means = [f"{statistics.geometric_mean(part):.2f}" if part else "" for part in (*bands, ratios.values())]
-                rows.append([f"`{case}`", ours, against or "best peer", *means, f"{min(ratios.values()):.2f}"])
-    return markdown(("Case", "Backend", "Against", *BANDS, "all", "worst cell"), rows)
+                means = [*map(_mean, (*bands, ratios.values())), f"{min(ratios.values()):.2f}"]
+                means.append(_mean(speedups(apart, case, ours, against).values()))
+                rows.append([f"`{case}`", ours, against or "best peer", *means])
+    return markdown(("Case", "Backend", "Against", *BANDS, "all", "worst cell", "decode, apart"), rows)
 
 
 def cells(times: Times, case: str) -> str:
@@ -148,7 +157,7 @@ def plot(times: Times, card: str, path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
-def medians(rows: Iterable[dict[str, Any]]) -> tuple[Times, list[str]]:
+def medians(rows: Iterable[dict[str, Any]], column: str = "us") -> tuple[Times, list[str]]:
     """Each time's median over the passes, and the failures. One failed pass leaves that time out."""
     passes: dict[tuple[Cell, str], list[dict[str, Any]]] = defaultdict(list)
     for row in rows:
@@ -158,25 +167,28 @@ def medians(rows: Iterable[dict[str, Any]]) -> tuple[Times, list[str]]:
     for (cell, name), taken in passes.items():
         if failed := [row["failed"] for row in taken if "failed" in row]:
             failures.append(f"- {name}, `{cell.case}` {cell.n}x{cell.k}: {failed[0].splitlines()[0]}")
-        else:
-            times[cell][name] = statistics.median(row["us"] for row in taken)
+        elif column in taken[0]:
+            times[cell][name] = statistics.median(row[column] for row in taken)
     return times, failures
 
 
 def write(path: Path, recorded: Path | None) -> None:
     results = json.loads(path.read_text())
     times, failures = medians(results["rows"])
-    share_peers(times)
-    add_plain(times)
+    apart = medians(results["rows"], "us_apart")[0]
+    for table in (times, apart):
+        share_peers(table)
+        add_plain(table)
     if recorded is not None:
         add_recorded(times, recorded)
     setting = ", ".join([results["card"], *(f"{name} {version}" for name, version in results["versions"].items())])
     legend = "Times are in microseconds. Bold marks a loss, and a star a recorded peer, rescaled by cuBLAS."
+    legend += " `apart` has a kernel of torch's before each call, and no recorded peers."
     if any("plain" in measured for measured in times.values()):
         legend += " `plain` is CuTe without zero points, fp16 or sparsity."
-    sections = [f"# `python -m bench {results['command']}`", f"{setting}. {legend}", summary(times)]
+    sections = [f"# `python -m bench {results['command']}`", f"{setting}. {legend}", summary(times, apart)]
     sections += [f"## `{case}`\n\n{cells(times, case)}" for case in dict.fromkeys(cell.case for cell in times)]
     sections += ["## Left out\n\n" + "\n".join(failures)] if failures else []
     path.with_suffix(".md").write_text("\n\n".join(sections) + "\n")
     plot(times, results["card"], path.with_suffix(".png"))
-    print(setting, summary(times), *failures, f"Every cell is in {path.with_suffix('.md')}", sep="\n\n")
+    print(setting, summary(times, apart), *failures, f"Every cell is in {path.with_suffix('.md')}", sep="\n\n")

@@ -18,7 +18,7 @@ _MOST_CALLS = 512
 
 class Timing(NamedTuple):
     us: float
-    error: float  # the worst output's relative norm
+    error: float  # the worst row's relative norm
 
 
 def fastest(trials: Mapping[str | None, Timing], allowed_error: float) -> str | None:
@@ -28,11 +28,21 @@ def fastest(trials: Mapping[str | None, Timing], allowed_error: float) -> str | 
 
 
 def relative_error(outputs: Sequence[torch.Tensor], expected: torch.Tensor) -> float:
-    """NaN if any value is."""
-    together = max(1, (1 << 24) // expected.numel())
+    """That of the worst row, since one wrong row of thousands barely moves a matrix's norm. NaN if any value is."""
+    together, sizes = max(1, (1 << 24) // expected.numel()), expected.norm(dim=-1).clamp_min(torch.finfo().tiny)
     batches = (torch.stack(list(outputs[i : i + together])) for i in range(0, len(outputs), together))
-    worst = torch.stack([(batch - expected).flatten(1).norm(dim=1).max() for batch in batches]).max()
-    return float(worst / expected.norm())
+    return float(torch.stack([((batch - expected).norm(dim=-1) / sizes).max() for batch in batches]).max())
+
+
+def apart(call: Callable[[Any], torch.Tensor]) -> Callable[[Any], torch.Tensor]:
+    """`call` after a tiny kernel of torch's, as in a model. It then cannot overlap with the call before."""
+    counter = torch.zeros(1, device="cuda")
+
+    def after_another_kernel(weight: Any) -> torch.Tensor:
+        counter.add_(1)
+        return call(weight)
+
+    return after_another_kernel
 
 
 def measure(

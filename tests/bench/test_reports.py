@@ -20,6 +20,16 @@ def test_one_bad_output_among_many_shows(fault):
     assert not timing.relative_error(outputs, expected) < timing.CONTRACT_ERROR
 
 
+def test_one_row_that_is_off_shows_among_thousands():
+    expected = torch.ones(4096, 8)
+    expected[5] = 0
+    y = expected.clone()
+    y[7] *= 1.25
+    assert timing.relative_error([expected], expected) == 0 and timing.relative_error([y], expected) == pytest.approx(
+        0.25
+    )
+
+
 def test_a_peers_schedule_counts_only_if_its_result_is_right():
     trials = {None: timing.Timing(9, 0), "wrong": timing.Timing(1, math.nan), "best": timing.Timing(8, 0.01)}
     assert timing.fastest(trials, allowed_error=0.1) == "best"
@@ -42,6 +52,7 @@ def test_a_band_is_the_geometric_mean_against_each_cells_best_peer(tmp_path):
     }
     place = {"case": "int4", "n": 4096, "k": 4096}
     rows = [place | {"m": m, "contender": name, "us": us} for m in times for name, us in times[m].items()]
+    rows = [row | {"us_apart": row["us"] + 10} if row["m"] == 1 else row for row in rows]
     rows.append(place | {"m": 1, "contender": "gemlite", "us": 1, "failed": "wrong result"})
     (tmp_path / "run.json").write_text(
         json.dumps({"command": "matmul", "card": "A card", "versions": {}, "rows": rows})
@@ -50,7 +61,7 @@ def test_a_band_is_the_geometric_mean_against_each_cells_best_peer(tmp_path):
     (tmp_path / "recorded.csv").write_text("\n".join([*recorded, "humming,int4g128_a16,4096,4096,4096,1"]))
     report.write(tmp_path / "run.json", tmp_path / "recorded.csv")
     text = (tmp_path / "run.md").read_text()
-    assert "| `int4` | cute | best peer | 2.00 |  | 0.90 | 1.53 | 0.90 |" in text
+    assert "| `int4` | cute | best peer | 2.00 |  | 0.90 | 1.53 | 0.90 | 2.00 |" in text and "| 1.00 (tie) |" in text
     assert "90.0 machete* | **0.90**" in text and "gemlite, `int4` 4096x4096: wrong result" in text
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
