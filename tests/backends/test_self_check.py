@@ -35,12 +35,14 @@ class StandIn:
 
     def __init__(self, patch, folder):
         self.factor, self.launches, self.card = 1.0, 0, "A card, driver 1"
+        real = Target.of(torch.device(DEVICE))
         patch.setenv("QMM_CACHE_DIR", str(folder))
         plan_for(patch, Target.named("sm_120"))
         patch.setattr(cache, "missing_compiler", lambda: None)
         patch.setattr(verified, "machine", lambda device: self.card)
         patch.setattr(cute, "launcher", self.launcher)
         patch.setattr(triton, "launcher", self.triton_launcher)
+        patch.setattr(cute, "converter", lambda conversion, _: triton.converter(conversion, real))
         patch.setattr(triton, "interpreting", lambda: False)
         self.triton_fault = None
         self.patch = patch
@@ -168,7 +170,6 @@ def test_on_a_mismatch_auto_warns_once_and_cute_raises(card, factor):
 
 @pytest.mark.gpu
 def test_a_trial_waits_until_capture_is_over(card, monkeypatch):
-    monkeypatch.setattr(cute, "converter", lambda conversion, _: triton.converter(conversion, Target.of(DEVICE)))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     product()
     assert card.launches == 1
