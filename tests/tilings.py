@@ -70,6 +70,7 @@ CUTE_PAIRS = [
     (Kind("fp8", scales=FP32), "fp8"),
     (Kind("fp8", BLOCK, FP32), "fp8"),
     (Kind("int8", scales=FP32), "int8"),
+    (Kind("mxfp4", global_scale="rows"), "fp8"),
 ]
 DIRECT = [
     (Kind("fp8", BLOCK, FP32, global_scale="rows", act="fp8"), direct(256, 128, 8, 4)),
@@ -107,6 +108,9 @@ UNFILLED = [
     (Kind("int4_fp8", act="fp8"), wgmma(112, 256, 8, 4)),
     (Kind("int4", act="fp8"), wgmma(144, 192, 12, 4)),
     (Kind("fp8", scales=FP32, act="fp8"), wgmma(144, 192, 12, 4, 2)),
+    (Kind("fp8", scales=FP32, act="fp8"), wgmma(144, 64, 4, 8)),
+    (Kind("int4_fp8", act="fp8"), wgmma(160, 192, 12, 6)),
+    (Kind("int4", act="fp8"), wgmma(176, 128, 8, 6)),
 ]
 # Weights that have two decoders: with each loop for the slower one, and each shape of its batches.
 TWO_DECODERS = [
@@ -244,6 +248,16 @@ EPILOGUES = [
     ("sm_90", Kind("int4"), wgmma(128, 256, 8, 4)),
     ("sm_90", Kind("int4"), wgmma(128, 64, 4, 5, 2)),
     ("sm_90", Kind("int4"), wgmma(256, 128, 8, 3, 2)),
+    ("sm_90", Kind("int4"), wgmma(48, 256, 8, 2, 3)),
+]
+# With a residual, the outputs of these leave through the ring: in one stage or several, and from each mainloop.
+DRAINED = [
+    (Kind("int4"), wgmma(80, 128, 8, 5)),
+    (Kind("fp8", BLOCK, FP32, act="fp8"), direct(128, 128, 8, 3)),
+    (Kind("int4"), wgmma(160, 256, 8, 4)),
+    (Kind("int8", scales=FP32, act="int8"), wgmma(192, 192, 12, 4)),
+    (Kind("fp8", BLOCK, FP32, act="fp8"), wgmma(128, 128, 8, 5)),
+    (Kind("mxfp4", act="fp8"), wgmma(256, 128, 8, 3)),
 ]
 
 
@@ -259,6 +273,8 @@ FAST = [
     (Kind("mxfp6_e2m3", act="mxfp8"), wgmma(64, 128, 8, 3)),
     (Kind("int8", 128), wgmma(64, 128, 8, 3)),
     (Kind("fp8_e5m2", 64), wgmma(64, 128, 8, 3)),
+    (Kind("mxfp4", global_scale="rows", act="mxfp8"), wgmma(256, 128, 8, 4)),
+    (Kind("mxfp4"), wgmma(128, 256, 8, 6)),
 ]
 # The `mma` tiles that quantize their own tokens, with each kind of scale.
 QUANTIZING = [

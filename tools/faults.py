@@ -41,7 +41,7 @@ FAULTS = {
     ),
     "no-proxy-fence": Fault(
         _CUTE + "common/pipeline.py",
-        'if fence:\n        ptx.asm("fence.proxy.async.shared::cta;")',
+        "if fence:\n        proxy_fence()",
         "pass",
         "tests/backends/test_machine_code.py::test_sm120_kernels",
     ),

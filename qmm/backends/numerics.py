@@ -38,7 +38,7 @@ def applied(problem: Problem, precision: str | None = None, batch_invariant: boo
 
 def _has_few_rows(problem: Problem) -> bool:
     """Then quantizing costs more than narrow activations save."""
-    most = 64 if problem.weight.kind.element.bits == 4 and not problem.grouped else 32
+    most = (96 if problem.grouped else 64) if problem.weight.kind.element.bits == 4 else 32
     saved = problem.m * problem.weight.k * (problem.weight.n - _QUANTIZER_FEATURES)
     is_small = problem.target.capability == 90 and not problem.grouped and saved < _QUANTIZER_LAUNCH
     return (is_small or problem.m <= most * (problem.spec.experts or 1)) and not problem.invariant

@@ -21,7 +21,7 @@ _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f", Boolean: "b"}
 _FIRST_SOUND_CACHE_HINT = (13, 4)
 MANTISSA_BITS = {"bfloat16": 7, "float16": 10}
 PAIR_TYPES = {"bfloat16": "bf16x2", "float16": "f16x2"}
-MMA_TYPES = {"bfloat16": "bf16", "float16": "f16", "fp8": "e4m3", "int8": "s8"}
+MMA_TYPES = {"bfloat16": "bf16", "float16": "f16", "fp8": "e4m3", "int8": "s8", "e5m2_by_fp8": "e4m3"}
 
 
 def capability():
@@ -159,6 +159,11 @@ def pair_max(dtype: str, x: Value, y: Value):
     return _compute(f"max.NaN.{PAIR_TYPES[dtype]} $0, $1, $2;", x, y)
 
 
+def add_and_clamp(x: Value, y: Value, top: int):
+    """The sums of two pairs of 16-bit integers, kept between 0 and `top`. This is one instruction on Hopper."""
+    return _compute("min.s16x2.relu $0, $1, $2;", _compute("add.s16x2 $0, $1, $2;", x, y), top * BOTH)
+
+
 def clamp(dtype: str, x: Value, limit: Value):
     """Keep the magnitude of a pair, or of an fp32, at most `limit`, which is given as its bits."""
     name, kind = (PAIR_TYPES[dtype], Int32) if dtype in PAIR_TYPES else ("f32", Float32)
@@ -253,8 +258,8 @@ def store(space: str, address: Value, values: Sequence[Value], when: When = None
     asm(f"st.{space}{suffix}.b32 [$0], {registers};", address, *values, when=when)
 
 
-def store_half(address: Value, pair: Value, when: When):
-    asm("st.global.u16 [$0], $1;", address, pair, when=when)
+def store_half(address: Value, pair: Value, when: When, space: str = "global"):
+    asm(f"st.{space}.u16 [$0], $1;", address, pair, when=when)
 
 
 def store_byte(address: Value, value: Value, when: When):

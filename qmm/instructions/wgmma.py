@@ -32,7 +32,8 @@ def _descriptor(name: str, operand: int):
 def _text(dtype: str, acc: list, step: Step, first_input: int, descriptor: str, keep: str):
     """One MMA's PTX. `acc` are names of registers, and `first_input` is the number of an operand."""
     kind, halves, sparse = ptx.MMA_TYPES[dtype], dtype in ptx.PAIR_TYPES, len(step.metadata)
-    form = f"m64n{2 * len(acc)}k{(16 if halves else 32) << sparse}.{'s32' if dtype == 'int8' else 'f32'}.{kind}.{kind}"
+    types = f"{'s32' if dtype == 'int8' else 'f32'}.{'e5m2' if dtype == 'e5m2_by_fp8' else kind}.{kind}"
+    form = f"m64n{2 * len(acc)}k{(16 if halves else 32) << sparse}.{types}"
     places = [f"{{{', '.join(acc)}}}", ptx.vector(first_input, 4)[1], descriptor]
     places += [f"${first_input + 5}, {step.selector}"] * sparse + [keep]
     places += ["1, 1"] * (dtype != "int8") + ["0"] * halves  # No sign changes, and nothing is transposed.

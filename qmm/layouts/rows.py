@@ -10,6 +10,8 @@ A stack has one flag for all its experts. A foldable weight has the constant `pr
 
 NVFP4 has one such constant for both dtypes, so both read the first plane. The `pre` of its second takes a row's largest
 scale as high as the folded decoder allows, for a kernel that goes on to round the weights to FP8.
+
+The flag is `NARROW` for a foldable MXFP4 weight whose rows each span few enough binades to be exact in E5M2.
 """
 
 import torch
@@ -21,8 +23,10 @@ PLANES = {torch.bfloat16: 0, torch.float16: 1}
 GIVEN_PLANE = 2
 NVFP4_FOLD = 2.0**-7  # every E4M3 scale is moderate, for both dtypes
 BF16_FOLD_EXPONENT = -16
+NARROW = 3
 
 _FOLDABLE_SCALES = (2.0**-90, 2.0**10)
+_E5M2_BINADES = 16  # Those from a row's largest value down to its smallest scale.
 
 
 def fold_factor(encoding: Encoding, dtype: torch.dtype) -> float | None:
@@ -49,7 +53,7 @@ def extreme_nibbles(pairs: torch.Tensor, encoding: Encoding) -> torch.Tensor:
 
 
 def measure(codes: torch.Tensor, sections: dict[str, torch.Tensor], encoding: Encoding) -> torch.Tensor:
-    """For each row: the exponent of its largest value before the global scale, and whether it can be folded."""
+    """For each row: the exponent of its largest value before the global scale, and its flag."""
     kind, element = encoding.kind, encoding.kind.element
     scales = kind.decode_scales(sections["scales"]).abs()
     if always_foldable(encoding):  # Then the exponent is that of the largest scale.
@@ -66,7 +70,10 @@ def measure(codes: torch.Tensor, sections: dict[str, torch.Tensor], encoding: En
     if "offsets" in sections:
         exponents = torch.maximum(exponents, floor_log2(sections["offsets"].float().abs())) + 1
     moderate = (scales < _FOLDABLE_SCALES[1]) & (~used | (scales >= _FOLDABLE_SCALES[0]))
-    return torch.stack((exponents.amax(1), moderate.all(1).int()))
+    flags = moderate.int()
+    if kind.name == "mxfp4":
+        flags *= torch.where(~used | (scale_exponent > exponents.amax(1, keepdim=True) - _E5M2_BINADES), NARROW, 1)
+    return torch.stack((exponents.amax(1), flags.amin(1)))
 
 
 def pack_rows(

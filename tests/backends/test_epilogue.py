@@ -1,14 +1,17 @@
 """Activations, gates and residuals in every kernel. The sums are exact, so any error is the epilogue's own."""
 
+import dataclasses
+
 import pytest
 import torch
 
 import qmm
+from qmm.backends.base import Target
 from qmm.epilogue import ACTIVATIONS
 from tests import model
 from tests.exact import sizes, small_activations, small_weight
-from tests.support import BF16, DEVICE, FP16, FP32, Kind, Routing, stacked
-from tests.tilings import EPILOGUES, MMA, cute, name
+from tests.support import BF16, DEVICE, FP16, FP32, HAS_GPU, Kind, Routing, plan_for, stacked
+from tests.tilings import DRAINED, EPILOGUES, MMA, cute, name
 
 pytestmark = pytest.mark.small
 SWIGLU, REGLU = qmm.Epilogue("silu", gated=True), qmm.Epilogue("relu", gated=True, limit=40)
@@ -50,6 +53,29 @@ def test_every_kernel_rounds_once(arch, kind, config, epilogue, dtype, monkeypat
         y = qmm.matmul(a, *qmm.pack(q), **fused, out=out, **options)
         torch.testing.assert_close(y, exact.to(BF16), rtol=0, atol=0)
         assert buffer.isnan().sum() == buffer.numel() - out.numel()
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize(("kind", "config"), DRAINED, ids=name)
+@pytest.mark.parametrize(
+    ("epilogue", "k", "is_grouped"), [(None, 120, False), (REGLU, 384, False), (None, 256, True)], ids=name
+)
+@pytest.mark.small(every=7)
+def test_outputs_that_leave_through_the_ring(kind, config, epilogue, k, is_grouped, monkeypatch):
+    """One SM takes every tile, so the ring goes round. Under a short K it holds several tiles at once."""
+    plan_for(monkeypatch, dataclasses.replace(Target.named("sm_90"), processors=1))
+    routing, n = Routing((config.tile_m + 11, 0, 5), tail=2), (3 if HAS_GPU else 1) * config.tile_n + 16
+    q = stacked([small_weight(kind, n, k, seed) for seed in range(3)]) if is_grouped else small_weight(kind, n, k)
+    q, ends = q.to(DEVICE), [routing.ends] * is_grouped
+    a, (out, buffer) = (
+        small_activations(q, routing.m, BF16),
+        in_a_rim(integers(routing.m, n >> bool(epilogue), dtype=BF16), 0),
+    )
+    product, fused = "grouped_matmul" if is_grouped else "matmul", {"epilogue": epilogue, "residual": out}
+    exact = getattr(qmm.reference, product)(a, q, *ends, **fused, out_dtype=torch.float64)
+    getattr(qmm, product)(a, *qmm.pack(q), *ends, **fused, out=out, backend="cute", config=config)
+    torch.testing.assert_close(out, exact.to(BF16), rtol=0, atol=0)
+    assert buffer.isnan().sum() == buffer.numel() - out.numel()
 
 
 @pytest.mark.parametrize(("arch", "kind", "config"), [KERNELS[i] for i in (0, 2, 4, 6, 8, 9)], ids=name)

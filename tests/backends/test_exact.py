@@ -31,13 +31,13 @@ from tests.tilings import (
 pytestmark = pytest.mark.small
 
 
-def check(kind, config, backend="cute", dtype=BF16):
+def check(kind, config, backend="cute", dtype=BF16, **options):
     m, n, k = sizes(config)
     q = small_weight(kind, n, k).to(DEVICE)
     a, bias = small_activations(q, m, dtype), (torch.randint(-9999, 9999, (n,)) / 256).to(DEVICE)
     exact = qmm.reference.matmul(a, q, bias=bias, out_dtype=torch.float64)
     assert (exact.float() == exact).all() and (exact.to(dtype).abs() > exact.abs()).any()
-    y = guarded_matmul(a, qmm.pack(q), dtype, bias=bias, backend=backend, config=config)
+    y = guarded_matmul(a, qmm.pack(q), dtype, bias=bias, backend=backend, config=config, **options)
     torch.testing.assert_close(y, exact.to(dtype), rtol=0, atol=0)
 
 
@@ -83,6 +83,15 @@ def test_hopper_tiles(kind, dtype, config):
 )
 def test_every_codec_with_two_blocks_to_a_warpgroup(kind):
     check(kind, wgmma(80, 128, 4, 2))
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize("config", [wgmma(256, 128, 8, 5), wgmma(128, 256, 8, 6), wgmma(128, 128, 8, 4, 2)], ids=name)
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4", "int4_fp8", "fp8"])
+@pytest.mark.small(every=8)
+def test_unpromoted_fp8(format, config):
+    """These weights fit FP8, and these sums its MMA's short accumulators."""
+    check(Kind(format, act="fp8"), config, precision="fast")
 
 
 @pytest.mark.cute

@@ -23,6 +23,7 @@ from tests.tilings import (
     BYTE_PAIRS,
     CUTE_PAIRS,
     DIRECT,
+    DRAINED,
     EPILOGUES,
     GROUPED,
     HOPPER_SPARSE,
@@ -185,6 +186,16 @@ def test_an_epilogue_and_a_residual_fit_the_registers(arch, kind, config):
     fused = {"epilogue": qmm.Epilogue("gelu", gated=config.tile_m <= 64), "residual_dtype": BF16}
     _, code = compiled(dataclasses.replace(problem_on(arch, kind), **fused), config)
     assert any(instruction.name.startswith("MUFU.EX2") for instruction in code)
+    assert not sass.spills(code) and not hazards.clobbered_operands(code)
+
+
+@pytest.mark.cute_binary
+@pytest.mark.parametrize("experts", [None, 8])
+@pytest.mark.parametrize(("kind", "config"), DRAINED, ids=name)
+@pytest.mark.small(every=5)
+def test_outputs_are_fenced_before_tma_takes_them(kind, config, experts):
+    _, code = compiled(dataclasses.replace(problem_on("sm_90", kind, experts=experts), residual_dtype=BF16), config)
+    assert any(x.mnemonic == "UTMASTG" for x in code) and any(x.name.startswith("FENCE.VIEW.ASYNC") for x in code)
     assert not sass.spills(code) and not hazards.clobbered_operands(code)
 
 

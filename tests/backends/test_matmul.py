@@ -140,7 +140,8 @@ def test_every_pair_on_triton(format, act):
 def test_pairs_on_8_bit_mma(backend, config, kind, act, m, n, k, seed):
     q, a, bias = kind.random(n, k, seed), activations(m, k), activations(n)
     packed = qmm.pack(q, act=act)
-    assert not qmm.explain(a, *packed, backend=backend, config=config, arch="sm_90").emulated
+    emulated = qmm.explain(a, *packed, backend=backend, config=config, arch="sm_90").emulated
+    assert emulated == (backend == "triton" and kind.format == "mxfp4")
     assert_within_contract(
         guarded_matmul(a, packed, BF16, bias=bias, backend=backend, config=config), a, q, bias=bias, act=act
     )
@@ -217,5 +218,7 @@ def test_the_reference_keeps_fp32_activations_whole():
     )
     zeros, scales, offsets = (x.double().repeat_interleave(32, 1) for x in (q.zeros, q.scales, q.offsets))
     w = ((q.codes - zeros) * scales + offsets) * q.global_scale[:, None]
-    assert qmm.explain(a, *qmm.pack(q)).backend == "reference"
-    torch.testing.assert_close(qmm.matmul(a, *qmm.pack(q)), (a.double() @ w.T).float(), rtol=2**-22, atol=0)
+    assert qmm.explain(a, *qmm.pack(q)).backend == ("dequantize" if HAS_GPU else "reference")
+    torch.testing.assert_close(
+        qmm.matmul(a, *qmm.pack(q), backend="reference"), (a.double() @ w.T).float(), rtol=2**-22, atol=0
+    )

@@ -6,6 +6,7 @@ import torch
 import qmm
 from qmm.backends.cute.runtime import cache
 from qmm.formats import BLOCK
+from qmm.layouts.rows import NARROW
 from qmm.nn import Experts
 from tests.support import (
     BF16,
@@ -70,6 +71,28 @@ def test_fast_kernels_round_each_weight_once(kind, config, monkeypatch):
     step = (w.abs() + 2.0**-9 * w.abs().amax(1, keepdim=True)) * (2.0**-4 + 2.0**-9)  # Half of E4M3's, and fp16's.
     is_exact = kind.format in ("fp8", "int4_fp8", "mxfp4") or kind.group_size == "channel"
     assert ((y.T - w[:, columns]).abs() <= step[:, columns] * (2.0**-16 if is_exact else 1)).all()
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize("config", [wgmma(32, 64, 4, 3), wgmma(224, 128, 8, 5), wgmma(64, 256, 8, 3, 2)], ids=name)
+@pytest.mark.parametrize(("lowest", "is_narrow"), [(116, True), (115, False), (20, False)])
+@pytest.mark.small(first=3)
+def test_mxfp4_by_fp8_is_exact_whatever_its_scales_span(lowest, is_narrow, config, monkeypatch):
+    """Each row's largest value is 6 times 2^3. One group is all zeros, under a scale far beyond that."""
+    quantize_on_the_reference(monkeypatch)
+    q = Kind("mxfp4").random(config.tile_n - 6, 288)
+    q.scales.random_(lowest, 131)
+    q.scales[:, :3], q.codes[:, 0], q.codes[:, 64:96] = torch.tensor([130, lowest, 136]), 7, 0
+    columns, packed = torch.randperm(288)[: config.tile_m - 3], qmm.pack(q)
+    a = qmm.Activations.from_codes(
+        "fp8",
+        (0x38 * torch.eye(288)[columns]).to(DEVICE, torch.uint8),
+        torch.ones_like(columns[:, None], dtype=FP32, device=DEVICE),
+    )
+    plan = qmm.explain(a, *packed, backend="cute", config=config)
+    assert not plan.emulated and (packed[1]._foldable.item() == NARROW) == is_narrow
+    y = qmm.matmul(a, *packed, backend="cute", config=config, out_dtype=FP32)
+    assert torch.equal(y.T, qmm.dequantize(q)[:, columns])
 
 
 @pytest.mark.parametrize("backend", ON_A_GPU)

@@ -113,11 +113,6 @@ def _mbarrier_init(address, count):
     local.warp.cta.mbarriers[int(address)] = Mbarrier(count, count)
 
 
-def _mbarrier_wait(address, phase):
-    barrier, phase = local.warp.mbarrier(address), int(phase)
-    local.warp.wait(lambda: barrier.phase != phase)
-
-
 def _expect(address, nbytes):
     threads = int(local.warp.active.sum())
     local.warp.mbarrier(address).update(threads, threads * int(nbytes))
@@ -145,11 +140,13 @@ _ARCH = SimpleNamespace(
     cluster_arrive_relaxed=_cluster_arrive,
     cluster_wait=_cluster_wait,
     mbarrier_init=_mbarrier_init,
-    mbarrier_wait=_mbarrier_wait,
+    mbarrier_wait=lambda address, phase: local.warp.wait_for_phase(address, phase),
     mbarrier_arrive_and_expect_tx=_expect,
     **dict.fromkeys(
         ("sync_warp", "mbarrier_init_fence", "setmaxregister_increase", "setmaxregister_decrease"), _nothing
     ),
+    cp_async_bulk_commit_group=lambda: local.warp.copies.append([]),
+    cp_async_bulk_wait_group=lambda pending, read: _land_copies(pending),
 )
 _CUTE = SimpleNamespace(
     arch=_ARCH,
@@ -191,6 +188,22 @@ def _copy_box(v, maps, which, target, token, column, barrier):
     warp.mbarrier(barrier).update(nbytes=-box.size)
 
 
+def _copy_outputs(v, tensor, place, token, rows, column, barrier):
+    """`tma.copy_outputs`. A store reads its panel only when it is waited for, so that an early release shows."""
+    (p, is_aligned, loads), warp = tensor, local.warp
+    assert is_aligned and loads == (barrier is not None) and 0 < int(rows) <= v.tile_m
+    places, nbytes = int(place) + np.arange(128 * v.tile_m).reshape(-1, 128), 2 * min(64, int(p.n) - int(column))
+    places ^= places >> 3 & 0x70
+    addresses = int(p.out) + 2 * int(column) + (int(token) + np.arange(int(rows))) * int(p.out_stride)
+    inside = places[: int(rows), : max(nbytes, 0)]
+    if loads:
+        warp.cta.shared[places] = 0
+        warp.cta.shared[inside] = warp.read("global", addresses, nbytes) if nbytes > 0 else 0
+        warp.mbarrier(barrier).update(nbytes=-places.size)
+    elif nbytes > 0:
+        warp.copies[-1].append(lambda: warp.write("global", addresses, warp.cta.shared[inside]))
+
+
 def _import(name, scope=None, names=None, fromlist=(), level=0):
     if name.split(".")[0] in ("cutlass", "cuda"):
         return _CUTLASS
@@ -207,7 +220,11 @@ def _import(name, scope=None, names=None, fromlist=(), level=0):
 def load(name):
     """A module of qmm. One that needs the DSL is a private copy, so that the real one can be compiled beside it."""
     if name.endswith("common.tma"):
-        return SimpleNamespace(tensor_map=lambda p, v, box: (p, box), prefetch=_nothing, copy=_copy_box)
+        maps = {
+            "tensor_map": lambda p, v, box: (p, box),
+            "output_map": lambda p, v, aligned, loads: (p, aligned, loads),
+        }
+        return SimpleNamespace(**maps, OUTPUT_COLUMNS=64, prefetch=_nothing, copy=_copy_box, copy_outputs=_copy_outputs)
     path = Path(importlib.util.find_spec(name).origin)
     if not re.search(r"^(from|import) (cutlass|qmm.instructions)", source := path.read_text(), re.MULTILINE):
         return importlib.import_module(name)

@@ -18,6 +18,7 @@ _HINTS = (
     "wgmma.fence",
     "wgmma.commit_group",
     "cp.async.bulk.prefetch",
+    "@!done",  # This retries a `try_wait`, which here waits for as long as it takes.
 )
 _UNSET = np.full(32, 2**32 - 1, np.uint32)  # A register that nothing has written is NaN.
 _LARGEST = {"bf16": float.fromhex("0x1.fep127"), "f16": 65504.0}
@@ -59,6 +60,9 @@ def _narrow(kind, values):
 
 
 def _arithmetic(name, *inputs):
+    if "s16x2" in name:
+        halves = _ARITHMETIC[name[0]](*(x.view(np.int16) for x in inputs))
+        return (halves.clip(0) if "relu" in name else halves).view(np.uint32)
     kind, function = name[-1].removesuffix("x2"), _ARITHMETIC[name[0]]
     if "xorsign" in name:
         function = lambda x, y: np.copysign(np.fmin(abs(x), abs(y)), np.copysign(1, x) * y)  # noqa: E731
@@ -146,6 +150,10 @@ def _copy(name, on, target, source=None, size=None, *rest):
     warp.mbarrier(rest[0][0]).update(nbytes=-data.size)
 
 
+def _arrive(name, on, _, address, count=(1,)):
+    local.warp.mbarrier(address[0]).update(int(on.sum() * count[0]))
+
+
 def _exit(name, on):
     assert on.all(), "the simulator cannot stop part of a warp"
     raise Stopped
@@ -179,7 +187,8 @@ _EFFECTS = {
     "cp": _copy,
     "exit": _exit,
     "griddepcontrol": _grid_dependency,
-    "mbarrier.arrive": lambda name, on, _, address: local.warp.mbarrier(address[0]).update(int(on.sum())),
+    "mbarrier.arrive": _arrive,
+    "mbarrier.try_wait": lambda name, on, _, address, phase: local.warp.wait_for_phase(address[0], phase[0]),
     "bar": lambda name, on, index, threads: local.warp.arrive(int(index[0]), int(threads[0]), name[1] == "sync"),
 }
 

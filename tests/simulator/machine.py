@@ -133,6 +133,10 @@ class Warp:
             if self.cluster.errors:
                 raise Stopped
 
+    def wait_for_phase(self, address, phase):
+        barrier, phase = self.mbarrier(address), int(phase)
+        self.wait(lambda: barrier.phase != phase)
+
     def arrive(self, barrier, threads, waits):
         self.cta.arrived[barrier] += 32
         goal = -(-self.cta.arrived[barrier] // threads) * threads

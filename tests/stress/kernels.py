@@ -50,6 +50,7 @@ class Kernel:
         act = self.kind.act if self.config.kernel == "wgmma" or self.kind.act == "int8" else self.kind.act and "act"
         large = self.config.kernel in ("wgmma", "direct") and self.config.tile_m > 64 and "large"
         traits = [act, large, self.split and "split", self.grouped and "grouped", self.kind.sparse and "sparse"]
+        traits.append((self.kind, self.config) in tilings.DRAINED and self.use in FUSIONS and "drained")
         return "-".join([self.backend, self.config.kernel, *filter(None, [*traits, self.use])])
 
     @property
@@ -144,6 +145,9 @@ def _other_uses():
         yield from (Kernel(kind, config, arch=arch, **ends, use=use) for use in FUSIONS)
         if index in (0, 2, 4, 6, 8, 9):
             yield Kernel(kind, config, arch=arch, grouped=True, **ends, use="gated")
+    for index, (kind, config) in enumerate(tilings.DRAINED):
+        yield Kernel(kind, config, use="residual")
+        yield Kernel(kind, config, grouped=index % 2 == 0, use="gated")
     for arch, kind, config, is_sorted in tilings.LAYERS:
         biases = (BF16,) if config.kernel == "dot" else Kernel.bias_dtypes
         yield Kernel(kind, config, BF16, BF16, arch, True, biases, use=LAYER_USES[is_sorted])

@@ -62,7 +62,7 @@ class RowVariant:
         if self.name == "pack":
             return 1, width, min(round_up(width // self.run, 32), 2 * _USUAL_THREADS), m + padding
         fewest = ceil_div(width, HELD * (MOST_THREADS if self.scans else _USUAL_THREADS))
-        parts = max(fewest, min(ceil_div(width, self.run * _USUAL_THREADS), processors // m))
+        parts = max(fewest, min(ceil_div(width, 2 * self.run * _USUAL_THREADS), processors // m))
         columns = round_up(ceil_div(width, parts), SCALE_TILE)
         parts, spread = ceil_div(width, columns), min(ceil_div(columns, self.run), 2 * _USUAL_THREADS)
         threads = round_up(max(ceil_div(columns, HELD), spread if m <= 2 * processors else 0), 32)

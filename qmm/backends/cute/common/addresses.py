@@ -2,7 +2,7 @@
 
 import cutlass
 import torch
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs
 from qmm.backends.cute.common.variant import Variant
@@ -44,10 +44,12 @@ def of_expert(p: KernelArgs, v: Variant, expert: Int32, stop: Int32):
     return p._replace(words=words, groups=groups, rows=rows, bias=p.bias + Int64(expert * p.n) * Int64(size), m=stop)
 
 
-def row_factors(p: KernelArgs, v: Variant, feature: Int32):
+def row_factors(p: KernelArgs, v: Variant, feature: Int32, in_fp16: Boolean | None = None):
+    """`in_fp16` overrides what the variant says of the range that weights are scaled into."""
     padded = n_blocks(p) * BLOCK_ROWS
-    is_second = v.rounds_weights or (v.operand == "float16" and not always_foldable(v.encoding))
-    plane = PLANES[torch.float16 if is_second else torch.bfloat16]
+    if in_fp16 is None:
+        in_fp16 = v.rounds_weights or v.to_e5m2 or (v.operand == "float16" and not always_foldable(v.encoding))
+    plane = (int if isinstance(in_fp16, bool) else Int32)(in_fp16) * PLANES[torch.float16]
     return p.rows + Int64(plane * padded + cutlass.min(feature, padded - 2)) * 8
 
 

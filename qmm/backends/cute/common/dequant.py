@@ -103,12 +103,12 @@ def load_record(encoding: Encoding, address: Int32, lane: Int32, only: Container
     return record
 
 
-def _byte_pair(words: Words, group: int):
+def byte_pair(words: Words, group: int):
     """The two rows' bytes, one in each half."""
     return ptx.permute(words[group // 2], 0, 0x4342 if group % 2 else 0x4140)
 
 
-def _group_floats(encoding: Encoding, record: dict, name: str, group: int):
+def group_floats(encoding: Encoding, record: dict, name: str, group: int):
     """The two rows' scales or offsets in fp32."""
     words, dtype = record[name], encoding.scale_dtype if name == "scales" else encoding.offset_dtype
     if dtype == "float32":
@@ -116,17 +116,17 @@ def _group_floats(encoding: Encoding, record: dict, name: str, group: int):
     if dtype != "uint8":
         return ptx.from_pair(dtype, words[group])
     if encoding.kind.scale == "e4m3":
-        return [x * 2.0**120 for x in ptx.from_pair("bfloat16", _byte_pair(words, group) << 4)]
+        return [x * 2.0**120 for x in ptx.from_pair("bfloat16", byte_pair(words, group) << 4)]
     # Byte 0 stands for 2^-127, which is subnormal.
-    pair = ptx.asm("max.bf16x2 $0, $1, $2;", _byte_pair(words, group) << 7, 0x0040 * BOTH, returns=[Int32], pure=True)
+    pair = ptx.asm("max.bf16x2 $0, $1, $2;", byte_pair(words, group) << 7, 0x0040 * BOTH, returns=[Int32], pure=True)
     return ptx.from_pair("bfloat16", pair[0])
 
 
 def tile_scales(encoding: Encoding, record: dict):
     """What the two rows' sums over one K tile of an 8-bit MMA are still to be multiplied by, if anything."""
-    if encoding.kind.rounded_to is not None or encoding.scale_dtype is None:
+    if encoding.kind.scale != "float" or encoding.kind.rounded_to is not None or encoding.scale_dtype is None:
         return None
-    return _group_floats(encoding, record, "scales", 0)
+    return group_floats(encoding, record, "scales", 0)
 
 
 def fragment_unit(v: Variant):
@@ -148,7 +148,7 @@ def _round_to_e4m3(dtype: str, pair: Int32):
     return ptx.clamp(dtype, kept, constant(dtype, E4M3.largest))
 
 
-def _scaled(dtype: str, pairs: Words, scales: Int32, offsets: Int32 | None = None):
+def scaled(dtype: str, pairs: Words, scales: Int32, offsets: Int32 | None = None):
     """Each register times its row's half of `scales`, plus that of any `offsets`."""
     if offsets is None:
         return [ptx.pair_mul(dtype, pair, ptx.splat(scales, i % 2)) for i, pair in enumerate(pairs)]
@@ -158,7 +158,7 @@ def _scaled(dtype: str, pairs: Words, scales: Int32, offsets: Int32 | None = Non
 def _plain(decoder: Decoder, words: Words, step: int, record: dict, group: int, prescales: Floats):
     encoding, dtype, element = decoder.encoding, decoder.dtype, decoder.encoding.kind.element
     if element.is_integer:
-        zeros = _byte_pair(record["zeros"], group) if encoding.zeros else None
+        zeros = byte_pair(record["zeros"], group) if encoding.zeros else None
         pairs = codec(encoding).integers(dtype, words, step, zeros)
     else:
         gap = constant(dtype, 2.0 ** _gap(element, dtype))
@@ -167,15 +167,15 @@ def _plain(decoder: Decoder, words: Words, step: int, record: dict, group: int, 
         return pairs
 
     def prescaled(name: str):
-        return [x * factor for x, factor in zip(_group_floats(encoding, record, name, group), prescales, strict=True)]
+        return [x * factor for x, factor in zip(group_floats(encoding, record, name, group), prescales, strict=True)]
 
     # A group of zeros may have a scale that its row's factor takes out of range, and 0 * inf is NaN.
     scales = ptx.to_pair(dtype, *prescaled("scales"), saturate=True)
     if encoding.offset_dtype is None:
-        pairs = _scaled(dtype, pairs, scales)
+        pairs = scaled(dtype, pairs, scales)
         return pairs if encoding.kind.rounded_to is None else [_round_to_e4m3(dtype, pair) for pair in pairs]
     if encoding.scale_dtype == encoding.offset_dtype == dtype:
-        return _scaled(dtype, pairs, scales, ptx.to_pair(dtype, *prescaled("offsets")))
+        return scaled(dtype, pairs, scales, ptx.to_pair(dtype, *prescaled("offsets")))
     # The offset cancels much of the product, so neither may be rounded first.
     scales, offsets = [ptx.clamp("float32", x, _LARGEST_FP32) for x in prescaled("scales")], prescaled("offsets")
     return [
@@ -189,9 +189,9 @@ def _folded_scales(decoder: Decoder, record: dict, group: int, gaps: list[int], 
     encoding, dtype = decoder.encoding, decoder.dtype
     factors = [decoder.fold * 2.0**gap for gap in gaps]
     if encoding.kind.scale == "e8m0":
-        return _byte_pair(record["scales"], group) * 128 + (constant(dtype, *factors) - constant(dtype, 1.0))
+        return byte_pair(record["scales"], group) * 128 + (constant(dtype, *factors) - constant(dtype, 1.0))
     if encoding.kind.scale == "e4m3":
-        pair, gap = _byte_pair(record["scales"], group) << (MANTISSA_BITS[dtype] - 3), 2.0 ** _gap(E4M3, dtype)
+        pair, gap = byte_pair(record["scales"], group) << (MANTISSA_BITS[dtype] - 3), 2.0 ** _gap(E4M3, dtype)
         if decoder.by_row:  # It takes two multiplications, since fp16 cannot hold their product.
             own = ptx.to_pair(dtype, *(x * (1 / decoder.fold) for x in prescales))
             return ptx.pair_mul(dtype, ptx.pair_mul(dtype, pair, constant(dtype, gap * factors[0])), own)
@@ -201,7 +201,7 @@ def _folded_scales(decoder: Decoder, record: dict, group: int, gaps: list[int], 
     if encoding.scale_dtype == dtype:
         pair = record["scales"][group]
     else:
-        pair = ptx.to_pair(dtype, *_group_floats(encoding, record, "scales", group))
+        pair = ptx.to_pair(dtype, *group_floats(encoding, record, "scales", group))
     return ptx.pair_mul(dtype, pair, constant(dtype, *factors))
 
 
@@ -209,18 +209,18 @@ def _folded(decoder: Decoder, words: Words, step: int, record: dict, group: int,
     dtype, element, own = decoder.dtype, decoder.encoding.kind.element, codec(decoder.encoding)
     if not element.is_integer:
         scales = _folded_scales(decoder, record, group, [_gap(element, dtype)] * 2, prescales)
-        return _scaled(dtype, own.minifloats(dtype, element, words, step), scales)
+        return scaled(dtype, own.minifloats(dtype, element, words, step), scales)
     # Up to 255, the bits of a bf16 count multiples of 2^-133.
     pairs, shifts = own.subnormals(words, step), own.SUBNORMAL_SHIFTS
     gaps = [_BF16_SUBNORMAL_GAP - shift for shift in shifts]
     scales = _folded_scales(decoder, record, group, gaps)
     if decoder.encoding.zeros:
-        zeros = _byte_pair(record["zeros"], group)
+        zeros = byte_pair(record["zeros"], group)
         pairs = [ptx.pair_sub(dtype, pair, ptx.splat(zeros << shifts[i % 2], i % 2)) for i, pair in enumerate(pairs)]
-        return _scaled(dtype, pairs, scales)
+        return scaled(dtype, pairs, scales)
     # The default zero point is a power of two, so its product with the scale is exact and one FMA does everything.
     origins = ptx.pair_mul(dtype, scales, constant(dtype, *(-element.zero_code * 2.0**-gap for gap in gaps)))
-    return _scaled(dtype, pairs, scales, origins)
+    return scaled(dtype, pairs, scales, origins)
 
 
 def fragment(decoder: Decoder, words: Words, record: dict, step: int, prescales: Floats):

@@ -10,10 +10,20 @@ from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
 from qmm.backends.cute.activations import rows
 from qmm.backends.cute.activations.variant import RowArgs, RowVariant
-from qmm.backends.cute.common import combine, sort, tma, workspace
+from qmm.backends.cute.common import combine, epilogue, sort, tma, workspace
 from qmm.backends.cute.common.args import KernelArgs, Wide, passed
 from qmm.backends.cute.common.variant import Variant
 from qmm.instructions import ptx
+
+
+def _tensor_maps(p: KernelArgs, v: Variant):
+    """Those of `v.tma_boxes`. If outputs leave by TMA, any residual's and then their own follow."""
+    maps, out = [tma.tensor_map(p, v, box) for box in v.tma_boxes], epilogue.output_of(p, v)
+    if v.output_stages and v.residual_dtype:
+        maps.append(tma.output_map(epilogue.as_residual(out), v, epilogue.can_stage(out, v), loads=True))
+    if v.output_stages:
+        maps.append(tma.output_map(out, v, epilogue.can_stage(out, v), loads=False))
+    return maps
 
 
 @cute.jit
@@ -21,7 +31,7 @@ def launch(p: KernelArgs, v: Constexpr[Variant], stream: CUstream):
     if const_expr(v.gathers and not v.by_slot):
         sort.launch(p, stream)
     own = combine.as_output(p, v) if const_expr(v.combines_apart) else p
-    importlib.import_module(v.module).kernel(own, v, [tma.tensor_map(p, v, box) for box in v.tma_boxes]).launch(
+    importlib.import_module(v.module).kernel(own, v, _tensor_maps(own, v)).launch(
         grid=(p.grid, 1, 1),
         block=(v.threads, 1, 1),
         cluster=(p.split_k, 1, 1) if const_expr(v.cluster_split) else None,

@@ -4,6 +4,8 @@
 `apply`, adds any residual and stores. They differ only in which token and feature each register holds. A quad is one
 MMA's accumulator: two tokens of an even feature, then the same of the next. A run is a token's neighbouring features.
 Two quads of neighbouring features may be joined into one list, and are then stored together.
+
+A kernel whose outputs leave through shared memory passes `to_shared`, which then takes the place of aligned stores.
 """
 
 import itertools
@@ -23,9 +25,9 @@ from qmm.layouts.fragments import STRIP_ROWS
 _BATCH = {True: 16, False: 2}  # The quads or runs whose residuals are in flight together, by `whole`. More would spill.
 
 
-def load_factors(p: KernelArgs, v: Variant, feature: Int32):
+def load_factors(p: KernelArgs, v: Variant, feature: Int32, in_fp16: ptx.When = None):
     """The prescales, then the postscales, of an even feature and the next. See `layouts.rows`."""
-    values = ptx.load("global", addresses.row_factors(p, v, feature), 16, Float32)
+    values = ptx.load("global", addresses.row_factors(p, v, feature, in_fp16), 16, Float32)
     return values[0::2], values[1::2]
 
 
@@ -74,14 +76,19 @@ def _column(v: Variant, feature: Int32):
     return feature >> 1 if v.epilogue.gated else feature
 
 
-def _as_residual(p: KernelArgs):
+def as_residual(p: KernelArgs):
     return p._replace(out=p.residual, out_stride=p.residual_stride)
 
 
 def _is_whole(p: KernelArgs, v: Variant, count: int):
     """Whether a run of `count` outputs is one aligned access, to the output and to any residual."""
     aligned = stores.can_store(p, v.out_dtype, count)
-    return aligned & stores.can_store(_as_residual(p), v.residual_dtype, count) if v.residual_dtype else aligned
+    return aligned & stores.can_store(as_residual(p), v.residual_dtype, count) if v.residual_dtype else aligned
+
+
+def can_stage(p: KernelArgs, v: Variant):
+    """Whether outputs can leave through shared memory, 16 bytes at a time."""
+    return _is_whole(p, v, 8)
 
 
 def _residual(p: KernelArgs, v: Variant, token: Int32, column: Int32, run: Floats, whole: bool, held: Words = ()):
@@ -89,18 +96,14 @@ def _residual(p: KernelArgs, v: Variant, token: Int32, column: Int32, run: Float
     if v.residual_dtype is None:
         return run
     values = stores.floats(v.residual_dtype, held)
-    values = values or stores.load_run(_as_residual(p), v.residual_dtype, token, column, len(run), whole)
+    values = values or stores.load_run(as_residual(p), v.residual_dtype, token, column, len(run), whole)
     return [x + value for x, value in zip(run, values, strict=True)]
 
 
-def preload_residuals(p: KernelArgs, v: Variant, token: Int32, feature: Int32, quads: int):
+def preload_residuals(p: KernelArgs, v: Variant, token: Int32, feature: Int32, quads: int, stride: Int32 = 8):
     """Two words of a 16-bit residual for each of some quads, which `finish_quads` then need not wait for."""
-    whole, tokens = _is_whole(p, v, 2), [token + (8 * i + odd) for i in range(quads) for odd in range(2)]
-    return [ptx.load_if(stores.place(_as_residual(p), v.residual_dtype, x, feature, 2), 4, whole)[0] for x in tokens]
-
-
-def prefetch_residual(p: KernelArgs, v: Variant, token: Int32, feature: Int32):
-    ptx.prefetch_line(stores.place(_as_residual(p), v.residual_dtype, token, feature, 1))
+    whole, tokens = _is_whole(p, v, 2), [token + (stride * i + odd) for i in range(quads) for odd in range(2)]
+    return [ptx.load_if(stores.place(as_residual(p), v.residual_dtype, x, feature, 2), 4, whole)[0] for x in tokens]
 
 
 def _store_quads(
@@ -125,12 +128,19 @@ def finish_quads(
     quads: Quads,
     bias: Floats,
     held: Words = (),
-    stride: Constexpr = 8,
+    stride: Int32 = 8,
+    to_shared: Constexpr = None,
 ):
     """Finish quads of the same features, for tokens that go up by `stride`. `held` is from `preload_residuals`."""
     quads = [_apply_to_quad(v, quad, bias) for quad in quads]
     p, column = output_of(p, v), _column(v, feature)
-    if const_expr(len(quads[0]) == 2):
+    if const_expr(to_shared is not None):
+        if can_stage(p, v):
+            for odd in cutlass.range_constexpr(2):
+                to_shared(token + odd, column, {8 * i: quads[i][odd::2] for i in range(len(quads))})
+        else:
+            _store_quads(p, v, token, column, quads, stride, False, [])
+    elif const_expr(len(quads[0]) == 2):
         _store_quads(p, v, token, column, quads, stride, False, [])
     else:
         if _is_whole(p, v, len(quads[0]) // 2):
@@ -139,15 +149,20 @@ def finish_quads(
             _store_quads(p, v, token, column, quads, stride, False, [])
 
 
-def finish_runs(p: KernelArgs, v: Variant, place: Callable, runs_and_biases: Iterable[tuple[Floats, Floats]]):
+def finish_runs(
+    p: KernelArgs, v: Variant, place: Callable, runs_and_biases: Iterable, to_shared: Callable | None = None
+):
     """Finish runs of four features. `place(i)` is the token and first feature of run `i`."""
-    _store_runs(output_of(p, v), v, place, [apply(v, *both) for both in runs_and_biases])
+    _store_runs(output_of(p, v), v, place, [apply(v, *both) for both in runs_and_biases], to_shared)
 
 
 @cute.jit
-def _store_runs(p: KernelArgs, v: Constexpr[Variant], place: Constexpr, runs: Quads):
-    if _is_whole(p, v, len(runs[0])):
-        _store_runs_as(p, v, place, runs, True)
+def _store_runs(p: KernelArgs, v: Constexpr[Variant], place: Constexpr, runs: Quads, to_shared: Constexpr):
+    if _is_whole(p, v, len(runs[0])) if const_expr(to_shared is None) else can_stage(p, v):
+        if const_expr(to_shared is None):
+            _store_runs_as(p, v, place, runs, True)
+        else:
+            to_shared(runs)
     else:
         _store_runs_as(p, v, place, runs, False)
 

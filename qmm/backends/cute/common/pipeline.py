@@ -22,6 +22,8 @@ class NamedBarrier(IntEnum):
     WHOLE_CTA = 0  # `cute.arch.barrier` takes this one.
     FIRST_GROUPS_TURN = 1
     SECOND_GROUPS_TURN = 2
+    STAGES_PASSED = 3  # This and the next are `hopper.drain`'s.
+    STAGES_WRITTEN = 4  # Each further warpgroup takes the next number.
 
 
 class Pipeline(NamedTuple):
@@ -67,7 +69,7 @@ def start(ring: Pipeline, producer: bool = False):
 
 
 def next_stage(v: Variant, stage: Int32):
-    """The next stage of a ring that `cp.async` fills, which has no barriers."""
+    """The next stage, for a role that keeps no phase."""
     return cutlass.select_(stage == v.stages - 1, Int32(0), stage + 1)
 
 
@@ -97,8 +99,14 @@ def arrive_after_gather(v: Variant, ring: Pipeline, stage: Int32):
     ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", full(v, ring, stage))
 
 
+def wait(barrier: Int32, phase: Int32):
+    """For short waits. The DSL's own loop tests the barrier twice, which costs a mainloop up to 3%."""
+    text = "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra again; }"
+    ptx.asm(text, barrier, phase)
+
+
 def wait_full(v: Variant, ring: Pipeline, at: State):
-    cute.arch.mbarrier_wait(pointer(full(v, ring, at.stage)), at.phase)
+    wait(full(v, ring, at.stage), at.phase)
 
 
 def is_full(v: Variant, ring: Pipeline, at: State):
@@ -107,26 +115,41 @@ def is_full(v: Variant, ring: Pipeline, at: State):
     return ptx.asm(text, full(v, ring, at.stage), at.phase, returns=[Int32])[0] != 0
 
 
+def proxy_fence():
+    """Order this thread's plain uses of shared memory with those of TMA and `wgmma`."""
+    ptx.asm("fence.proxy.async.shared::cta;")
+
+
 def show_to_mmas(v: Variant):
     """Call this on a full stage before `wgmma` reads it, which it does through another proxy than `cp.async` writes."""
     if v.gathers:
-        ptx.asm("fence.proxy.async.shared::cta;")
+        proxy_fence()
 
 
-def release(v: Variant, ring: Pipeline, stage: Int32, when: ptx.When = None, fence: bool = False):
+def arrive(barrier: Int32, when: ptx.When = None, count: int = 1):
+    ptx.asm(f"mbarrier.arrive.shared.b64 _, [$0]{f', {count}' * (count > 1)};", barrier, when=when)
+
+
+def release(v: Variant, ring: Pipeline, stage: Int32, when: ptx.When = None, fence: bool = False, count: int = 1):
     """Tell the producers that this thread is done with a stage, from every warp that reads it.
 
     A thread whose reads may still be in flight needs the proxy `fence`, or TMA could overwrite what they read.
+    A thread that stands in for several gives their `count`.
     """
     if fence:
-        ptx.asm("fence.proxy.async.shared::cta;")
-    ptx.asm("mbarrier.arrive.shared.b64 _, [$0];", _empty(v, ring, stage), when=when)
+        proxy_fence()
+    arrive(_empty(v, ring, stage), when, count)
+
+
+def meet(barrier: Int32, warps: int, waits: bool, when: ptx.When = None):
+    """Arrive at a named barrier of that many warps."""
+    ptx.asm(f"bar.{'sync' if waits else 'arrive'} $0, {32 * warps};", barrier, when=when)
 
 
 def wait_for_turn(v: Variant, group: Int32):
     """Wait until the other group of a ping-pong pair has passed the turn."""
-    ptx.asm(f"bar.sync $0, {32 * v.warps};", NamedBarrier.FIRST_GROUPS_TURN.value + group)
+    meet(NamedBarrier.FIRST_GROUPS_TURN.value + group, v.warps, True)
 
 
 def pass_turn(v: Variant, group: Int32, when: ptx.When):
-    ptx.asm(f"bar.arrive $0, {32 * v.warps};", NamedBarrier.SECOND_GROUPS_TURN.value - group, when=when)
+    meet(NamedBarrier.SECOND_GROUPS_TURN.value - group, v.warps, False, when)

@@ -66,7 +66,7 @@ def store_quads(p: KernelArgs, dtype: str, token: Int32, feature: Int32, quads: 
     """Store quads of the same features, for tokens that go up by `stride`."""
     first = p.out + Int64(token) * p.out_stride + Int64(feature) * size_of(dtype)
     tokens_left = [cutlass.select_(feature + i < p.n, p.m - token, Int32(0)) for i in range(len(quads[0]) // 2)]
-    rows, step = [first, first + p.out_stride], stride * p.out_stride
+    rows, step = [first, first + p.out_stride], Int64(stride) * p.out_stride
     for octet, quad in enumerate(quads):
         for odd, address in enumerate(rows):
             _store_run(dtype, address, quad[odd::2], [stride * octet + odd < left for left in tokens_left], whole)

@@ -1,14 +1,16 @@
-"""Copying activations into shared memory by TMA. A box is tokens by bytes, and lands as swizzled panels."""
+"""Copying activations and outputs by TMA. A box is tokens by bytes, and lies in shared memory as swizzled panels."""
 
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Boolean, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from qmm.backends.cute.common import pipeline
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.variant import Variant
+
+OUTPUT_COLUMNS = 64  # Those of a panel of 16-bit outputs.
 
 
 class TensorMap(NamedTuple):
@@ -33,6 +35,25 @@ def tensor_map(p: KernelArgs, v: Variant, box: tuple[int, int]):
     return TensorMap(*cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), a, layout, shape))
 
 
+def _output_layout(v: Variant):
+    atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, cutlass.Uint16)
+    return cute.tile_to_shape(atom, (v.tile_m, OUTPUT_COLUMNS), (0, 1))
+
+
+def output_map(p: KernelArgs, v: Variant, is_aligned: Boolean, loads: bool):
+    """Describe `p.out`, on the host, so that a box can end on any row.
+
+    TMA cuts a box short only at a tensor's edge. So this tensor has `tile_m` rows, and a third axis that slides them
+    along the real ones. The map is not used unless it `is_aligned`, but has to be valid all the same.
+    """
+    row_bytes = cutlass.select_(is_aligned, p.out_stride, Int64(16))
+    first, stride = (p.out & -16) - v.tile_m * row_bytes, cute.assume(row_bytes // 2, divby=8)
+    pointer = cute.make_ptr(cutlass.Uint16, first, cutlass.AddressSpace.gmem, assumed_align=16)
+    tensor = cute.make_tensor(pointer, cute.make_layout((v.tile_m, p.n, p.m + 1), stride=(stride, 1, stride)))
+    operation = cpasync.CopyBulkTensorTileG2SOp() if loads else cpasync.CopyBulkTensorTileS2GOp()
+    return TensorMap(*cpasync.make_tiled_tma_atom(operation, tensor, _output_layout(v), (v.tile_m, OUTPUT_COLUMNS)))
+
+
 def prefetch(maps: list[TensorMap]):
     for source in maps:
         cpasync.prefetch_descriptor(source.atom)
@@ -44,9 +65,32 @@ def copy(v: Variant, maps: list[TensorMap], which: int, target: Int32, token: In
     The swizzle goes by the address, so a box can start on any row of a panel.
     """
     (element, shape, layout), source = _box_layout(v, v.tma_boxes[which]), maps[which]
-    pointer = cute.make_ptr(element, target, cutlass.AddressSpace.smem, assumed_align=128)
-    sA = cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype=element), layout.outer)
-    gA = cute.local_tile(cute.domain_offset((token, 0), source.mA), shape, (0, column))
-    whole_boxes = cute.group_modes(sA, 0, 2), cute.group_modes(gA, 0, 2)
-    tAsA, tAgA = cpasync.tma_partition(source.atom, 0, cute.make_layout(1), *whole_boxes)
-    cute.copy(source.atom, tAgA, tAsA, tma_bar_ptr=pipeline.pointer(barrier))
+    box = cute.local_tile(cute.domain_offset((token, 0), source.mA), shape, (0, column))
+    _copy_box(source.atom, box, element, layout, target, barrier)
+
+
+def copy_outputs(
+    v: Variant, tensor: TensorMap, place: Int32, token: Int32, rows: Int32, column: Int32, barrier: Int32 | None
+):
+    """Copy some rows of a panel with a whole warp: to its `place` if there is a `barrier`, and otherwise from it."""
+    window = cute.domain_offset((v.tile_m - rows, column), tensor.mA[None, None, token + rows])
+    box = cute.local_tile(window, (v.tile_m, OUTPUT_COLUMNS), (0, 0))
+    _copy_box(tensor.atom, box, cutlass.Uint16, _output_layout(v), place, barrier)
+
+
+def _copy_box(
+    atom: cute.CopyAtom,
+    box: cute.Tensor,
+    element: type,
+    layout: cute.ComposedLayout,
+    place: Int32,
+    barrier: Int32 | None,
+):
+    pointer = cute.make_ptr(element, place, cutlass.AddressSpace.smem, assumed_align=128)
+    panels = cute.make_tensor(cute.recast_ptr(pointer, layout.inner, dtype=element), layout.outer)
+    whole_boxes = cute.group_modes(panels, 0, 2), cute.group_modes(box, 0, 2)
+    in_shared, in_global = cpasync.tma_partition(atom, 0, cute.make_layout(1), *whole_boxes)
+    if barrier is None:
+        cute.copy(atom, in_shared, in_global)
+    else:
+        cute.copy(atom, in_global, in_shared, tma_bar_ptr=pipeline.pointer(barrier))

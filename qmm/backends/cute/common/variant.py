@@ -64,8 +64,12 @@ class Variant:
         encoding, self.module = self.encoding, f"qmm.backends.cute.kernels.{self.name}.kernel"
         self.sparse, self.act_quantized = encoding.sparse, self.operand in FORMATS
         self.format, self.scales_tokens = encoding.format, self.act_quantized or self.widened
-        # Unpromoted sums cannot be scaled by group, so such weights are scaled in fp16 and then rounded to FP8.
-        self.rounds_weights = self.unpromoted and encoding.scale_dtype is not None and encoding.kind.rounded_to is None
+        # A scaled MXFP4 weight is exact in E5M2. Unpromoted sums cannot be scaled by group either, so other weights
+        # are scaled in fp16 and then rounded to E4M3.
+        has_scales = encoding.scale_dtype is not None and encoding.kind.rounded_to is None
+        self.to_e5m2 = has_scales and self.operand == "fp8" and encoding.format == "mxfp4"
+        self.rounds_weights = self.unpromoted and has_scales and not self.to_e5m2
+        self.mma_type = "e5m2_by_fp8" if self.to_e5m2 else self.operand
         self.decodes_to = "float16" if self.rounds_weights else None if self.act_quantized else self.operand
         self.operand_bits = 16 if not self.act_quantized else 4 if FORMATS[self.operand].element.bits == 4 else 8
         self.strips, self.n_blocks = self.tile_n // STRIP_ROWS, ceil_div(self.tile_n, BLOCK_ROWS)
@@ -98,6 +102,7 @@ class Variant:
         self.persistent = False  # Whether a CTA takes one work tile after another.
         self.raster_tokens = 1024  # Tiles that run together come from this many tokens, and so share operands in L2.
         self.tma_boxes: list[tuple[int, int]] = []  # The tokens and bytes of each box that TMA copies.
+        self.output_stages = 0  # The stages through which a work tile's outputs leave, if any. See `hopper.drain`.
         self.gather_warps = int(self.gathers or self.gathers_scales)  # The producers that use `cp.async`.
         self.combines_in_cta = False  # Whether a CTA adds up a token's slots, which saves a launch.
         self.stage_readers = self.warps  # The warps that release each stage.

@@ -1,11 +1,12 @@
 """Split-K within a cluster: one launch, no workspace, and always in the order of the parts.
 
-Quad `q` of the tile belongs to part `q % split_k`. Every CTA sends each quad straight from registers to its owner's
-shared memory (DSMEM), so the reduction costs one trip across the cluster.
+A warp holds its sums as one or two batches of quads. The tile's quads are numbered across its batches first, and quad
+`q` belongs to part `q % split_k`. Every CTA sends each quad straight from registers to its owner's shared memory
+(DSMEM), so the reduction costs one trip across the cluster. There a warp adds up quads of one batch, several at once.
 """
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, cute
+from cutlass import Constexpr, Float32, Int32, const_expr, cute
 
 from qmm.backends.cute.common import pipeline, scheduler
 from qmm.backends.cute.common.args import KernelArgs
@@ -26,9 +27,9 @@ def _owned_quads(p: KernelArgs, v: Hopper, part: Int32):
 
 
 def initialize(p: KernelArgs, v: Hopper, smem: Smem):
-    """Set up the barrier, from one thread. Its one arrival says how many bytes the cluster will send."""
-    nbytes = _owned_quads(p, v, cute.arch.block_idx_in_cluster()) * p.split_k * QUAD_BYTES
-    cute.arch.mbarrier_init(pipeline.pointer(smem.delivered), 1)
+    """Set up the barrier, from one thread. It counts the other CTAs' bytes, and this one's multiplying threads."""
+    nbytes = _owned_quads(p, v, cute.arch.block_idx_in_cluster()) * (p.split_k - 1) * QUAD_BYTES
+    cute.arch.mbarrier_init(pipeline.pointer(smem.delivered), 1 + 32 * v.warps)
     cute.arch.mbarrier_arrive_and_expect_tx(pipeline.pointer(smem.delivered), nbytes)
 
 
@@ -53,34 +54,47 @@ def wait_for_room(v: Hopper):
 
 
 def send(p: KernelArgs, v: Hopper, smem: Smem, part: Int32, batch: Int32, lane: Int32, quads: list):
-    """Send one of the tile's batches of that many quads. Those of tokens that a tile does not take are left out."""
-    count = octets(p, v) if v.follows_share else len(quads)
-    first = batch * count
-    owner = ptx.divide(first, p.split_k)[1]
-    place = smem.partials + (first - owner + part) * QUAD_BYTES + 16 * lane
+    """Send one of the tile's batches. The quads of tokens that a tile does not take are left out."""
+    owner, turn = ptx.divide(batch, p.split_k)[1], ptx.divide(v.batches, p.split_k)[1]
+    place, step = smem.partials + (batch - owner + part) * QUAD_BYTES + 16 * lane, (v.batches - turn) * QUAD_BYTES
     for i, quad in enumerate(quads):
-        barrier = ptx.in_cta(smem.delivered, owner)
-        ptx.send(ptx.in_cta(place, owner), quad, barrier, i < count if v.follows_share else None)
-        wraps = owner == p.split_k - 1
-        owner = cutlass.select_(wraps, Int32(0), owner + 1)
-        place = cutlass.select_(wraps, place + p.split_k * QUAD_BYTES, place)
+        is_taken = i < octets(p, v) if v.follows_share else True
+        ptx.send(ptx.in_cta(place, owner), quad, ptx.in_cta(smem.delivered, owner), (owner != part) & is_taken)
+        ptx.store("shared", place, quad, (owner == part) & is_taken)  # The cluster's network is slow, even to itself.
+        wraps = owner + turn >= p.split_k
+        owner += cutlass.select_(wraps, turn - p.split_k, turn)
+        place += cutlass.select_(wraps, step + p.split_k * QUAD_BYTES, step)
+
+
+def first_quad(p: KernelArgs, v: Hopper, part: Int32, slot: Int32):
+    """The place in its batch, and the batch, of a part's `slot`-th quad."""
+    return ptx.divide(slot * p.split_k + part, v.batches)
+
+
+def _add_part(totals: list, places: list, source: Int32):
+    more = [ptx.load("shared", place + source * QUAD_BYTES, 16, Float32) for place in places]
+    return [[x + y for x, y in zip(*both, strict=True)] for both in zip(totals, more, strict=True)]
 
 
 @cute.jit
 def reduce(
     p: KernelArgs, v: Constexpr, smem: Smem, part: Int32, warp: Int32, lane: Int32, finish: Constexpr, held: list
 ):
-    """Add up this CTA's quads, and call `finish` with each one's index in the tile and its complete sums.
+    """Add up this CTA's quads, a few at a time, and call `finish(place, batch, quads, held)`.
 
-    `held` has two words for each of this warp's quads, or none. Each call also gets its own.
+    The quads lie `split_k` apart in their batch, from `place` on, and the last may be past its end.
+    `held` has two words for each of this warp's quads, or none. Each call gets its own.
     """
-    cute.arch.mbarrier_wait(pipeline.pointer(smem.delivered), 0)
-    for slot in cutlass.range(warp, _owned_quads(p, v, part), v.warps, unroll=1):
-        place = smem.partials + slot * p.split_k * QUAD_BYTES + 16 * lane
-        first, second = [ptx.load("shared", place + i * QUAD_BYTES, 16, Float32) for i in range(2)]
-        total = [first[i] + second[i] for i in range(4)]
-        for source in cutlass.range(2, p.split_k, unroll=2):
-            more = ptx.load("shared", place + source * QUAD_BYTES, 16, Float32)
-            total = [total[i] + more[i] for i in range(4)]
-        finish(slot * p.split_k + part, total, held[:2])
-        held = held[2:] + held[-2:]
+    owned, count = _owned_quads(p, v, part), const_expr(v.reduced_together)
+    pipeline.arrive(smem.delivered)
+    pipeline.wait(smem.delivered, 0)
+    for first in cutlass.range(warp, v.batches, v.warps, unroll=1):
+        place, batch = first_quad(p, v, part, first)
+        for slot in cutlass.range(first, owned, count * v.batches, unroll=1):
+            own = [cutlass.min(slot + i * v.batches, owned - 1) for i in range(count)]
+            sums = [smem.partials + x * p.split_k * QUAD_BYTES + 16 * lane for x in own]
+            totals = _add_part([ptx.load("shared", x, 16, Float32) for x in sums], sums, 1)
+            for source in cutlass.range(2, p.split_k, unroll=const_expr(1 if count > 2 else 2)):
+                totals = _add_part(totals, sums, source)
+            finish(place, batch, totals, held[: 2 * count])
+            place, held = place + count * p.split_k, held[2 * count :] + held[: 2 * count]

@@ -6,9 +6,10 @@ Beside warps that multiply, one warp takes about half a microsecond over a stage
 import cutlass
 from cutlass import Constexpr, Int32, Int64, const_expr, cute
 
-from qmm.backends.cute.common import addresses, epilogue, gather, pipeline, scheduler, slots, tma
+from qmm.backends.cute.common import addresses, gather, pipeline, scheduler, slots, tma
 from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.scheduler import Schedule, WorkTile
+from qmm.backends.cute.hopper import drain
 from qmm.backends.cute.hopper.smem import Smem
 from qmm.backends.cute.hopper.variant import Hopper
 from qmm.instructions import ptx
@@ -40,11 +41,6 @@ def prefetch(p: KernelArgs, v: Constexpr[Hopper], schedule: Schedule, lane: Int3
                     ptx.prefetch_bulk(sources[i][0] + Int64(k_tile) * tile_bytes, tile_bytes)
         ptx.prefetch_line(addresses.row_factors(p, v, STRIP_ROWS * (work.strip + lane % v.strips)))
         ptx.prefetch_line(p.foldable)
-    if const_expr(v.holds_residual):
-        for octet in cutlass.range(work.part, v.tile_m // 8, p.split_k):
-            for strip in cutlass.range_constexpr(0, v.strips, 4):  # A prefetch is sure to bring only 32 bytes.
-                feature = STRIP_ROWS * (work.strip + strip + (lane & 3))
-                epilogue.prefetch_residual(p, v, work.token + 8 * octet + (lane >> 2), feature)
 
 
 def _moved(sources: list, steps: list):
@@ -80,6 +76,7 @@ def produce_weights(whole: KernelArgs, v: Constexpr[Hopper], smem: Smem, schedul
             with cute.arch.elect_one():
                 _copy_weights(v, smem, sources, at.stage, policy)
             at, sources = pipeline.advance(v, smem.ring, at), _moved(sources, steps)
+        at = drain.pass_stages(v, smem, at)
 
 
 def _later_boxes(v: Hopper, rows: Int32):
@@ -163,3 +160,4 @@ def produce_tokens(whole: KernelArgs, v: Constexpr[Hopper], smem: Smem, schedule
                 _gather_token_scales(whole, v, smem, gather.load_sources(whole, v, work.token, 0), k_tile, at.stage, 0)
                 pipeline.arrive_after_gather(v, smem.ring, at.stage)
             at = pipeline.advance(v, smem.ring, at)
+        at = drain.fill_stages(p, v, smem, work, maps, at)

@@ -10,7 +10,7 @@ from cutlass import Constexpr, Int32, const_expr, cute
 
 from qmm.backends.cute.common import experts, pipeline, scheduler, tma
 from qmm.backends.cute.common.args import KernelArgs
-from qmm.backends.cute.hopper import cluster, producers
+from qmm.backends.cute.hopper import cluster, drain, producers
 from qmm.backends.cute.hopper.smem import carve
 from qmm.backends.cute.hopper.variant import Hopper
 from qmm.instructions import ptx
@@ -63,6 +63,9 @@ def run(p: KernelArgs, v: Constexpr[Hopper], maps: list, consume: Constexpr[Call
                 producers.produce_tokens(p, v, smem, schedule, maps)
             elif warp.index == v.warps + 1:
                 producers.produce_weights(p, v, smem, schedule)
+            elif warp.index == v.warps + 2:
+                if const_expr(v.output_stages > 0):
+                    drain.run(p, v, smem, schedule, maps)
     else:
         if const_expr(v.donates_registers):
             cute.arch.setmaxregister_increase(v.register_budget)

@@ -54,12 +54,16 @@ def _check_hopper_pair(problem: Problem) -> None:
     element, whole_tiles = encoding.kind.element, encoding.group == TILE_K and encoding.offset_dtype is None
     if problem.act == "fp8" and element in (INT4, E4M3) and encoding.kind.scale != "e8m0" and whole_tiles:
         return
+    is_mxfp4 = encoding.format == "mxfp4" and encoding.scale_dtype is not None and not encoding.block_scaled
+    # An expert has too few rows to repay both the longer decoder and the promotion.
+    if problem.act == "fp8" and is_mxfp4 and problem.act_group is None and not problem.grouped:
+        return
     if problem.act == "int8" and element == INT8 and not encoding.sections and problem.act_group is None:
         return
     raise UnsupportedError(
         "the pairs are int4, int4_fp8 or fp8 weights in groups that are multiples of 128 and without offsets with "
-        "act='fp8', and symmetric int8 weights by channel or tensor with act='int8', "
-        f"got {weight.format} with group_size={weight.group_size!r} and act={problem.act!r}"
+        "act='fp8', dense mxfp4 with act='fp8' by token, and symmetric int8 weights by channel or tensor with "
+        f"act='int8', got {weight.format} with group_size={weight.group_size!r} and act={problem.act!r}"
     )
 
 

@@ -39,7 +39,7 @@ def dequant_instructions(encoding: Encoding, to_bytes: bool) -> float:
     """The instructions that one strip of one K tile takes."""
     kind = encoding.kind
     if to_bytes:
-        return 10 if kind.element.bits == 8 else 110 if kind.rounded_to is None else 80
+        return 10 if kind.element.bits == 8 else 180 if kind.name == "mxfp4" else 80 if kind.rounded_to else 110
     more = 5 * (encoding.zeros and kind.element.bits == 4) + 10 * (encoding.offset_dtype is not None)
     return 4 * encoding.chunks * (encoding.codec.dequant_instructions + more) + 4 * encoding.groups_per_tile
 

@@ -10,9 +10,10 @@ load = nibble.load
 
 def minifloats(dtype: str, element: Element, words: Words, step: int):
     x = words[step]
-    leftover = ((ptx.shift_right(x, 10) & 0x001B * BOTH) * 0x1084) & word(0x81C0 * BOTH)
     if dtype == "bfloat16":
+        leftover = ((ptx.shift_right(x, 10) & 0x001B * BOTH) * 0x1084) & word(0x81C0 * BOTH)
         return [x & word(0x81C0 * BOTH), (x << 3) & word(0x81C0 * BOTH), (x << 6) & word(0x81C0 * BOTH), leftover]
-    # Times 9 is two copies, three bits apart: one has the sign in place, the other the magnitude.
-    spread = [(x & word((0x81C0 >> shift) * BOTH)) * (9 << shift) for shift in (0, 3, 6)] + [leftover * 9]
-    return [pair & word(0x8E00 * BOTH) for pair in spread]
+    # In fp16 a magnitude lies three bits nearer to its sign. The last register's exponent is in place already.
+    magnitudes = [x << 3, x << 6, x << 9, ptx.select_bits(0x0200 * BOTH, ptx.shift_right(x, 5), x)]
+    both = zip((x, x << 3, x << 6, x << 2), magnitudes, strict=True)
+    return [ptx.select_bits(0x8000 * BOTH, sign, magnitude) & word(0x8E00 * BOTH) for sign, magnitude in both]

@@ -16,7 +16,7 @@ from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.pipeline import State
 from qmm.backends.cute.common.scheduler import Schedule, WorkTile
 from qmm.backends.cute.common.variant import STEP_BYTES
-from qmm.backends.cute.hopper import cluster, roles
+from qmm.backends.cute.hopper import cluster, drain, roles
 from qmm.backends.cute.hopper.roles import Warp
 from qmm.backends.cute.hopper.smem import Smem
 from qmm.backends.cute.kernels.direct.variant import Direct
@@ -81,13 +81,15 @@ def _multiply(v: Direct, smem: Smem, warp: Warp, stage: Int32, piece: tuple[int,
     return part
 
 
-def _stage(v: Direct, smem: Smem, warp: Warp, stage: Int32, acc: list, part: list, behind_last: Callable):
+def _stage(
+    v: Direct, smem: Smem, warp: Warp, stage: Int32, acc: list, part: list, behind_last: Callable, scales: tuple = ()
+):
     """Another warpgroup multiplies while this one adds, and all that can wait happens behind this one's MMAs.
 
     `acc` is [token, feature], and `part` the first piece, which is running. Returns both, and `behind_last()`.
     """
     acc, pieces = [list(values) for values in acc], _pieces(v)
-    tokens, blocks = _load_scales(v, smem, warp, stage)
+    tokens, blocks = scales or _load_scales(v, smem, warp, stage)
     for row, start in pieces:
         if (row, start) != pieces[0]:
             part = _multiply(v, smem, warp, stage, (row, start), part)
@@ -111,9 +113,10 @@ def _mainloop(v: Constexpr[Direct], smem: Smem, work: WorkTile, warp: Warp, acc:
         if not ready:
             pipeline.wait_full(v, smem.ring, at)
         stage, at = at.stage, pipeline.advance(v, smem.ring, at)
+        scales = _load_scales(v, smem, warp, stage) if const_expr(v.reads_scales_first) else ()
         part = _multiply(v, smem, warp, stage, (0, 0))
         peek = functools.partial(pipeline.is_full, v, smem.ring, at)
-        acc, _part, ready = _stage(v, smem, warp, stage, acc, part, peek)
+        acc, _part, ready = _stage(v, smem, warp, stage, acc, part, peek, scales)
     return acc, at
 
 
@@ -157,21 +160,49 @@ def _place(v: Direct, work: WorkTile, lane: Int32, warp_index: Int32, first: Int
     return token, scheduler.strip_of(v, work, strip) * STRIP_ROWS + 4 * (lane & 3)
 
 
-def _finish_reduced(p: KernelArgs, v: Direct, work: WorkTile, lane: Int32, biases: list, index: Int32, run: ptx.Floats):
-    warp_index, first = ptx.divide(index, v.quads // v.warps)
-    bias = _of_strip(biases, ptx.divide(first, len(_rows(v)))[0], lane)
-    epilogue.finish_runs(p, v, functools.partial(_place, v, work, lane, warp_index, first), [(run, bias)])
+def _finish_reduced(
+    p: KernelArgs,
+    v: Direct,
+    work: WorkTile,
+    lane: Int32,
+    biases: list,
+    first: Int32,
+    warp_index: Int32,
+    runs: list,
+    _: list,
+):
+    last, indices = v.quads // v.warps - 1, [first + i * p.split_k for i in range(len(runs))]
+    places = [_place(v, work, lane, warp_index, index, 0) for index in indices]
+    places = [(cutlass.select_(i <= last, token, p.m), x) for i, (token, x) in zip(indices, places, strict=True)]
+    own = [_of_strip(biases, ptx.divide(cutlass.min(i, last), len(_rows(v)))[0], lane) for i in indices]
+    epilogue.finish_runs(p, v, places.__getitem__, zip(runs, own, strict=True))
 
 
-def _reduce_and_finish(p: KernelArgs, v: Direct, smem: Smem, warp: Warp, work: WorkTile, acc: list, inputs: tuple):
-    inputs = inputs or _load_epilogue_inputs(p, v, warp, work)
+def _runs_to_shared(v: Direct, work: WorkTile, warp: Warp, to_shared: Callable, runs: list):
+    aheads = [_token(v, 0, 0, row) for row in _rows(v)]
+    for first in range(0, len(runs), len(aheads)):
+        token, feature = _place(v, work, warp.lane, warp.index, 0, first)
+        to_shared(token, feature >> v.epilogue.gated, dict(zip(aheads, runs[first:], strict=False)))
+
+
+def _reduce_and_finish(
+    p: KernelArgs,
+    v: Direct,
+    smem: Smem,
+    warp: Warp,
+    work: WorkTile,
+    acc: list,
+    inputs: tuple,
+    to_shared: Callable | None,
+):
     runs = _rescaled_runs(v, warp.lane, acc, inputs)
     if not v.split:
-        return epilogue.finish_runs(p, v, functools.partial(_place, v, work, warp.lane, warp.index, 0), runs)
+        to_shared = to_shared and functools.partial(_runs_to_shared, v, work, warp, to_shared)
+        return epilogue.finish_runs(p, v, functools.partial(_place, v, work, warp.lane, warp.index, 0), runs, to_shared)
     sums, finish = [run for run, _ in runs], functools.partial(_finish_reduced, p, v, work, warp.lane, inputs[1])
     cluster.wait_for_room(v)
     cluster.send(p, v, smem, work.part, warp.index, warp.lane, sums)
-    cluster.reduce(p, v, smem, work.part, warp.index, warp.lane, lambda index, run, _: finish(index, run), [])
+    cluster.reduce(p, v, smem, work.part, warp.index, warp.lane, finish, [])
 
 
 @cute.jit
@@ -181,7 +212,10 @@ def _consume(whole: KernelArgs, v: Constexpr[Direct], smem: Smem, schedule: Sche
         p, work = scheduler.locate(whole, v, schedule, index)
         inputs = _load_epilogue_inputs(p, v, warp, work) if const_expr(v.preloads_epilogue) else None
         acc, at = mainloop(v, smem, work, warp, [[Float32(0.0)] * (v.tile_n // 4) for _ in _rows(v)], at)
-        _reduce_and_finish(p, v, smem, warp, work, acc, inputs)
+        if const_expr(not v.preloads_epilogue):
+            inputs = _load_epilogue_inputs(p, v, warp, work)
+        finish = functools.partial(_reduce_and_finish, p, v, smem, warp, work, acc, inputs)
+        at = drain.with_stages(v, smem, work, warp.index, at, finish)
 
 
 @cute.kernel

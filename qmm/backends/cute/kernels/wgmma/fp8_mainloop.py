@@ -10,8 +10,9 @@ from cutlass.cute.nvgpu import warpgroup
 from qmm.backends.cute.common import dequant, pipeline
 from qmm.backends.cute.common.pipeline import State
 from qmm.backends.cute.common.scheduler import WorkTile
+from qmm.backends.cute.common.variant import STEP_BYTES
 from qmm.backends.cute.hopper.smem import Smem
-from qmm.backends.cute.kernels.wgmma import mainloop
+from qmm.backends.cute.kernels.wgmma import e5m2, mainloop
 from qmm.backends.cute.kernels.wgmma.mainloop import Warp
 from qmm.backends.cute.kernels.wgmma.variant import Wgmma
 from qmm.instructions import ptx, ptxas, wgmma
@@ -70,7 +71,7 @@ def _w8_stage(v: Wgmma, smem: Smem, warp: Warp, acc: list, loaded: list, stage: 
             for step, fragment in enumerate(fragments):
                 tokens = mainloop.token_descriptor(v, smem, stage, step, piece)
                 inputs = Step(fragment, tokens, metadata[step : step + 1])
-                part[:] = wgmma.multiply(v.operand, part, inputs, step > 0 or keep)
+                part[:] = wgmma.multiply(v.mma_type, part, inputs, step > 0 or keep)
             warpgroup.commit_group()
             if earlier is not None:
                 token_scales = _token_scales(v, smem, warp, stage, earlier)
@@ -99,7 +100,7 @@ def _w4_stage(v: Wgmma, smem: Smem, warp: Warp, acc: list, loaded: list, stage: 
                 if index == 0 or step == 0:
                     warpgroup.fence()
                 inputs = Step(fragments[step], mainloop.token_descriptor(v, smem, stage, step, index), [])
-                part[:] = wgmma.multiply(v.operand, part, inputs, step > 0 or keep)
+                part[:] = wgmma.multiply(v.mma_type, part, inputs, step > 0 or keep)
             warpgroup.commit_group()
             piece = Piece(total, part, index, row_scales, [])
             token_scales = _token_scales(v, smem, warp, stage, piece)
@@ -126,4 +127,39 @@ def run(v: Constexpr[Wgmma], smem: Smem, work: WorkTile, warp: Warp, at: State):
         else:
             acc = one_stage(smem, warp, acc, _load(v, smem, warp, at), stage, after, goes_on)[0]
         at = after
+    return acc, at
+
+
+def _one_group(v: Wgmma, smem: Smem, acc: list, loaded: list, prescales: list, stage: Int32, step: Int32):
+    """Add one k-step, whose codes are multiplied unscaled."""
+    acc, gap = [list(total) for total in acc], ptx.constant("float16", 2.0**e5m2.GAP)
+    for total, own, factors in zip(acc, loaded, prescales, strict=True):
+        words = [x for chunk in own.chunks for x in chunk]
+        scales = [dequant.group_floats(v.encoding, own.record, "scales", i) for i in range(v.steps)]
+        choices = [words[2 * i : 2 * i + 2] + scales[i] for i in range(v.steps)]
+        chosen = choices[0]
+        for i in range(1, v.steps):
+            chosen = [cutlass.select_(step == i, *both) for both in zip(choices[i], chosen, strict=True)]
+        fragment = [ptxas.pinned(x) for x in e5m2.fragment(v, chosen[:2], 0, gap)]
+        scales, part = [x * y for x, y in zip(chosen[2:], factors, strict=True)], [Float32(0.0)] * (v.mma_n // 2)
+        for index in range(v.tile_m // v.mma_n):
+            tokens = mainloop.token_descriptor(v, smem, stage, 0, index) + step * (STEP_BYTES >> 4)
+            warpgroup.fence()
+            part[:] = wgmma.multiply(v.mma_type, part, Step(fragment, tokens, []), index > 0 and ptxas.never(stage))
+            warpgroup.commit_group()
+            warpgroup.wait_group(0)
+            _promote(v, Piece(total, part, index, scales, []), [])
+    return acc
+
+
+@cute.jit
+def run_by_group(v: Constexpr[Wgmma], smem: Smem, work: WorkTile, warp: Warp, prescales: list, at: State):
+    """`run` for an MXFP4 weight that E5M2 cannot hold. It promotes each group with its own scale, and is slow."""
+    acc = [[Float32(0.0)] * (v.tile_m // 2) for _ in range(v.warpgroup_blocks)]
+    for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
+        loaded = _load(v, smem, warp, at)
+        for step in cutlass.range(v.steps, unroll=1):
+            acc = _one_group(v, smem, acc, loaded, prescales, at.stage, step)
+        pipeline.release(v, smem.ring, at.stage)
+        at = pipeline.advance(v, smem.ring, at)
     return acc, at

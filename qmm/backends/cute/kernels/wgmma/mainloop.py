@@ -14,7 +14,7 @@ from qmm.backends.cute.common.pipeline import State
 from qmm.backends.cute.common.scheduler import WorkTile
 from qmm.backends.cute.common.variant import STEP_BYTES
 from qmm.backends.cute.hopper.smem import Smem
-from qmm.backends.cute.kernels.wgmma import acc_registers
+from qmm.backends.cute.kernels.wgmma import acc_registers, e5m2
 from qmm.backends.cute.kernels.wgmma.variant import Wgmma
 from qmm.instructions import ptx, ptxas, wgmma
 from qmm.instructions.ptx import Words
@@ -25,6 +25,7 @@ class Warp(NamedTuple):
     index: Int32
     lane: Int32
     block: Int32  # Its warpgroup's first block within the tile.
+    exponent_offsets: tuple = ()  # For each of its blocks of the tile at hand, if weights become E5M2.
 
 
 class Tile(NamedTuple):
@@ -69,6 +70,8 @@ def load_stage(v: Wgmma, smem: Smem, warp: Warp, stage: Int32):
         record = dequant.load_record(encoding, record, lane)
         if v.table_bytes:
             record = dequant.codec(encoding).load_tables(smem.tables, record)
+        if v.to_e5m2:
+            record["exponent_offsets"] = [warp.exponent_offsets[i]]
         words = [dequant.load_codes(v, codes + 4 * j * encoding.chunk_bytes, lane) for j in range(encoding.chunks)]
         place = codes + encoding.metadata_start + 8 * lane
         loaded.append(Loaded(words, record, ptx.load("shared", place, 8) if v.act_quantized and v.sparse else []))
@@ -76,7 +79,11 @@ def load_stage(v: Wgmma, smem: Smem, warp: Warp, stage: Int32):
 
 
 def byte_fragment(v: Wgmma, loaded: Loaded, step: int):
-    registers = dequant.codec(v.encoding).byte_fragment(loaded.chunks[step // 2], step % 2, loaded.record)
+    words = loaded.chunks[step // 2]
+    if v.to_e5m2:
+        registers = e5m2.fragment(v, words, step % 2, e5m2.factors(loaded.record, step))
+    else:
+        registers = dequant.codec(v.encoding).byte_fragment(words, step % 2, loaded.record)
     return [ptxas.pinned(register) for register in registers]
 
 
@@ -117,10 +124,10 @@ def _start_mmas(v: Wgmma, steps: list[Step], widths: range, choice: Int32):
     """Start the MMAs, and return how many groups they make."""
     acc = acc_registers.names(v)
     if v.fixed_n:
-        wgmma.multiply_group(v.operand, acc, steps, [v.fixed_n], 0)
+        wgmma.multiply_group(v.mma_type, acc, steps, [v.fixed_n], 0)
         steps = [step._replace(tokens=step.tokens + (128 * v.fixed_n >> 4)) for step in steps]
         acc, widths = [names[v.fixed_n // 2 :] for names in acc], [width - v.fixed_n for width in widths]
-    wgmma.multiply_group(v.operand, acc, steps, widths, choice)
+    wgmma.multiply_group(v.mma_type, acc, steps, widths, choice)
     return 2 if v.fixed_n else 1
 
 

@@ -13,13 +13,15 @@ from qmm.layouts.groups import TILE_K
 
 _FEATURES = {4: (64, 128), 8: (128, 256), 12: (192,)}  # `tile_n`, by warps.
 # More `tile_m` for FP8 activations, by the weight's bits and `tile_n`. Eight bits have `direct` too.
-_FP8_TILES = {(4, 64): (144,), (4, 128): (144, 160, 224, 288, 320), (4, 192): (144,), (4, 256): (112,)}
-_FP8_TILES |= {(8, 128): (144, 160, 288), (8, 192): (144,)}
+_FP8_TILES = {(4, 64): (144,), (4, 128): (144, 160, 176, 224, 288, 320), (4, 192): (144, 160), (4, 256): (112,)}
+_FP8_TILES |= {(8, 64): (144,), (8, 128): (144, 160, 288), (8, 192): (144,)}
 
 
 def _is_worth_compiling(problem: Problem, tiling: Tiling) -> bool:
     """False for tilings that another always matches, and that would only add kernels to the cache."""
     if (tiling.tile_m, tiling.warps) == (256, 4):
+        return False
+    if problem.act_group and (tiling.tile_m == 176 or (tiling.tile_m, tiling.tile_n) == (144, 64)):
         return False
     if problem.grouped or pairs.promotes(problem):
         return problem.grouped or (tiling.tile_m, tiling.warps) != (32, 12)
@@ -48,8 +50,9 @@ class WgmmaSpec(HopperSpec):
                 yield from (tiling for tiling in splits if everything or _is_worth_compiling(problem, tiling))
 
     def traits(self, kernel: Wgmma) -> list[str]:
-        # The estimate of registers is high for 144 tokens, which are promoted in small pieces.
-        slack = 12 if kernel.promotes and kernel.tile_m == 144 and not kernel.grouped else 4
+        # The estimate of registers is high for these tiles, which are promoted in small pieces.
+        slacks = {144: 12, 160: 20 if kernel.widens else 4} if kernel.promotes and not kernel.grouped else {}
+        slack = slacks.get(kernel.tile_m, 4)
         holds = {
             "spills": kernel.registers(1) > kernel.register_budget + slack,
             "two_stages": kernel.stages == 2 and not kernel.promotes,  # It frees a stage only during the next.

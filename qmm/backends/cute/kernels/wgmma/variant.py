@@ -23,7 +23,7 @@ class Wgmma(Hopper):
         blocks = self.warpgroup_blocks
         acc = blocks * self.tile_m // 2
         if self.promotes:
-            weights = 20 if self.widens else 16
+            weights = 28 if self.to_e5m2 else 20 if self.widens else 16
             parts = self.mma_n // (1 + self.widens) if self.tile_m > 256 else min(acc, 64)
             return acc + parts + weights * blocks + (self.mma_n // 4 if self.act_group_scales else 0) + 16
         scales = 8 if self.table_bytes else self.encoding.record_bytes // 32
@@ -51,7 +51,8 @@ class Wgmma(Hopper):
         # It would take seconds over a second copy of the loop over tiles, for weights that cannot be folded.
         self.compiles_slowly = self.warpgroup_blocks * self.tile_m > 128
         # Only a small tile has the registers to hold its residual through the mainloop.
-        self.holds_residual = self.preloads_residual and not (self.promotes or self.compiles_slowly or self.warps == 12)
+        is_large = self.promotes or self.compiles_slowly or self.warps == 12
+        self.holds_residual = self.preloads_residual and not (is_large or self.output_stages)
         # Its time halves if the first tokens have MMAs of their own, ahead of the jump to a width. That slows a ring
         # of two stages, and a sparse kernel has few enough MMAs as it is.
         is_wide = len(self.token_widths) > 4 and self.token_widths[-1] > 192
