@@ -86,6 +86,11 @@ def require_shared_memory(tiling: Tiling, needed: int, available: int) -> None:
         )
 
 
+def bare(refusal: UnsupportedError) -> UnsupportedError:
+    """A copy that is safe to keep. A traceback holds every frame above it, and so the caller's tensors."""
+    return type(refusal)(*refusal.args)
+
+
 def working(candidates: Iterable[Tiling], resolve: Resolver) -> tuple[list[Tiling], list[UnsupportedError]]:
     """The resolved candidates, and the refusals of the rest."""
     resolved, refusals = [], []
@@ -93,7 +98,7 @@ def working(candidates: Iterable[Tiling], resolve: Resolver) -> tuple[list[Tilin
         try:
             resolved.append(resolve(candidate))
         except UnsupportedError as refusal:
-            refusals.append(refusal)
+            refusals.append(bare(refusal))
     return list(dict.fromkeys(resolved)), refusals
 
 
@@ -111,5 +116,5 @@ def ranked(candidates: Iterable[Tiling], config: Config, resolve: Resolver, cost
     resolved, refusals = working(dict.fromkeys(candidates), resolve)
     if not resolved:
         # The reason that helps is that of the candidate which got furthest, and is nearest to the request.
-        raise max(refusals, key=lambda refusal: isinstance(refusal, TooLarge))
+        raise bare(max(refusals, key=lambda refusal: isinstance(refusal, TooLarge)))
     return sorted(resolved, key=cost)

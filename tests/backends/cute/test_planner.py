@@ -1,6 +1,8 @@
 """The planner's picks, replayed against the committed timings."""
 
+import gc
 import statistics
+import weakref
 
 import pytest
 
@@ -8,6 +10,8 @@ import qmm
 from bench import cases
 from qmm.backends.base import Config
 from qmm.backends.cute.planning import planner
+from qmm.backends.cute.runtime import cache
+from tests.support import meta_call
 from tools import timings
 
 TIMINGS = timings.read()
@@ -41,3 +45,20 @@ def test_a_down_projection_cannot_pile_up_on_one_sm(n, k, m):
     problem = cases.problem(cases.Cell("int4", n, k, m))
     tiling = planner.rank(problem, Config())[0]
     assert planner.variant(problem, tiling).ctas_per_sm == 1 and n <= tiling.tile_n * problem.target.processors
+
+
+@pytest.mark.parametrize("backend", ["cute", "triton"])
+def test_planning_keeps_nothing_of_its_caller_alive(backend, monkeypatch):
+    """A refusal that was kept with its traceback would hold every frame above it, and so a model's activations."""
+
+    def forward():
+        a, *weight = meta_call("int8", 3000, 4224, 1152)
+        qmm.explain(a, *weight, arch="sm_90", backend=backend)
+        return weakref.ref(a)
+
+    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
+    gc.disable()
+    try:
+        assert forward()() is None
+    finally:
+        gc.enable()

@@ -93,9 +93,9 @@ def resolve(problem: Problem, tiling: Tiling) -> Tiling:
         try:
             verdict = verdicts[tiling] = _resolve(problem, tiling)
         except UnsupportedError as refusal:
-            verdict = verdicts[tiling] = refusal
+            verdict = verdicts[tiling] = candidates.bare(refusal)
     if isinstance(verdict, UnsupportedError):
-        raise type(verdict)(*verdict.args)
+        raise candidates.bare(verdict)
     if experts := problem.weight.experts:  # Ends that go back and forth could give every expert every row.
         tiles = ceil_div(problem.m, tiling.tile_m) * ceil_div(problem.weight.n, tiling.tile_n)
         if max(tiles, problem.weight.n) * experts >= 2**31:
