@@ -86,7 +86,7 @@ def test_every_codec_with_two_blocks_to_a_warpgroup(kind):
 
 
 @pytest.mark.cute
-@pytest.mark.parametrize("config", [wgmma(256, 128, 8, 5), wgmma(128, 256, 8, 6), wgmma(128, 128, 8, 4, 2)], ids=name)
+@pytest.mark.parametrize("config", [wgmma(256, 128, 8, 4), wgmma(96, 192, 12, 5), wgmma(128, 128, 8, 4, 2)], ids=name)
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4", "int4_fp8", "fp8"])
 @pytest.mark.small(every=8)
 def test_unpromoted_fp8(format, config):
