@@ -89,7 +89,7 @@ def test_mxfp4_by_fp8_is_exact_whatever_its_scales_span(lowest, is_narrow, confi
         (0x38 * torch.eye(288)[columns]).to(DEVICE, torch.uint8),
         torch.ones_like(columns[:, None], dtype=FP32, device=DEVICE),
     )
-    plan = qmm.explain(a, *packed, backend="cute", config=config)
+    plan = qmm.explain(a, *packed, backend="cute", config=config, out_dtype=FP32)
     assert not plan.emulated and (packed[1]._foldable.item() == NARROW) == is_narrow
     y = qmm.matmul(a, *packed, backend="cute", config=config, out_dtype=FP32)
     assert torch.equal(y.T, qmm.dequantize(q)[:, columns])

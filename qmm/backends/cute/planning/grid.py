@@ -9,7 +9,7 @@ from qmm.formats import ceil_div, round_up
 from qmm.layouts.groups import TILE_K
 
 _PREFETCH_CYCLES = 2270  # The gap between two kernels, in which an H100 reads 4 MiB. More would slow the one before.
-_QUANTIZER_CYCLES = 2270  # What a quantizer between them adds to that.
+_QUANTIZER_CYCLES = 1000  # What a quantizer between them adds to that. More would hold up its own loads.
 
 
 class Grid(NamedTuple):
