@@ -67,15 +67,22 @@ def _scale_words(v: BlockScaled, held: Fragments, step: int):
     ]
 
 
+def _wait_full(v: BlockScaled, ring: Pipeline, at: State):
+    if v.sparse and v.operand_bits == 4 and v.tile_k == 256:  # Around the pipeline's own loop, ptxas would spill.
+        cute.arch.mbarrier_wait(pipeline.pointer(pipeline.full(v, ring, at.stage)), at.phase)
+    else:
+        pipeline.wait_full(v, ring, at)
+
+
 def _move_on(v: BlockScaled, ring: Pipeline, at: State, waits: bool):
     """Release a stage, and wait for the next if it is to be read too."""
     following = pipeline.advance(v, ring, at)
     # Before the wait, the fence stalls on the last reads, and in ping-pong a warp has no other beside it to hide that.
     if waits and v.consumer_groups > 1:
-        pipeline.wait_full(v, ring, following)
+        _wait_full(v, ring, following)
     pipeline.release(v, ring, at.stage, fence=True)
     if waits and v.consumer_groups == 1:
-        pipeline.wait_full(v, ring, following)
+        _wait_full(v, ring, following)
     return following
 
 
@@ -102,7 +109,7 @@ def _round(v: BlockScaled, tile: Tile, at: State, held: Fragments, acc: cute.Ten
 @cute.jit
 def run(v: Constexpr[BlockScaled], tile: Tile, at: State, acc: cute.Tensor, end_turn: Constexpr[Callable]):
     """Multiply a work tile into `acc`, and return the pipeline's next state. `end_turn` follows the last read."""
-    pipeline.wait_full(v, tile.ring, at)
+    _wait_full(v, tile.ring, at)
     held = _load(v, tile.warp, tile.work, at.stage, 0, None)
     for _ in cutlass.range(tile.work.k_start, tile.work.k_stop - 1, unroll=1):
         at, held = _round(v, tile, at, held, acc, None)
