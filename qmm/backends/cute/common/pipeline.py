@@ -22,8 +22,6 @@ class NamedBarrier(IntEnum):
     WHOLE_CTA = 0  # `cute.arch.barrier` takes this one.
     FIRST_GROUPS_TURN = 1
     SECOND_GROUPS_TURN = 2
-    STAGES_PASSED = 3  # This and the next are `hopper.drain`'s.
-    STAGES_WRITTEN = 4  # Each further warpgroup takes the next number.
 
 
 class Pipeline(NamedTuple):

@@ -3,9 +3,11 @@
 After its K tiles, a work tile takes `v.output_stages` more stages. Their activations' panels hold 64 columns each of
 the residual, if there is one, and then of the outputs. A spare warp, the drainer, sends those on.
 
-    producers                consumers                           drainer
-    acquire, TMA --[ full ]--> add the residual, round, write --> TMA, release
+    producers                  consumers                                     drainer
+    acquire, TMA --[ full ]--> add the residual, round, write --[ written ]--> TMA, release
 
+Each stage has its own `written` barrier, and a tile uses that of its first output stage. With only one, a short K would
+let a warp arrive for the next tile before another had arrived for this one.
 Where TMA cannot address the output, the stages go round empty, and the consumers store it themselves.
 """
 
@@ -17,7 +19,7 @@ from cutlass import Constexpr, Int32, const_expr, cute
 
 from qmm.backends.cute.common import epilogue, pipeline, scheduler, stores, tma
 from qmm.backends.cute.common.args import KernelArgs
-from qmm.backends.cute.common.pipeline import NamedBarrier, State
+from qmm.backends.cute.common.pipeline import State
 from qmm.backends.cute.common.scheduler import Schedule, WorkTile
 from qmm.backends.cute.common.tma import OUTPUT_COLUMNS
 from qmm.backends.cute.hopper.smem import Smem
@@ -37,6 +39,16 @@ def _panels(v: Hopper, i: int):
     """Those of a tile's `i`-th output stage."""
     count = v.row_bytes // _ROW_BYTES
     return range(i * count, min((i + 1) * count, v.output_panels))
+
+
+def _written(v: Hopper, smem: Smem, stage: Int32):
+    return pipeline.full(v, smem.ring, stage) + 2 * v.empty_offset
+
+
+def initialize(v: Hopper, smem: Smem):
+    """Set up the barriers, from one thread. They count the consumers and the weight producer."""
+    for stage in range(v.stages if v.output_stages else 0):
+        cute.arch.mbarrier_init(pipeline.pointer(_written(v, smem, stage)), 32 * (v.warps + 1))
 
 
 @cute.jit
@@ -80,11 +92,12 @@ def fill_stages(p: KernelArgs, v: Constexpr[Hopper], smem: Smem, work: WorkTile,
 
 def pass_stages(v: Hopper, smem: Smem, at: State):
     """The weight producer's part. It holds up their release, or the ring could go round without it."""
+    first = at.stage
     for _ in range(v.output_stages):
         pipeline.acquire(v, smem.ring, at)
         at = pipeline.advance(v, smem.ring, at)
     if v.output_stages:
-        pipeline.meet(NamedBarrier.STAGES_PASSED.value, 2, True)
+        pipeline.arrive(_written(v, smem, first))
     return at
 
 
@@ -106,30 +119,28 @@ def _write(v: Hopper, smem: Smem, work: WorkTile, stage: Int32, token: Int32, co
                 ptx.store("shared", place, [ptx.to_pair(v.out_dtype, *run[i : i + 2]) for i in range(0, len(run), 2)])
 
 
-def with_stages(v: Hopper, smem: Smem, work: WorkTile, warp_index: Int32, at: State, finish: Callable):
+def with_stages(v: Hopper, smem: Smem, work: WorkTile, at: State, finish: Callable):
     """A consumer's part. It calls `finish` with the epilogue's `to_shared`, which is None if there are no stages."""
-    to_shared = functools.partial(_write, v, smem, work, at.stage) if v.output_stages else None
+    first = at.stage
     for _ in range(v.output_stages):
         pipeline.wait_full(v, smem.ring, at)
         at = pipeline.advance(v, smem.ring, at)
-    finish(to_shared)
+    finish(functools.partial(_write, v, smem, work, first) if v.output_stages else None)
     if v.output_stages:
         pipeline.proxy_fence()
-        pipeline.meet(NamedBarrier.STAGES_WRITTEN.value + (warp_index >> 2), 5, True)
+        pipeline.arrive(_written(v, smem, first))
     return at
 
 
 @cute.jit
 def run(whole: KernelArgs, v: Constexpr[Hopper], smem: Smem, schedule: Schedule, maps: list):
     """The drainer's part."""
-    stage = Int32(0)
+    stage, phases = Int32(0), Int32(0)  # Bit `i` is the phase of stage `i`'s `written` barrier.
     for index in cutlass.range(schedule.first, scheduler.count(whole, v, schedule), schedule.stride, unroll=1):
         p, work = scheduler.locate(whole, v, schedule, index)
         stage = ptx.divide(stage + work.k_stop - work.k_start, v.stages)[1]
-        pipeline.meet(NamedBarrier.STAGES_PASSED.value, 2, True)
-        for group in cutlass.range_constexpr(v.warpgroups):
-            pipeline.meet(NamedBarrier.STAGES_WRITTEN.value + group, 5, True)
-        own = stage
+        cute.arch.mbarrier_wait(pipeline.pointer(_written(v, smem, stage)), (phases >> stage) & 1)
+        own, phases = stage, phases ^ (Int32(1) << stage)
         for i in cutlass.range_constexpr(v.output_stages):
             _copy(p, v, smem, work, maps[-1], i, own, None)
             cute.arch.cp_async_bulk_commit_group()

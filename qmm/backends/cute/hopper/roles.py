@@ -33,6 +33,7 @@ def run(p: KernelArgs, v: Constexpr[Hopper], maps: list, consume: Constexpr[Call
         tma.prefetch(maps)
         with cute.arch.elect_one():
             pipeline.initialize(v, smem.ring)
+            drain.initialize(v, smem)
             if const_expr(v.split):
                 cluster.initialize(p, v, smem)
         cute.arch.mbarrier_init_fence()

@@ -36,7 +36,8 @@ class Hopper(Variant):
         self.partials_over_stages = self.split and is_large and not self.grouped
         self.partials_at = 0 if self.partials_over_stages else end
         self.barriers_at = max(end, self.partials_at + (self.quads + LARGEST_CLUSTER - 1) * QUAD_BYTES * self.split)
-        self.shared_bytes = self.barriers_at + 16 * (self.stages + 1)
+        # The ring's barriers are followed by the cluster's one, or else by the drain's.
+        self.shared_bytes = self.barriers_at + 16 * self.stages + (16 if self.split else 8 * self.stages)
 
         self.ctas_per_sm = 1 + (self.ctas_in_shared > 1 and self.registers(2) <= register_share(2, self.warps + 2))
         # The producers are then a whole warpgroup, which can hand its registers to the others.

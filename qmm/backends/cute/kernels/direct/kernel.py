@@ -215,7 +215,7 @@ def _consume(whole: KernelArgs, v: Constexpr[Direct], smem: Smem, schedule: Sche
         if const_expr(not v.preloads_epilogue):
             inputs = _load_epilogue_inputs(p, v, warp, work)
         finish = functools.partial(_reduce_and_finish, p, v, smem, warp, work, acc, inputs)
-        at = drain.with_stages(v, smem, work, warp.index, at, finish)
+        at = drain.with_stages(v, smem, work, at, finish)
 
 
 @cute.kernel

@@ -166,7 +166,7 @@ def _consume_with(
         if const_expr(not v.preloads_epilogue):
             factors = _load_factors(p, v, warp, work, narrow)
         finish = functools.partial(_reduce_and_finish, p, v, smem, warp, work, acc, factors)
-        at = drain.with_stages(v, smem, work, warp.index, at, finish)
+        at = drain.with_stages(v, smem, work, at, finish)
 
 
 def _consume(p: KernelArgs, v: Wgmma, smem: Smem, schedule: Schedule, warp: roles.Warp):
