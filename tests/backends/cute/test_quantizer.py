@@ -21,7 +21,7 @@ CASES = [("sm_90", (BF16, FP16, FP32)[i % 3], *layout) for i, layout in enumerat
 CASES += [("sm_80", BF16, *layout) for layout in LAYOUTS if layout[0] in ("fp8", "fp8_e5m2", "nvfp4")]
 # M, K, the values' exponent, and a calibrated scale. Between them, a row takes one CTA and many, of every size.
 SMALL = [(5, 139, 0, None), (2, 40, -125, 0.013)]
-LARGE = [(m, k, 0, None) for m, k in ((1, 28672), (16, 4096), (130, 8300), (300, 14336), (270, 33000), (700, 1))]
+LARGE = [(m, k, 0, None) for m, k in ((1, 28672), (16, 4096), (130, 8300), (300, 14336), (270, 33000), (700, 1), (1153, 768))]
 LARGE += [(9, 3000, exponent, scale) for exponent in (-125, -10, 8, 100) for scale in (None, 0.013, "rows")]
 
 
@@ -136,6 +136,7 @@ def test_every_row_is_covered_by_whole_warps(widens):
     kernel, _ = cute._row_kernel(Conversion(BF16, "mxfp8", 32, widens, widens), target)
     for m in (1, 2, 16, 100, 200, 5000):
         for k in (1, 129, 4096, 8300, 28672, 32769, 2**24):
-            parts, columns, threads, _ = kernel.shares(m, k, target.processors)
+            parts, columns, threads, teams, grid = kernel.shares(m, k, target.processors)
             assert (parts - 1) * columns < k <= parts * columns and columns % 128 == 0
-            assert columns <= threads * HELD and threads % 32 == 0 and threads <= MOST_THREADS
+            assert columns <= threads * HELD and threads % 32 == 0 and threads * teams <= MOST_THREADS
+            assert teams * grid >= m * parts and (teams == 1 or threads == 32)

@@ -41,7 +41,7 @@ def amax(v: RowVariant, words: ptx.Words):
 def _scan(p: RowArgs, v: Constexpr[RowVariant], part: Part):
     """This thread's share of the row's `amax`. Reading a row again takes less time than a meeting of its CTAs."""
     count, top = const_expr(4 if v.dtype == "float32" else 8), Int32(0)
-    step, own = count * p.threads, count * cute.arch.thread_idx()[0]
+    step, own = count * p.threads, count * part.thread
     for start in cutlass.range(0, cutlass.select_(p.parts > 1, p.k, Int32(0)), _SCANNED_WORDS // 4 * step, unroll=1):
         loads = [_load(p, v, part, start + own + i * step, count, p.k) for i in range(_SCANNED_WORDS // 4)]
         top = cutlass.max(top, amax(v, [x for words in loads for x in words]))

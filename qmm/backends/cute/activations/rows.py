@@ -15,23 +15,25 @@ from qmm.tensors.activations import K_MULTIPLE, SCALE_TILE, TOKEN_MULTIPLE
 
 class Part(NamedTuple):
     token: Int32
+    thread: Int32  # Its index in the team.
     start: Int32
     stop: Int32
     columns: list  # The first of each of this thread's runs.
 
 
 @cute.jit
-def _clear_scales(p: RowArgs, v: Constexpr[RowVariant], token: Int32):
-    for slot in cutlass.range(4 * cute.arch.thread_idx()[0], _slots(p, v), 4 * p.threads, unroll=1):
+def _clear_scales(p: RowArgs, v: Constexpr[RowVariant], token: Int32, thread: Int32):
+    for slot in cutlass.range(4 * thread, _slots(p, v), 4 * p.threads, unroll=1):
         ptx.store("global", _slot_address(p, v, token, slot), [Int32(0)])
 
 
 @cute.jit
 def claim(p: RowArgs, v: Constexpr[RowVariant]):
-    """This CTA's part, once the previous kernel has finished. Those past the last row pad the scales, and exit."""
-    cta, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
+    """This team's part, once the previous kernel has finished. Those past the last row pad the scales, and exit."""
     ptx.pdl_launch_dependents()
-    token, index = ptx.divide(cta, p.parts)
+    thread = cute.arch.thread_idx()[0]
+    team = cute.arch.block_idx()[0] * p.teams + cutlass.select_(p.teams > 1, thread >> 5, Int32(0))
+    (token, index), thread = ptx.divide(team, p.parts), cutlass.select_(p.teams > 1, thread & 31, thread)
     start = index * p.columns
     stop = cutlass.min(start + p.columns, (p.k + (SCALE_TILE - 1)) & -SCALE_TILE)
     columns = [start + v.run * (thread + i * p.threads) for i in range(HELD // v.run)]
@@ -39,28 +41,32 @@ def claim(p: RowArgs, v: Constexpr[RowVariant]):
     if p.live_rows != 0:  # This follows an expert layer's first product, so it may read the table early.
         live = slots.load_word(p.live_rows, True)
     ptx.pdl_wait(columns[0] >= 0)  # That always holds, and keeps ptxas from moving the division after the wait.
-    if cutlass.const_expr(v.tiles_scales):  # noqa: SIM102
-        if token >= p.m:
-            _clear_scales(p, v, p.m + cta - p.m * p.parts)
+    if cutlass.const_expr(v.tiles_scales):
+        spare = p.m + team - p.m * p.parts
+        if (token >= p.m) & (spare < (p.m + (SCALE_TILE - 1)) & -SCALE_TILE):
+            _clear_scales(p, v, spare, thread)
     ptx.exit_if(token >= live)
-    return Part(token, start, stop, columns)
+    return Part(token, thread, start, stop, columns)
 
 
 @cute.jit
 def for_each_run(p: RowArgs, v: Constexpr[RowVariant], part: Part, work: Constexpr[Callable]):
-    """Call `work(i)` in whole warps, if any thread of the CTA has an `i`-th run."""
+    """Call `work(i)` in whole warps, if any thread of the team has an `i`-th run."""
     work(0)
     for i in cutlass.range_constexpr(1, HELD // v.run):
         if part.start + i * v.run * p.threads < part.stop:
             work(i)
 
 
+@cute.jit
 def row_max(p: RowArgs, x: Int32):
-    """The largest of the CTA's values, none of which is negative."""
-    lane, shared = cute.arch.lane_idx(), addresses.shared_base()
-    ptx.store("shared", shared + 4 * (cute.arch.thread_idx()[0] >> 5), [ptx.warp_max(x)], lane == 0)
-    cute.arch.barrier()
-    return ptx.warp_max(ptx.load("shared", shared + 4 * cutlass.min(lane, (p.threads >> 5) - 1), 4)[0])
+    """The largest of the team's values, none of which is negative."""
+    x, lane, shared = ptx.warp_max(x), cute.arch.lane_idx(), addresses.shared_base()
+    if p.threads > 32:
+        ptx.store("shared", shared + 4 * (cute.arch.thread_idx()[0] >> 5), [x], lane == 0)
+        cute.arch.barrier()
+        x = ptx.warp_max(ptx.load("shared", shared + 4 * cutlass.min(lane, (p.threads >> 5) - 1), 4)[0])
+    return x
 
 
 def load_multiplier(p: RowArgs, token: Int32):
@@ -142,7 +148,7 @@ def scale_value(v: RowVariant, stored: Int32 | Float32):
 def launch(kernel: Callable, p: RowArgs, v: RowVariant, stream: CUstream):
     kernel(p, v).launch(
         grid=(p.grid, 1, 1),
-        block=(p.threads, 1, 1),
+        block=(p.threads * p.teams, 1, 1),
         max_number_threads=(MOST_THREADS, 1, 1),
         smem=4 * MOST_THREADS // 32,
         stream=stream,

@@ -1,6 +1,7 @@
 """The arguments and compile-time choices of the activations' kernels, and how a launch shares rows out.
 
-A thread takes runs of neighbouring columns, and a CTA one part of a row.
+A thread takes runs of neighbouring columns, and a team of threads one part of a row. A CTA is one team, or several
+if each is a single warp.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from qmm.tensors.activations import SCALE_TILE
 HELD = 32  # The most columns of one thread.
 MOST_THREADS = 1024
 _USUAL_THREADS = 256  # Such a CTA fits an SM beside the products before and after it.
+_WARP_TEAMS = 8
 
 
 class RowArgs(NamedTuple):
@@ -26,9 +28,10 @@ class RowArgs(NamedTuple):
     live_rows: Wide  # The address of the count of rows that anything reads, or 0 for all.
     m: int
     k: int
-    parts: int  # The CTAs of a row.
+    parts: int  # The teams of a row.
     columns: int  # Those of a part.
-    threads: int
+    threads: int  # Those of a team.
+    teams: int  # Those of a CTA.
     grid: int
     # Only `pack` is passed the rest.
     scales: Wide = 0
@@ -56,14 +59,16 @@ class RowVariant:
         # Whether each part depends on the whole row: for the token's scale, or to learn whether it is spoiled.
         self.scans = not self.widens or (self.dtype is not None and self.scale in (None, "e4m3"))
 
-    def shares(self, m: int, k: int, processors: int) -> tuple[int, int, int, int]:
+    def shares(self, m: int, k: int, processors: int) -> tuple[int, int, int, int, int]:
         """From `parts` to `grid`. A few rows are spread over the SMs, with as little work for a thread as can be."""
         width, padding = round_up(k, SCALE_TILE), -m % SCALE_TILE if self.tiles_scales else 0
         if self.name == "pack":
-            return 1, width, min(round_up(width // self.run, 32), 2 * _USUAL_THREADS), m + padding
+            return 1, width, min(round_up(width // self.run, 32), 2 * _USUAL_THREADS), 1, m + padding
         fewest = ceil_div(width, HELD * (MOST_THREADS if self.scans else _USUAL_THREADS))
         parts = max(fewest, min(ceil_div(width, 2 * self.run * _USUAL_THREADS), processors // m))
         columns = round_up(ceil_div(width, parts), SCALE_TILE)
         parts, spread = ceil_div(width, columns), min(ceil_div(columns, self.run), 2 * _USUAL_THREADS)
         threads = round_up(max(ceil_div(columns, HELD), spread if m <= 2 * processors else 0), 32)
-        return parts, columns, threads, m * parts + padding
+        # An SM starts CTAs more slowly than single warps finish them.
+        teams = min(_WARP_TEAMS, ceil_div(m, processors or 1)) if threads == 32 else 1
+        return parts, columns, threads, teams, ceil_div(m * parts + padding, teams)
