@@ -164,9 +164,13 @@ def _product(args: GemmArgs) -> torch.Tensor:
     if out is not None and (wants_gradient or (out.requires_grad and is_grad_enabled())):
         raise ValueError("out must be None when a gradient is wanted, got a tensor; drop it or use torch.no_grad()")
     is_plain = type(args.b_packed._words) in PLAIN_TYPES and (residual is None or type(residual) in PLAIN_TYPES)
-    if wants_gradient or not is_plain or is_observed(x):
+    if not is_plain or is_observed(x):
         return library.call(args, wants_gradient)
-    return dispatch.run(args)
+    if not wants_gradient:
+        return dispatch.run(args)
+    if x is a and args.epilogue is None and residual is None:
+        return library.EagerMatmul.apply(a, bias, args)  # type: ignore[no-any-return, no-untyped-call]
+    return library.call(args, wants_gradient)
 
 
 def explain(

@@ -103,6 +103,6 @@ def _in_pieces(x: torch.Tensor, b_packed: Packed, scales: Scales, transposed: bo
     for start in range(0, width, step):
         piece = range(start, min(start + step, width))
         w = weights.from_packed(b_packed, scales, x.dtype, *((piece, None) if transposed else (None, piece)))
-        torch.matmul(x, w.mT if transposed else w, out=y[..., start : piece.stop])
+        torch.matmul(x, w.mT if transposed else w, out=y if step >= width else y[..., start : piece.stop])
         del w  # The next piece takes its memory.
     return y

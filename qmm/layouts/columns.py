@@ -27,6 +27,8 @@ def describe_index(q: Quantized) -> str | None:
 
 def sorted_spec(spec: Spec) -> Spec:
     """The weight that the kernels see."""
+    if spec.group_index is None:
+        return spec
     if spec.group_index == "uneven":
         spec = dataclasses.replace(spec, k=_RUN * (spec.k // _RUN + _group_count(spec)), group_size=_RUN)
     return dataclasses.replace(spec, group_index=None)

@@ -16,7 +16,7 @@ def of_input(
     grad: torch.Tensor, ends: torch.Tensor | None, b_packed: Packed, scales: Scales, backend: str | None
 ) -> torch.Tensor:
     """`grad @ w` in `grad`'s dtype. With `ends`, each row takes its expert's weight."""
-    (*stack, n, k), m = b_packed.shape, grad.shape[:-1].numel()
+    (*stack, n, k), m = b_packed._spec.shape, grad.shape[:-1].numel()
     if m == 0:
         return grad.new_empty((*grad.shape[:-1], k))
     if stack and ends is None:

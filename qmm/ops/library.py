@@ -11,7 +11,7 @@ from qmm.layouts.packing import check_pair
 from qmm.ops import checks, dispatch, gradients, operands, weights
 from qmm.tensors.activations import Activations, empty_activations
 from qmm.tensors.packed import Packed, Scales, Spec
-from qmm.tensors.torch_compat import PLAIN_TYPES, is_observed, is_transformed
+from qmm.tensors.torch_compat import is_observed, is_transformed
 
 WEIGHT = (
     "Tensor words, Tensor groups, Tensor rows, Tensor foldable, "
@@ -66,8 +66,6 @@ def call(args: GemmArgs, wants_gradient: bool) -> torch.Tensor:
         arguments = (args.bias, args.ends, *weight, *parts, *options)
     if fuses and not wants_gradient:
         y: torch.Tensor = fused(args.residual, own.activation, own.gated, own.limit, *arguments)
-    elif isinstance(a, torch.Tensor) and type(weight[0]) in PLAIN_TYPES and not is_observed(a):
-        y = _EagerMatmul.apply(*arguments)  # type: ignore[no-untyped-call]
     else:
         y = differentiable(plain, *arguments)
     if fuses and wants_gradient:
@@ -170,24 +168,43 @@ def _save_matmul(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> Non
     _save(ctx, inputs[1], inputs[2:], inputs[-2], output)
 
 
-def _matmul_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    (ends, *weight), for_a = ctx.saved_tensors, None
+def _backward(
+    ctx: Any, grad: torch.Tensor, ends: torch.Tensor | None, of_input: Callable[[torch.Tensor], torch.Tensor]
+) -> tuple[torch.Tensor | None, ...]:
+    for_a = None
     if ctx.needs_input_grad[0]:
         dtype = ctx.dtype if ctx.dtype in (torch.bfloat16, grad.dtype) else torch.float32  # fp16 may not hold `grad`.
-        for_a = differentiable(torch.ops.qmm.input_gradient, grad.to(dtype), ends, *weight, ctx.key, ctx.backend)
-        for_a = for_a.to(ctx.dtype)
+        for_a = of_input(grad.to(dtype)).to(ctx.dtype)
     return _only(ctx, for_a, _bias_gradient(ctx, grad, ends) if ctx.needs_input_grad[1] else None)
 
 
-class _EagerMatmul(torch.autograd.Function):
-    """`qmm::matmul` where nothing watches operators. The way through torch's dispatcher takes twice the host time."""
+def _matmul_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    saved = (*ctx.saved_tensors, ctx.key, ctx.backend)
+    return _backward(ctx, grad, saved[0], lambda x: differentiable(torch.ops.qmm.input_gradient, x, *saved))
+
+
+class EagerMatmul(torch.autograd.Function):
+    """`qmm::matmul` where nothing watches operators. Torch's dispatcher would leave a LoRA step bound by the host."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        _save_matmul(ctx, inputs, y := dispatch.run(_plain_arguments(*inputs)))
-        return y
+    def forward(ctx: Any, a: torch.Tensor, bias: torch.Tensor | None, args: GemmArgs) -> torch.Tensor:
+        # Checkpointing takes long over each saved tensor, and the codes alone show that a weight was overwritten.
+        ctx.save_for_backward(args.ends, args.b_packed._words)
+        ctx.scales, ctx.key, ctx.backend, ctx.dtype = args.scales, args.scales._key, args.backend, a.dtype
+        ctx.bias_dtype = None if bias is None else bias.dtype
+        return dispatch.run(args)
 
-    backward = staticmethod(_matmul_backward)
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        ends, words = ctx.saved_tensors
+        weight = Packed._build(_key=ctx.key, _words=words), ctx.scales
+
+        def of_input(x: torch.Tensor) -> torch.Tensor:
+            if torch.is_grad_enabled() or is_observed(x):
+                return differentiable(torch.ops.qmm.input_gradient, x, ends, *weight_arguments(*weight), ctx.backend)
+            return gradients.of_input(x, ends, *weight, ctx.backend)
+
+        return _backward(ctx, grad, ends, of_input)
 
 
 def _matmul_tangent(ctx: Any, a: torch.Tensor, bias: torch.Tensor | None, *_: Any) -> torch.Tensor:

@@ -134,6 +134,14 @@ def test_writing_to_out_is_seen_by_autograd():
         loss.backward()
 
 
+def test_a_weight_that_is_overwritten_before_the_backward_pass_is_seen():
+    packed = qmm.pack(constant_weight("int4", 128))
+    loss = qmm.matmul(ones(1, 128).requires_grad_(), *packed, backend="triton").sum()
+    qmm.pack(constant_weight("int4", 128, value=2), out=packed)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_containers_are_pytrees_that_move_and_print():
     q = Kind("int4", 32, zeros=True, global_scale="rows").random(70, 96)
     packed = qmm.pack(q)

@@ -71,7 +71,7 @@ def from_packed(
     piece = (rows.start, columns.start // TILE_K, len(rows), out.shape[-1] // 16)
     with torch.cuda.device(out.get_device()):
         launch((tiles, 1, 1), words, scales._groups, scales._rows, out, spec.n, spec.k, record_tiles(spec), *piece)
-    return out[..., : len(columns)]
+    return out[..., : len(columns)] if len(columns) % 16 else out
 
 
 @functools.lru_cache(maxsize=256)
