@@ -74,6 +74,16 @@ def test_fast_kernels_round_each_weight_once(kind, config, monkeypatch):
 
 
 @pytest.mark.cute
+@pytest.mark.small
+def test_a_group_of_zeros_stays_zero_under_any_scale(monkeypatch):
+    quantize_on_the_reference(monkeypatch)
+    q = Kind("int4").random(64, 256)
+    q.codes[:, 128:], q.scales[:, 1] = 8, q.scales[:, 0] * torch.arange(-32, 32, device=DEVICE).exp2()
+    a = qmm.quantize_activations(torch.eye(256)[128::4].to(DEVICE, BF16), "fp8")
+    assert not qmm.matmul(a, *qmm.pack(q), precision="fast", backend="cute", config=wgmma(32, 64, 4, 3)).any()
+
+
+@pytest.mark.cute
 @pytest.mark.parametrize("config", [wgmma(32, 64, 4, 3), wgmma(224, 128, 8, 5), wgmma(64, 256, 8, 3, 2)], ids=name)
 @pytest.mark.parametrize(("lowest", "is_narrow"), [(116, True), (115, False), (20, False)])
 @pytest.mark.small(first=3)

@@ -21,7 +21,9 @@ CASES = [("sm_90", (BF16, FP16, FP32)[i % 3], *layout) for i, layout in enumerat
 CASES += [("sm_80", BF16, *layout) for layout in LAYOUTS if layout[0] in ("fp8", "fp8_e5m2", "nvfp4")]
 # M, K, the values' exponent, and a calibrated scale. Between them, a row takes one CTA and many, of every size.
 SMALL = [(5, 139, 0, None), (2, 40, -125, 0.013)]
-LARGE = [(m, k, 0, None) for m, k in ((1, 28672), (16, 4096), (130, 8300), (300, 14336), (270, 33000), (700, 1), (1153, 768))]
+LARGE = [
+    (m, k, 0, None) for m, k in ((1, 28672), (16, 4096), (130, 8300), (300, 14336), (270, 33000), (700, 1), (1153, 768))
+]
 LARGE += [(9, 3000, exponent, scale) for exponent in (-125, -10, 8, 100) for scale in (None, 0.013, "rows")]
 
 

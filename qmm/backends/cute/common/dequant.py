@@ -155,6 +155,10 @@ def scaled(dtype: str, pairs: Words, scales: Int32, offsets: Int32 | None = None
     return [ptx.pair_fma(dtype, x, ptx.splat(scales, i % 2), ptx.splat(offsets, i % 2)) for i, x in enumerate(pairs)]
 
 
+def _prescaled(encoding: Encoding, record: dict, name: str, group: int, prescales: Floats):
+    return [x * factor for x, factor in zip(group_floats(encoding, record, name, group), prescales, strict=True)]
+
+
 def _plain(decoder: Decoder, words: Words, step: int, record: dict, group: int, prescales: Floats):
     encoding, dtype, element = decoder.encoding, decoder.dtype, decoder.encoding.kind.element
     if element.is_integer:
@@ -167,7 +171,7 @@ def _plain(decoder: Decoder, words: Words, step: int, record: dict, group: int, 
         return pairs
 
     def prescaled(name: str):
-        return [x * factor for x, factor in zip(group_floats(encoding, record, name, group), prescales, strict=True)]
+        return _prescaled(encoding, record, name, group, prescales)
 
     # A group of zeros may have a scale that its row's factor takes out of range, and 0 * inf is NaN.
     scales = ptx.to_pair(dtype, *prescaled("scales"), saturate=True)
@@ -238,5 +242,12 @@ def fp8_shift(v: Variant):
 
 def rounded_fragment(decoder: Decoder, words: Words, record: dict, step: int, prescales: Floats):
     """The four registers of a k-step for an FP8 MMA, from two of fp16. A row's columns go as `tensors.activations`."""
+    encoding = decoder.encoding
+    if encoding.codec.name == "nibble" and not encoding.zeros and encoding.offset_dtype is None:
+        registers = []
+        for half in (2 * step, 2 * step + 1):
+            scales = _prescaled(encoding, record, "scales", 16 * half // encoding.group, prescales)
+            registers += nibble.rounded_to_e4m3(words[half % 4], ptx.to_pair("float16", *scales, saturate=True))
+        return registers
     halves = [fragment(decoder, words, record, 2 * step + i, prescales) for i in range(2)]
     return [ptx.permute(ptx.to_e4m3(half[row], half[row + 2]), 0, 0x3120) for half in halves for row in range(2)]

@@ -1,5 +1,7 @@
 """`int4` in CuTe kernels."""
 
+import functools
+
 from cutlass import Int32
 
 from qmm.instructions import ptx
@@ -31,6 +33,27 @@ def integers(dtype: str, words: Words, step: int, zeros: Int32 | None):
     zeros = 8 * BOTH if zeros is None else zeros
     bases = word((zeros & 0xFFFF) + ((zeros >> 16) << 20)) + (magic[1] << 16 | magic[0])
     return [ptx.pair_sub(dtype, pair, ptx.splat(bases, i % 2)) for i, pair in enumerate(pairs)]
+
+
+def rounded_to_e4m3(codes: Int32, scales: Int32):
+    """Each row's four symmetric codes of a word, times its fp16 scale, in the order of their bytes.
+
+    The integer pipe limits this, so the second row's nibbles come from a subtraction rather than a mask.
+    """
+    dtype, constant = "float16", functools.partial(ptx.constant, "float16")
+    both = [ptx.permute(codes, MAGIC[dtype] * BOTH, selector) for selector in (0x5150, 0x5352)]
+    low = [x & word(0xFF0F * BOTH) for x in both]
+    # Only a group of zeros can have a larger scale, whose product with the zero point would overflow.
+    scales = ptx.pair_mul(dtype, ptx.clamp(dtype, scales, constant(1024.0)), constant(1.0, 1 / 16))
+    first, second, origin = *(ptx.splat(scales, i) for i in range(2)), ptx.pair_mul(dtype, scales, constant(-128.0))
+    rows = (
+        [ptx.pair_mul(dtype, ptx.pair_sub(dtype, x, constant(1032.0)), first) for x in low],
+        [
+            ptx.pair_fma(dtype, ptx.pair_sub(dtype, *x), second, ptx.splat(origin, 1))
+            for x in zip(both, low, strict=True)
+        ],
+    )
+    return [ptx.to_e4m3(*pairs) for pairs in rows]
 
 
 def subnormals(words: Words, step: int):
