@@ -43,11 +43,6 @@ def _promote(v: Wgmma, piece: Piece, token_scales: list):
         piece.total[len(piece.part) * piece.index + j] += wgmma.promoted(value, factors)
 
 
-def _load(v: Wgmma, smem: Smem, warp: Warp, at: State):
-    pipeline.wait_full(v, smem.ring, at)
-    return mainloop.load_stage(v, smem, warp, at.stage)
-
-
 @cute.jit
 def _load_next(v: Constexpr[Wgmma], smem: Smem, warp: Warp, loaded: list, at: State, ready: Boolean, wanted: Boolean):
     if wanted:
@@ -119,13 +114,13 @@ def run(v: Constexpr[Wgmma], smem: Smem, work: WorkTile, warp: Warp, at: State):
     """A work tile's accumulators, and the pipeline's next state."""
     one_stage = functools.partial(_w4_stage if const_expr(v.widens) else _w8_stage, v)
     acc = [[Float32(0.0)] * (v.tile_m // 2) for _ in range(v.warpgroup_blocks)]
-    loaded = _load(v, smem, warp, at) if const_expr(v.reads_ahead) else []
+    loaded = mainloop.wait_and_load(v, smem, warp, at) if const_expr(v.reads_ahead) else []
     for following in cutlass.range(work.k_start + 1, work.k_stop + 1, unroll=1):
         stage, after, goes_on = at.stage, pipeline.advance(v, smem.ring, at), following < work.k_stop
         if const_expr(v.reads_ahead):
             acc, loaded = one_stage(smem, warp, acc, loaded, stage, after, goes_on)
         else:
-            acc = one_stage(smem, warp, acc, _load(v, smem, warp, at), stage, after, goes_on)[0]
+            acc = one_stage(smem, warp, acc, mainloop.wait_and_load(v, smem, warp, at), stage, after, goes_on)[0]
         at = after
     return acc, at
 
@@ -157,7 +152,7 @@ def run_by_group(v: Constexpr[Wgmma], smem: Smem, work: WorkTile, warp: Warp, pr
     """`run` for an MXFP4 weight that E5M2 cannot hold. It promotes each group with its own scale, and is slow."""
     acc = [[Float32(0.0)] * (v.tile_m // 2) for _ in range(v.warpgroup_blocks)]
     for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
-        loaded = _load(v, smem, warp, at)
+        loaded = mainloop.wait_and_load(v, smem, warp, at)
         for step in cutlass.range(v.steps, unroll=1):
             acc = _one_group(v, smem, acc, loaded, prescales, at.stage, step)
         pipeline.release(v, smem.ring, at.stage)

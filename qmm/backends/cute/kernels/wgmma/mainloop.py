@@ -131,21 +131,29 @@ def _start_mmas(v: Wgmma, steps: list[Step], widths: range, choice: Int32):
     return 2 if v.fixed_n else 1
 
 
-def _multiply_stage(v: Wgmma, decoder: Decoder, tile: Tile, stage: Int32, previous: Int32, in_use: Words):
+def wait_and_load(v: Wgmma, smem: Smem, warp: Warp, at: State):
+    pipeline.wait_full(v, smem.ring, at)
+    return load_stage(v, smem, warp, at.stage)
+
+
+def _multiply_stage(
+    v: Wgmma, decoder: Decoder, tile: Tile, loaded: list, stage: Int32, previous: Int32, in_use: Words, ahead: State
+):
     """Each group of k-steps is dequantized while the one before multiplies, so the last is still running on return.
 
-    `in_use` is the metadata of the MMAs that are running, as is the result.
+    `in_use` is the metadata of the MMAs that are running. That is returned too, with the words of the stage `ahead`.
     """
-    loaded = load_stage(v, tile.smem, tile.warp, stage)
     # The rare second decoder gets only the widest MMA, which serves any tile and compiles sooner alone.
-    widths = v.token_widths if decoder == dequant.decoders(v)[0] else v.token_widths[:1]
+    widths, following = v.token_widths if decoder == dequant.decoders(v)[0] else v.token_widths[:1], []
     for first in range(0, v.steps, v.k_unroll):
         steps, metadata = _dequantize(v, decoder, tile, loaded, stage, first, v.k_unroll)
+        if v.reads_ahead and first + v.k_unroll == v.steps:  # The warp would be slow to get here after its MMAs.
+            following = wait_and_load(v, tile.smem, tile.warp, ahead)
         wait_for_mmas(stage, _start_mmas(v, steps, widths, tile.width), in_use)
         in_use = metadata
         if first == 0:
             pipeline.release(v, tile.smem.ring, previous, previous >= 0)
-    return in_use
+    return in_use, following
 
 
 def width_choice(p: KernelArgs, v: Wgmma, work: WorkTile):
@@ -158,10 +166,19 @@ def width_choice(p: KernelArgs, v: Wgmma, work: WorkTile):
 @cute.jit
 def _overlapped_loop(v: Constexpr[Wgmma], decoder: Constexpr[Decoder], tile: Tile, work: WorkTile, at: State):
     ring, previous, in_use = tile.smem.ring, Int32(-1), [Int32(0)] * (v.warpgroup_blocks * v.sparse)
-    for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
-        pipeline.wait_full(v, ring, at)
-        in_use = _multiply_stage(v, decoder, tile, at.stage, previous, in_use)
-        previous, at = at.stage, pipeline.advance(v, ring, at)
+    if const_expr(v.reads_ahead):
+        loaded = wait_and_load(v, tile.smem, tile.warp, at)
+        for following in cutlass.range(work.k_start + 1, work.k_stop + 1, unroll=1):
+            after = pipeline.advance(v, ring, at)
+            # The last stage is read twice, which takes less time than a branch.
+            ahead = State(*[cutlass.select_(following < work.k_stop, after[i], at[i]) for i in range(2)])
+            in_use, loaded = _multiply_stage(v, decoder, tile, loaded, at.stage, previous, in_use, ahead)
+            previous, at = at.stage, after
+    else:
+        for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
+            words = wait_and_load(v, tile.smem, tile.warp, at)
+            in_use = _multiply_stage(v, decoder, tile, words, at.stage, previous, in_use, at)[0]
+            previous, at = at.stage, pipeline.advance(v, ring, at)
     wait_for_mmas(at.stage, 0, in_use)
     pipeline.release(v, ring, previous)
     return at
@@ -178,8 +195,7 @@ def _multiply_two_steps(v: Wgmma, stage: Int32, registers: list):
 def _compact_loop(v: Constexpr[Wgmma], decoder: Constexpr[Decoder], tile: Tile, work: WorkTile, at: State):
     """A slower loop that compiles sooner: ptxas takes long over each group of wide MMAs, and this has one."""
     for _ in cutlass.range(work.k_start, work.k_stop, unroll=1):
-        pipeline.wait_full(v, tile.smem.ring, at)
-        loaded = load_stage(v, tile.smem, tile.warp, at.stage)
+        loaded = wait_and_load(v, tile.smem, tile.warp, at)
         for turn in cutlass.range(0, v.steps, 2, unroll=1):
             registers = [[Int32(0)] * (5 + v.sparse)] * (2 * v.warpgroup_blocks)
             for first in cutlass.range_constexpr(0, v.steps, 2):

@@ -34,20 +34,29 @@ class Wgmma(Hopper):
             return 56 if self.grouped and self.tile_m < 176 and not self.promotes else 32
         return 24 if self.promotes and self.tile_m > 192 and not self.grouped else 40
 
+    def _reads_ahead(self, budget: int) -> bool:
+        """Whether the mainloop reads a stage's weights during the stage before."""
+        if self.promotes:
+            return not self.widens or self.registers(1) + 16 <= self.register_budget
+        words = self.warpgroup_blocks * (self.encoding.codec.registers * 2 + self.encoding.record_bytes // 32)
+        is_exposed = self.tile_m <= 64 or self.warpgroups == 1  # No other MMAs run long enough to hide the reads.
+        pays = is_exposed and self.stages > 2 and not (self.act_quantized or self.sparse)
+        return pays and self.registers(self.k_unroll) + words <= budget
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.preloads_epilogue = not self.promotes or self.registers(1) <= self.register_budget
-        # Whether a promoting loop reads a stage's weights during the stage before.
-        self.reads_ahead = not self.widens or self.registers(1) + 16 <= self.register_budget
         # Whether a thread's two quads are of neighbouring features, which halves its stores. Wider codes are left out,
         # since `ldmatrix` deals bytes out to fixed lanes.
         is_plain = self.encoding.kind.element.bits == 4 and not (self.split or self.sparse or self.promotes)
-        self.joins_blocks = is_plain and self.warpgroup_blocks == 2 and self.tile_m > 64
+        is_wide_enough = self.tile_m > (32 if self.epilogue.gated else 64)
+        self.joins_blocks = is_plain and self.warpgroup_blocks == 2 and is_wide_enough
 
         # The rest works around ptxas. It serialises the MMAs if it is short of any register, so the k-steps between
         # waits are only as many as fit, beside an expert's addresses.
         budget = self.register_budget - (14 if self.grouped and self.warpgroup_blocks > 1 else 0)
         self.k_unroll = next((steps for steps in (self.steps // 2, 2) if self.registers(steps) <= budget), 1)
+        self.reads_ahead = self._reads_ahead(budget)
         # It would take seconds over a second copy of the loop over tiles, for weights that cannot be folded.
         self.compiles_slowly = self.warpgroup_blocks * self.tile_m > 128
         # Only a small tile has the registers to hold its residual through the mainloop.
