@@ -1,5 +1,7 @@
 """An expert layer on every kernel: sorting, gathering and the weighted sum."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -10,8 +12,8 @@ from qmm.layouts.packing import describe
 from qmm.ops.checks import resolve_act
 from tests import model
 from tests.layer import check_layer, choices
-from tests.support import BF16, DEVICE, FP16, FP32, Kind, activations, quantize_on_the_reference
-from tests.tilings import LAYERS, name
+from tests.support import BF16, DEVICE, FP16, FP32, Kind, activations, plan_for, quantize_on_the_reference
+from tests.tilings import LAYERS, name, wgmma
 
 SWIGLU = qmm.Epilogue("silu", gated=True)
 KERNELS = [pytest.param(*x, marks=[pytest.mark.cute] * (x[2].kernel != "dot")) for x in LAYERS]
@@ -42,6 +44,18 @@ def test_any_count_of_choices_with_narrow_ids_and_no_gate(arch, kind, config, is
     ids, weights = choices((2, 300 if is_sorted else 5), top_k, torch.int32)
     both, x = stacks(kind, 2, 35, 16, gated=False), activations(len(ids), 35, dtype=FP16)
     check_layer(x, ids, weights.to(dtype), both, [None] * 2, qmm.Epilogue("relu"), config, is_sorted or top_k > 8)
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize("config", [wgmma(8, 64, 4, 4), wgmma(32, 192, 12, 5), wgmma(64, 256, 8, 3)], ids=name)
+@pytest.mark.parametrize("inner", [64, 520])
+@pytest.mark.small(every=3)
+def test_a_ctas_tiles_cross_from_expert_to_expert(config, inner, monkeypatch):
+    """They are neighbours if K is short, and otherwise a stride apart."""
+    plan_for(monkeypatch, dataclasses.replace(Target.named("sm_90"), processors=2))
+    ids, weights = choices((1, 0, config.tile_m + 1, 3, 0), 2)
+    both, x = stacks(Kind("int4"), 5, 264, inner, gated=False), activations(len(ids), 264)
+    check_layer(x, ids, weights, both, [None] * 2, qmm.Epilogue("relu"), config, True)
 
 
 @pytest.mark.gpu

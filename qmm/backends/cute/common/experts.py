@@ -58,13 +58,31 @@ def _scan(p: KernelArgs, v: Constexpr[Variant], token_tile: Int32, early: Conste
     return Found(found.total, *[ptx.warp_max(x) for x in found[1:]])
 
 
-def find(p: KernelArgs, v: Variant, token_tile: Int32, early: bool = False):
+def nothing_found():
+    """Registers in which `find` can keep its last answer."""
+    last = cute.make_rmem_tensor(len(Found._fields), Int32)
+    for i in range(len(Found._fields)):
+        last[i] = Int32(0)
+    return last
+
+
+@cute.jit
+def _scan_if_new(p: KernelArgs, v: Constexpr[Variant], token_tile: Int32, early: Constexpr[bool], last: cute.Tensor):
+    kept = Found(*[last[i] for i in range(len(Found._fields))])
+    if Uint32(token_tile - kept.before) >= Uint32(ptx.ceil_div(kept.stop - kept.start, v.tile_m)):
+        found = _scan(p, v, token_tile, early)
+        for i in cutlass.range_constexpr(len(found)):
+            last[i] = found[i]
+    return Found(*[last[i] for i in range(len(Found._fields))])
+
+
+def find(p: KernelArgs, v: Variant, token_tile: Int32, early: bool = False, last: cute.Tensor | None = None):
     """Find a token tile's expert, with a whole warp, and say whether it has one.
 
     A persistent kernel multiplies an unsorted slot that has no expert by the last one, and nothing reads the result.
     """
     if not v.by_slot:
-        found = _scan(p, v, token_tile, early)
+        found = _scan(p, v, token_tile, early) if last is None else _scan_if_new(p, v, token_tile, early, last)
         return found, found.stop > 0
     expert = slots.expert_of(p, token_tile, early)
     return Found(p.m, cutlass.min(expert, p.experts - 1), token_tile, token_tile + 1, token_tile), expert < p.experts

@@ -16,6 +16,8 @@ from qmm.backends.cute.common.args import KernelArgs
 from qmm.backends.cute.common.variant import Variant
 from qmm.instructions import ptx
 
+_SHORT_K = 512
+
 
 class WorkTile(NamedTuple):
     token: Int32  # The tile's first token.
@@ -36,6 +38,8 @@ class Schedule(NamedTuple):
     first: Int32
     stride: Int32
     k_range: tuple  # A cluster's CTA keeps its part, start and stop, so they are worked out ahead of the PDL wait.
+    stop: Int32 | None = None  # This and the next are `take_run`'s.
+    last_found: cute.Tensor | None = None
 
 
 def _parts(p: KernelArgs, v: Variant):
@@ -60,12 +64,29 @@ def start(p: KernelArgs, v: Variant):
     return Schedule(first, stride, k_range(p, v, first))
 
 
-def count(p: KernelArgs, v: Variant, schedule: Schedule):
-    """The number of work tiles. For experts this reads `ends`, as `locate` does: with a whole warp, after the wait."""
-    token_tiles = experts.find(p, v, Int32(0))[0].total if v.grouped and not v.by_slot else p.token_tiles
+def count(p: KernelArgs, v: Variant, schedule: Schedule, early: bool = False):
+    """The end of the indices. For experts this reads `ends`, as `locate` does: with a whole warp, after the wait."""
+    if schedule.stop is not None:
+        return schedule.stop
+    token_tiles = experts.find(p, v, Int32(0), early)[0].total if v.grouped and not v.by_slot else p.token_tiles
     tiles = token_tiles * ptx.ceil_div(p.n, v.tile_n)
     # A cluster's reduction serves one tile. Only ends that go backwards could ask for more.
     return cutlass.min(tiles, schedule.stride) if v.cluster_split else tiles * _parts(p, v)
+
+
+def take_run(p: KernelArgs, v: Variant, schedule: Schedule, early: bool = False):
+    """If K is short, give this CTA neighbouring work tiles, so that it seldom has to search for an expert.
+
+    With a long K the search is hidden, and CTAs that stride share more of their operands in L2.
+    """
+    if not v.takes_runs:
+        return schedule
+    cta, tiles = schedule.first, count(p, v, schedule, early)
+    each, rest = ptx.divide(tiles, schedule.stride)
+    run = *(x * each + cutlass.min(x, rest) for x in (cta, cta + 1)), Int32(1)
+    choices = zip(run, (cta, tiles, schedule.stride), strict=True)
+    first, stop, stride = (cutlass.select_(p.k <= _SHORT_K, *both) for both in choices)
+    return Schedule(first, stride, schedule.k_range, stop, experts.nothing_found())
 
 
 def _raster(v: Variant, index: Int32, token_tiles: Int32, feature_tiles: Int32):
@@ -84,7 +105,7 @@ def locate(p: KernelArgs, v: Variant, schedule: Schedule, index: Int32, early: b
     tile, feature_tiles = ptx.divide(index, _parts(p, v))[0], ptx.ceil_div(p.n, v.tile_n)
     first_token, exists = Int32(0), Boolean(True)
     if v.grouped:
-        found, exists = experts.find(p, v, ptx.divide(tile, feature_tiles)[0], early)
+        found, exists = experts.find(p, v, ptx.divide(tile, feature_tiles)[0], early, schedule.last_found)
         p, first_token = addresses.of_expert(p, v, found.expert, found.stop), found.start
         tile -= found.before * feature_tiles
     token_tiles = cutlass.max(ptx.ceil_div(p.m - first_token, v.tile_m), 1) if v.grouped else p.token_tiles

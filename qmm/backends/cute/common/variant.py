@@ -100,6 +100,7 @@ class Variant:
         self.promotes = False  # Whether each K tile's sum is scaled and added apart from the MMAs.
         self.partials_over_stages = False  # Whether split-K's partial sums reuse the stages' memory.
         self.persistent = False  # Whether a CTA takes one work tile after another.
+        self.takes_runs = False  # Whether those can be neighbours. See `scheduler.take_run`.
         self.raster_tokens = 1024  # Tiles that run together come from this many tokens, and so share operands in L2.
         self.tma_boxes: list[tuple[int, int]] = []  # The tokens and bytes of each box that TMA copies.
         self.output_stages = 0  # The stages through which a work tile's outputs leave, if any. See `hopper.drain`.

@@ -41,7 +41,7 @@ def run(p: KernelArgs, v: Constexpr[Hopper], maps: list, consume: Constexpr[Call
         cute.arch.cluster_arrive_relaxed()
     if const_expr(v.knows_work_early):
         if warp.index == 0:
-            producers.prefetch(p, v, schedule, warp.lane)
+            producers.prefetch(p, v, scheduler.take_run(p, v, schedule, early=True), warp.lane)
     if const_expr(v.table_bytes > 0):
         table.store_table(smem.tables, thread, thread < TABLES)
     if const_expr(v.split):
@@ -50,6 +50,7 @@ def run(p: KernelArgs, v: Constexpr[Hopper], maps: list, consume: Constexpr[Call
         cute.arch.barrier()
     ptx.pdl_wait()
     ptx.pdl_launch_dependents()
+    schedule = scheduler.take_run(p, v, schedule)
 
     if warp.index >= v.warps:
         if const_expr(v.donates_registers):

@@ -19,6 +19,7 @@ class Hopper(Variant):
         # Hopper sums FP8 in about 14 bits, so each K tile's sum moves to fp32.
         self.promotes = self.operand == "fp8" and not self.unpromoted
         self.balances_tokens = not self.grouped and self.tile_m > 64
+        self.takes_runs = self.combines and self.persistent and not self.by_slot and self.tile_m <= 64
         self.weight_runs = 1  # The pieces in which a block's K tile is copied.
         self.batches = self.strips  # The runs of quads that a tile's sums come in. See `cluster`.
         self._shape_mmas()
