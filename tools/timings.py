@@ -13,11 +13,12 @@ from qmm.backends.candidates import Tiling
 from qmm.backends.cute.planning import planner
 
 FILE = Path(__file__).with_name("timings.csv")
+FAST = ":fast"
 HELD_OUT_SHAPES = ((4608, 3584), (17920, 5120), (3072, 8192))  # No fit sees these, so they show how one generalises.
 
 
 class Cell(NamedTuple):
-    case: str
+    case: str  # One of `bench.cases`, perhaps followed by ":fast".
     layer: str  # A mixture of experts of `bench.experts`, or nothing.
     only: str  # The one kernel that was considered, or nothing.
     n: int
@@ -27,7 +28,8 @@ class Cell(NamedTuple):
     @property
     def problem(self) -> Problem:
         experts = LAYERS[self.layer].experts if self.layer else None
-        return cases.problem_of(cases.CASES[self.case], self.n, self.k, self.m, experts)
+        problem = cases.problem_of(cases.CASES[self.case.removesuffix(FAST)], self.n, self.k, self.m, experts)
+        return dataclasses.replace(problem, fast=True, quantized_already=True) if self.case.endswith(FAST) else problem
 
     @property
     def is_held_out(self) -> bool:

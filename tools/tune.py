@@ -25,12 +25,13 @@ from tools.timings import Cell
 _SHAPES = (*cases.SHAPES, *timings.HELD_OUT_SHAPES)
 _TOKENS = (1, 16, 32, 64, 128, 256, 512, 1024, 4096)
 _CASES = ("int4", "fp8*fp8", "fp8-blocks*fp8", "int4_fp8*fp8", "nvfp4", "int4-sparse")
+_FAST_CASES = tuple(f"{format}*fp8{timings.FAST}" for format in ("int4", "mxfp4", "fp8"))
+_FAST_ERROR = 2.0**-4  # It rounds weights to FP8.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--case", nargs="+", choices=cases.CASES, default=_CASES, help="weights, or weights*activations"
-    )
+    choices, usual = (*cases.CASES, *_FAST_CASES), (*_CASES, *_FAST_CASES)
+    parser.add_argument("--case", nargs="+", choices=choices, default=usual, help="weights, or weights*activations")
     parser.add_argument("--shape", nargs="+", type=options.shape, default=_SHAPES, metavar="NxK")
     parser.add_argument("--m", nargs="+", type=options.positive, default=_TOKENS)
     parser.add_argument("--top", type=options.positive, default=5, help="how many of the best-rated tilings to time")
@@ -75,12 +76,13 @@ def _weights(case: str, layer: str, n: int, k: int) -> tuple[list[Any], torch.Te
 
 
 def _timer(cell: Cell) -> Callable[[Config], timing.Timing]:
-    plain = cases.Cell(cell.case, cell.n, cell.k, cell.m)
-    (weights, dense), a = _weights(cell.case, cell.layer, cell.n, cell.k), cases.activations(plain)
+    plain = cases.Cell(cell.case.removesuffix(timings.FAST), cell.n, cell.k, cell.m)
+    (weights, dense), a = _weights(plain.case, cell.layer, cell.n, cell.k), cases.activations(plain)
     if not cell.layer:
         expected = (qmm.dequantize(a) if isinstance(a, qmm.Activations) else a.float()) @ dense.T
         least = timing.floor_us(cases.ideal_bytes(plain), cases.flops(plain), False)
-        return lambda config: timing.measure(lambda b: qmm.matmul(a, *b, config=config), weights, expected, least, 2)
+        product = functools.partial(qmm.matmul, a, precision="fast" if cell.problem.fast else "exact")
+        return lambda config: timing.measure(lambda b: product(*b, config=config), weights, expected, least, 2)
     assert isinstance(a, torch.Tensor)
     routings = experts.routings(experts.LAYERS[cell.layer], cell.m // experts.LAYERS[cell.layer].top)
     results = [experts.expected_output(a, dense, offsets) for offsets in routings]
@@ -102,7 +104,7 @@ def run(arguments: argparse.Namespace) -> int:
             timer, found[cell] = _timer(cell), {}
             for tiling in work[cell]:
                 found[cell][tiling], error = timer(tiling.config)
-                if not error <= timing.CONTRACT_ERROR:
+                if not error <= (_FAST_ERROR if cell.problem.fast else timing.CONTRACT_ERROR):
                     raise SystemExit(f"{tiling.config} is off by {error:.2g} for {cell}")
         timings.write(found, arguments.out)  # An interrupted run then keeps the weights that it has timed.
     return 0

@@ -21,7 +21,9 @@ _TWO_BLOCKS = 116  # The tokens that a warpgroup could multiply while it dequant
 
 
 def table(problem: Problem) -> str:
-    """The name of the prices. Each mainloop has its own: one that promotes FP8 for either width, and the other."""
+    """The name of the prices. Dense unpromoted FP8 has its own, by tokens, and the loop that promotes it by width."""
+    if pairs.is_unpromoted(problem) and not problem.grouped:
+        return "hopper_fast" if problem.m > 32 else "hopper_fast_few"
     return f"hopper_w{problem.weight.kind.element.bits}_fp8" if pairs.promotes(problem) else "hopper"
 
 
@@ -51,7 +53,8 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> SimpleNamespace
     load = _load(
         problem.target.processors, ceil_div(token_tiles, choices) * ceil_div(weight.n, kernel.tile_n), split_k, room
     )
-    together, waves = min(load, room), ceil_div(load, room)
+    resident = min(room, kernel.ctas_per_sm) if kernel.persistent else room  # Its grid has no more CTAs than that.
+    together, waves = min(load, resident), ceil_div(load, resident)
     turns = ceil_div(ceil_div(ceil_div(weight.k, TILE_K), split_k), rings // choices)
     stages, weight_stage = load * turns * rings, kernel.code_bytes + kernel.record_bytes
     units = stages * kernel.strips / 4 / 1000  # Strips of K tiles, for each of the SM's four schedulers.
