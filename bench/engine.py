@@ -3,8 +3,10 @@
 It writes its figures once it has started, waits for a line on its input, and writes them again once it has been timed.
 """
 
+import functools
 import json
 import random
+import resource
 import statistics
 import sys
 import time
@@ -14,6 +16,8 @@ from typing import Any
 from unittest import mock
 
 import torch
+
+from bench import soak
 
 BATCHES = (1, 16, 64)
 _PROMPT, _STEPS, _PREFILL = 128, 128, 2048
@@ -48,6 +52,11 @@ class WorkerProbe:
         self.graph_patch.stop()
         return statistics.mean(self.graph_times) if self.graph_times else None
 
+    def megabytes(self) -> dict[str, float]:
+        on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        used = {"tensors": torch.cuda.memory_allocated(), "reserved": torch.cuda.memory_reserved(), "host": on_host}
+        return {name: size / 1e6 for name, size in used.items()}
+
     def qmm_preparations(self) -> int:
         """The plans that qmm has made and the kernels that it has loaded. No request should add to them."""
         from qmm.backends.cute.runtime import cache
@@ -66,6 +75,15 @@ def _generate(llm: Any, batch: int, length: int, tokens: int, seed: int = 0, **o
     start = time.perf_counter()
     outputs = llm.generate(prompts, sampling, use_tqdm=False)
     return time.perf_counter() - start, outputs
+
+
+def _answers(llm: Any, requests: list[soak.Request]) -> list[soak.Answer]:
+    from vllm import SamplingParams
+
+    sampling = functools.partial(SamplingParams, temperature=0, ignore_eos=True, detokenize=False, logprobs=0)
+    prompts = [{"prompt_token_ids": x.prompt} for x in requests]
+    results = llm.generate(prompts, [sampling(max_tokens=x.tokens) for x in requests], use_tqdm=False)
+    return [soak.Answer(len(x.outputs[0].token_ids), x.outputs[0].cumulative_logprob) for x in results]
 
 
 def _log_probabilities(llm: Any) -> dict[int, list[float]]:
@@ -108,6 +126,8 @@ def main(folder: str, options: str, result: Path) -> None:
     if graphs_only := chosen.pop("graphs_only", False):  # Every step is then padded to one of the batches.
         defaults |= {"max_num_batched_tokens": BATCHES[-1], "max_num_seqs": BATCHES[-1]}
         defaults["compilation_config"] = {"cudagraph_capture_sizes": list(BATCHES)}
+    if requests := chosen.pop("soak", None):
+        defaults["max_num_seqs"] = soak.AT_ONCE
     llm = LLM(folder, worker_extension_cls="bench.engine.WorkerProbe", **defaults | memory | chosen)
     figures: dict[str, Any] = {"start_s": time.perf_counter() - start}
     prepared = llm.collective_rpc("qmm_preparations")[0]
@@ -117,7 +137,9 @@ def main(folder: str, options: str, result: Path) -> None:
     figures["late_preparations"] = llm.collective_rpc("qmm_preparations")[0] - prepared
     report()
     if sys.stdin.readline():
-        if graphs_only:
+        if requests:
+            figures |= soak.run(functools.partial(_answers, llm), lambda: llm.collective_rpc("megabytes")[0], requests)
+        elif graphs_only:
             figures |= {f"graph_ms_{batch}": _graph_ms(llm, batch, 1, _AROUND_PROMPT) for batch in BATCHES}
         else:
             figures |= _timings(llm)

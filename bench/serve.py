@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from bench import checkpoints, offline
+from qmm.cli.options import positive
 
 ENGINES: dict[str, dict[str, Any]] = {
     "stock": {},  # which on Hopper is Machete for int4 in vLLM 0.26
@@ -31,10 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scheme", nargs="+", choices=checkpoints.SCHEMES, default=["ct-int4"], metavar="SCHEME")
     parser.add_argument("--engine", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--restarts", type=int, default=1, help="starts to time with warm caches (default: 1)")
-    parser.add_argument(
-        "--check-only", action="store_true", help="compare log-probabilities, eagerly, and time nothing"
-    )
-    parser.add_argument("--graphs-only", action="store_true", help="time only the decode graphs, which starts sooner")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--check-only", action="store_true", help="compare log-probabilities, eagerly, and time nothing")
+    mode.add_argument("--graphs-only", action="store_true", help="time only the decode graphs, which starts sooner")
+    mode.add_argument("--soak", type=positive, metavar="REQUESTS", help="send these, and watch for faults and leaks")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for a start or a timing (default: 600)")
 
 
@@ -47,7 +48,8 @@ class Engine:
         self.result.unlink(missing_ok=True)
         caches = {x: str(folder / name / x) for x in ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         eager = {"enforce_eager": True, "kv_cache_memory_bytes": 2**29, "max_num_batched_tokens": 4096}
-        options = ENGINES[name] | (eager if arguments.check_only else {"graphs_only": arguments.graphs_only})
+        timed = {"graphs_only": arguments.graphs_only, "soak": arguments.soak}
+        options = ENGINES[name] | (eager if arguments.check_only else timed)
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "bench.engine", folder, json.dumps(options), self.result],
