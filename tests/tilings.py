@@ -313,7 +313,7 @@ LAYERS = [
     ("sm_90", Kind("int4"), wgmma(144, 256, 8, 4), True),
     ("sm_120", SM120_PAIRS[0], few_rows(2, 8), False),
     ("sm_90", _FP8_BLOCKS, few_rows(2, 16), False),
-    ("sm_90", Kind("int4"), wgmma(32, 192, 12, 5), True),
+    ("sm_90", Kind("int4"), wgmma(16, 192, 12, 6), True),
 ]
 
 

@@ -162,9 +162,9 @@ def test_only_the_gates_input_is_kept_for_backward():
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         y = layer(x.requires_grad_(), ids, weights.requires_grad_())
-    for buffer in layer.buffers():
-        kept.pop(buffer.data_ptr())
-    assert sum(kept.values()) <= ids.numel() * (2 * INNER * x.itemsize + 32)  # with a few indices a row
+    held = {buffer.data_ptr() for buffer in layer.buffers()}
+    extra = sum(size for pointer, size in kept.items() if pointer not in held)
+    assert 0 < extra <= ids.numel() * (2 * INNER * x.itemsize + 32)  # with a few indices a row
     assert_right(y, layer, x, ids, weights)
     assert all(each.any() for each in torch.autograd.grad(y.sum(), (x, weights)))
 
