@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from bench import (
     overheads,
     perplexity,
     report,
+    results,
     serve,
     steps,
     training,
@@ -25,6 +28,7 @@ from bench import (
 from qmm.cli.info import versions
 
 _PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite", "vllm")
+_VARIABLES = ("QMM_PRECISION", "QMM_BATCH_INVARIANT")  # These change what is timed.
 _ON_GPU = {
     "matmul": matmul,
     "steps": steps,
@@ -38,7 +42,7 @@ _ON_GPU = {
     "serve": serve,
     "overheads": overheads,
 }
-_ANYWHERE = {"perplexity": perplexity, "report": report}
+_ANYWHERE = {"perplexity": perplexity, "report": results}
 
 
 def main() -> int:
@@ -61,16 +65,21 @@ def main() -> int:
 
     path = arguments.out.with_suffix(".json")
     path.parent.mkdir(parents=True, exist_ok=True)
-    header = {"command": " ".join(sys.argv[1:]), "card": torch.cuda.get_device_name(), "versions": versions(_PACKAGES)}
+    header = {
+        "command": shlex.join(sys.argv[1:]),
+        "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "card": torch.cuda.get_device_name(),
+        "versions": versions(_PACKAGES),
+    }
     rows = []
     try:
         for row in _ON_GPU[arguments.command].run(arguments):
             rows.append(row)
     finally:  # an interrupted run keeps what it has measured
-        lines = ",\n".join(json.dumps(row) for row in rows)
+        lines = ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows)
         path.write_text(f'{json.dumps(header)[:-1]}, "rows": [\n{lines}\n]}}\n')
-    if arguments.command == "matmul":
-        report.write(path, arguments.recorded)
+    if arguments.command in results.WITH_A_PAGE:
+        results.write(path, getattr(arguments, "recorded", None))
     return int(any("failed" in row and row["contender"] in (*report.OURS, "qmm") for row in rows))
 
 

@@ -42,7 +42,6 @@ def _product(a: contenders.Input, options: dict[str, Any], weight: Any) -> torch
 
 def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The two take turns, and each keeps its best."""
-    table = defaultdict(list)
     for use, n, k in _USES:
         packed = qmm.pack(cases.weight("int4", n, k))
         copies = [contenders.clone(packed) for _ in range(copies_needed(contenders.nbytes(packed)))]
@@ -57,7 +56,14 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             for name, own in timings.items():
                 row = {"contender": "cute", "use": name, "n": n, "k": k, "m": m, "us": round(min(own).us, 2)}
                 yield row if all(x.error <= timing.CONTRACT_ERROR for x in own) else row | {"failed": "wrong result"}
-            table[f"{use}, {n}x{k}"].append(f"{min(timings[use]).us / min(timings['plain']).us:.3f}")
-    text = report.markdown(("Time over the plain product's", *map(str, cases.TOKENS)), [[x, *table[x]] for x in table])
-    arguments.out.with_suffix(".md").write_text(text + "\n")
-    print(text)
+
+
+def summary(rows: list[dict[str, Any]]) -> str:
+    us = {(row["use"], row["n"], row["k"], row["m"]): row["us"] for row in rows if "failed" not in row}
+    lines = []
+    for use, n, k in _USES:
+        pairs = [(us.get((use, n, k, m)), us.get(("plain", n, k, m))) for m in cases.TOKENS]
+        lines.append(
+            [f"{use}, {n}x{k}", *(f"{fused / plain:.3f}" if fused and plain else "" for fused, plain in pairs)]
+        )
+    return report.markdown(("Time over the plain product's", *map(str, cases.TOKENS)), lines)

@@ -183,11 +183,7 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     if arguments.jobs > 1 and work:
         with ProcessPoolExecutor(min(arguments.jobs, len(work)), multiprocessing.get_context("spawn")) as pool:
             list(pool.map(_compile, *zip(*work, strict=True)))
-    rows = []
     for name in arguments.layer:
         for case in arguments.case:
             for row in _time_layer(arguments, _served(arguments.only, case, LAYERS[name]), case, LAYERS[name]):
-                rows.append({"layer": name, "case": case} | row)
-                yield rows[-1]
-    arguments.out.with_suffix(".md").write_text(summary(rows) + "\n")
-    print(summary(rows))
+                yield {"layer": name, "case": case} | row

@@ -209,10 +209,6 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     if arguments.jobs > 1 and work:
         with ProcessPoolExecutor(min(arguments.jobs, len(work)), multiprocessing.get_context("spawn")) as pool:
             list(pool.map(_compile, *zip(*work, strict=True)))
-    rows = []
     for name, layer, case in cells:
         for row in _time(_served(arguments.only, layer, case), layer, case, arguments.tokens):
-            rows.append({"layer": name, "case": case} | row)
-            yield rows[-1]
-    arguments.out.with_suffix(".md").write_text(summary(rows) + "\n")
-    print(summary(rows))
+            yield {"layer": name, "case": case} | row

@@ -1,9 +1,7 @@
 """Turn a run of the matmul benchmark into tables and a plot."""
 
-import argparse
 import csv
 import itertools
-import json
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -18,15 +16,6 @@ Times = dict[Cell, dict[str, float]]
 OURS = ("cute", "triton", "cute_no_wgmma", "cute_fast", "cute_invariant")
 _YARDSTICKS = ("plain", "cublas", "read-only", "humming_invariant")
 _TIE = 0.02
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("results", type=Path, help="the JSON that `matmul` wrote")
-
-
-def run(arguments: argparse.Namespace) -> int:
-    write(arguments.results, arguments.recorded)
-    return 0
 
 
 def share_peers(times: Times) -> None:
@@ -172,23 +161,22 @@ def medians(rows: Iterable[dict[str, Any]], column: str = "us") -> tuple[Times, 
     return times, failures
 
 
-def write(path: Path, recorded: Path | None) -> None:
-    results = json.loads(path.read_text())
-    times, failures = medians(results["rows"])
-    apart = medians(results["rows"], "us_apart")[0]
-    for table in (times, apart):
-        share_peers(table)
-        add_plain(table)
+def times_of(rows: list[dict[str, Any]], recorded: Path | None, column: str = "us") -> Times:
+    times = medians(rows, column)[0]
+    share_peers(times)
+    add_plain(times)
     if recorded is not None:
         add_recorded(times, recorded)
-    setting = ", ".join([results["card"], *(f"{name} {version}" for name, version in results["versions"].items())])
+    return times
+
+
+def tables(rows: list[dict[str, Any]], recorded: Path | None) -> str:
+    times, failures = times_of(rows, recorded), medians(rows)[1]
     legend = "Times are in microseconds. Bold marks a loss, and a star a recorded peer, rescaled by cuBLAS."
     legend += " `apart` has a kernel of torch's before each call, and no recorded peers."
     if any("plain" in measured for measured in times.values()):
         legend += " `plain` is CuTe without zero points, fp16 or sparsity."
-    sections = [f"# `python -m bench {results['command']}`", f"{setting}. {legend}", summary(times, apart)]
+    sections = [legend, summary(times, times_of(rows, None, "us_apart"))]
     sections += [f"## `{case}`\n\n{cells(times, case)}" for case in dict.fromkeys(cell.case for cell in times)]
     sections += ["## Left out\n\n" + "\n".join(failures)] if failures else []
-    path.with_suffix(".md").write_text("\n\n".join(sections) + "\n")
-    plot(times, results["card"], path.with_suffix(".png"))
-    print(setting, summary(times, apart), *failures, f"Every cell is in {path.with_suffix('.md')}", sep="\n\n")
+    return "\n\n".join(sections)

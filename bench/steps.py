@@ -87,10 +87,5 @@ def summary(rows: list[dict[str, Any]]) -> str:
 def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     if arguments.jobs > 1:
         compile_only(arguments)
-    rows = []
     for group in filter(None, _groups(arguments)):
-        for row in _time(group):
-            rows.append(row)
-            yield row
-    arguments.out.with_suffix(".md").write_text(summary(rows) + "\n")
-    print(summary(rows))
+        yield from _time(group)

@@ -156,11 +156,7 @@ def summary(rows: list[Row]) -> str:
 def run(arguments: argparse.Namespace) -> Iterator[Row]:
     parts = {"dequantize": _dequantize, "dense": _dense, "experts": _experts}
     sources = [parts[name](format) for name in parts if name in arguments.part for format in arguments.format]
-    rows = []
     for source in sources + [_lora(arguments.format, arguments.blocks)] * ("lora" in arguments.part):
         for row in source:
             print(row, flush=True)
-            rows.append(row)
             yield row
-    arguments.out.with_suffix(".md").write_text(summary(rows) + "\n")
-    print(summary(rows))

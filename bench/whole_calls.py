@@ -12,6 +12,7 @@ import torch
 
 import qmm
 from bench import cases, contenders, matmul, report, timing
+from qmm.backends import numerics
 from qmm.backends.base import Target
 from qmm.cli.timing import copies_needed
 from qmm.startup import compiling, kernels
@@ -21,6 +22,7 @@ _PAIRS = ("fp8:fp8", "int4:fp8", "nvfp4:nvfp4", "mxfp4:mxfp8")
 _SHAPES = ((4096, 4096), (28672, 4096), (4096, 14336))  # Those of Llama-3-8B.
 _TOKENS = (1, 16, 256, 4096)
 _TURNS = 2
+_FAST_ERROR = 2.0**-3  # "fast" may skip the rounding of activations that the expected result has.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +49,6 @@ def _product(a: torch.Tensor, act: str, weight: Any) -> torch.Tensor:
 
 def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """The two take turns, and each keeps its best."""
-    table = defaultdict(list)
     for pair, (n, k) in itertools.product(arguments.pairs, _SHAPES):
         format, act = pair.split(":")
         q = qmm.quantize(cases.gaussian(n, k, torch.bfloat16) * 0.02, format, method="absmax", act=act)
@@ -60,13 +61,18 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             least, timings = timing.floor_us(contenders.nbytes(packed), 2 * m * n * k, False), defaultdict(list)
             for name, expected in trials * _TURNS:
                 timings[name].append(timing.measure(functools.partial(_product, a, name), copies, expected, least))
-            shown: list[str] = []
             for name, own in timings.items():
+                allowed = _FAST_ERROR if name == act and numerics.is_fast(None) else timing.CONTRACT_ERROR
                 row = {"contender": "cute", "format": format, "act": name, "n": n, "k": k, "m": m}
-                row["us"], is_right = round(min(own).us, 2), all(x.error <= timing.CONTRACT_ERROR for x in own)
-                shown.insert(0, f"{min(own).us:.1f}" if is_right else "wrong")
+                row["us"], is_right = round(min(own).us, 2), all(x.error <= allowed for x in own)
                 yield row if is_right else row | {"failed": "wrong result"}
-            table[f"{format} x {act}, {n}x{k}"].append(" / ".join(shown))
-    text = report.markdown(("µs with the act / without", *map(str, arguments.m)), [[x, *table[x]] for x in table])
-    arguments.out.with_suffix(".md").write_text(text + "\n")
-    print(text)
+
+
+def summary(rows: list[dict[str, Any]]) -> str:
+    """Each row with an `act` follows the one without."""
+    table = defaultdict(list)
+    for plain, row in zip(rows[::2], rows[1::2], strict=True):
+        shown = ("wrong" if "failed" in x else f"{x['us']:.1f}" for x in (row, plain))
+        table[f"{row['format']} x {row['act']}, {row['n']}x{row['k']}"].append(" / ".join(shown))
+    tokens = dict.fromkeys(str(row["m"]) for row in rows)
+    return report.markdown(("µs with the act / without", *tokens), [[x, *table[x]] for x in table])

@@ -195,7 +195,7 @@ class EagerMatmul(torch.autograd.Function):
         return dispatch.run(args)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         ends, words = ctx.saved_tensors
         weight = Packed._build(_key=ctx.key, _words=words), ctx.scales
 

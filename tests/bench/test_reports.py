@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 
-from bench import cases, experts, report, steps, timing, vllm_peers
+from bench import cases, epilogues, experts, report, results, steps, timing, vllm_peers, whole_calls
 from tools import compiles, loops, sass
 
 
@@ -59,7 +59,7 @@ def test_a_band_is_the_geometric_mean_against_each_cells_best_peer(tmp_path):
     )
     recorded = ["peer,format,M,N,K,us", "cublas,bf16,4096,4096,4096,60", "machete,int4g128_a16,4096,4096,4096,45"]
     (tmp_path / "recorded.csv").write_text("\n".join([*recorded, "humming,int4g128_a16,4096,4096,4096,1"]))
-    report.write(tmp_path / "run.json", tmp_path / "recorded.csv")
+    results.write(tmp_path / "run.json", tmp_path / "recorded.csv")
     text = (tmp_path / "run.md").read_text()
     assert "| `int4` | cute | best peer | 2.00 |  | 0.90 | 1.53 | 0.90 | 2.00 |" in text and "| 1.00 (tie) |" in text
     assert "90.0 machete* | **0.90**" in text and "gemlite, `int4` 4096x4096: wrong result" in text
@@ -80,6 +80,16 @@ def test_experts_are_compared_by_their_planned_kernel_against_the_better_humming
     rows = [place | {"tokens": tokens, "contender": name, "us": us} for tokens, name, us in times]
     rows += [rows[0] | {"us": 1, "forced": True}, rows[1] | {"us": 1, "failed": "wrong result"}]
     assert "| qwen3 | `int4` | 2.00 |  |" in experts.summary(rows)
+
+
+def test_a_wrong_result_gets_no_figure():
+    cell, wrong = {"n": 4096, "k": 4096, "m": 1}, {"failed": "wrong result"}
+    rows = [cell | {"use": "plain", "us": 4.0}, cell | {"use": "residual", "us": 5.0}]
+    assert "| residual, 4096x4096 | 1.250 |  |" in epilogues.summary(rows)
+    assert "1.250" not in epilogues.summary([rows[0], rows[1] | wrong])
+    rows = [cell | {"format": "fp8", "act": act, "us": us} for act, us in (("none", 4.0), ("fp8", 5.0))]
+    assert "| fp8 x fp8, 4096x4096 | 5.0 / 4.0 |" in whole_calls.summary(rows)
+    assert "| wrong / 4.0 |" in whole_calls.summary([rows[0], rows[1] | wrong])
 
 
 def test_a_loop_is_counted_without_its_barriers_retries():

@@ -1,0 +1,55 @@
+"""Write a run's page of tables, and any plot, from its JSON."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from bench import epilogues, experts, layer, report, steps, training, whole_calls
+
+_BESIDE_HUMMING = "Times are in microseconds. Bold marks a loss."
+_TABLES = {
+    "experts": (experts.summary, f"{_BESIDE_HUMMING} The first table is Humming's time over CuTe's."),
+    "layer": (layer.summary, _BESIDE_HUMMING),
+    "epilogues": (epilogues.summary, "Each column is a number of tokens."),
+    "whole-calls": (whole_calls.summary, "Each column is a number of tokens."),
+    "steps": (
+        steps.summary,
+        "A step is an M after which one more token changes the tiles or their waves.",
+    ),
+    "training": (training.summary, "MB is a gradient's temporaries, or a step's peak memory."),
+}
+WITH_A_PAGE = ("matmul", *_TABLES)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("results", type=Path, nargs="+", help=f"the JSON of {', '.join(WITH_A_PAGE)}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for path in arguments.results:
+        write(path, arguments.recorded)
+    return 0
+
+
+def page(results: dict[str, Any], recorded: Path | None) -> str:
+    benchmark, rows = results["command"].split()[0], results["rows"]
+    if benchmark not in WITH_A_PAGE:
+        raise SystemExit(f"only {', '.join(WITH_A_PAGE)} have a page, but these results are of {benchmark}")
+    if benchmark == "matmul":
+        body = report.tables(rows, recorded)
+    else:
+        summary, legend = _TABLES[benchmark]
+        body = f"{legend}\n\n{summary(rows)}"
+    variables = "".join(f"{name}={value} " for name, value in results.get("environment", {}).items())
+    setting = ", ".join([results["card"], *(f"{name} {version}" for name, version in results["versions"].items())])
+    return f"# `{variables}python -m bench {results['command']}`\n\n{setting}. {body}\n"
+
+
+def write(path: Path, recorded: Path | None) -> None:
+    results = json.loads(path.read_text())
+    text = page(results, recorded)
+    path.with_suffix(".md").write_text(text)
+    if results["command"].startswith("matmul"):
+        report.plot(report.times_of(results["rows"], recorded), results["card"], path.with_suffix(".png"))
+    print(text.partition("\n## ")[0], f"Every cell is in {path.with_suffix('.md')}", sep="\n")
