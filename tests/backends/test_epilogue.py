@@ -78,6 +78,18 @@ def test_outputs_that_leave_through_the_ring(kind, config, epilogue, k, is_group
     assert buffer.isnan().sum() == buffer.numel() - out.numel()
 
 
+@pytest.mark.gpu
+@pytest.mark.cute
+@pytest.mark.parametrize(("kind", "config"), DRAINED, ids=name)
+def test_tma_touches_nothing_before_a_residual_or_an_output(kind, config):
+    """Rows are so far apart that a tile's worth of them before the first is unmapped memory."""
+    q = small_weight(kind, 128, 256).to(DEVICE)
+    a, out = small_activations(q, 2, BF16), torch.empty_strided((2, 128), (2**27, 1), dtype=BF16, device=DEVICE)
+    exact = qmm.reference.matmul(a, q, residual=out.copy_(integers(2, 128, dtype=BF16)), out_dtype=torch.float64)
+    qmm.matmul(a, *qmm.pack(q), residual=out, out=out, backend="cute", config=config)
+    torch.testing.assert_close(out, exact.to(BF16), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("arch", "kind", "config"), [KERNELS[i] for i in (0, 2, 4, 6, 8, 9)], ids=name)
 @pytest.mark.parametrize("has_residual", [False, True])
 @pytest.mark.small(every=5)

@@ -196,6 +196,8 @@ def test_an_epilogue_and_a_residual_fit_the_registers(arch, kind, config):
 def test_outputs_are_fenced_before_tma_takes_them(kind, config, experts):
     _, code = compiled(dataclasses.replace(problem_on("sm_90", kind, experts=experts), residual_dtype=BF16), config)
     assert any(x.mnemonic == "UTMASTG" for x in code) and any(x.name.startswith("FENCE.VIEW.ASYNC") for x in code)
+    # A load through the stores' sliding map would fault at the start of an allocation.
+    assert {x.name for x in code if x.mnemonic == "UTMALDG"} == {"UTMALDG.2D"}
     assert not sass.spills(code) and not hazards.clobbered_operands(code)
 
 

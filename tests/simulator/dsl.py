@@ -194,8 +194,9 @@ def _copy_outputs(v, tensor, place, token, rows, column, barrier):
     assert is_aligned and loads == (barrier is not None) and 0 < int(rows) <= v.tile_m
     places, nbytes = int(place) + np.arange(128 * v.tile_m).reshape(-1, 128), 2 * min(64, int(p.n) - int(column))
     places ^= places >> 3 & 0x70
-    addresses = int(p.out) + 2 * int(column) + (int(token) + np.arange(int(rows))) * int(p.out_stride)
-    inside = places[: int(rows), : max(nbytes, 0)]
+    rows = min(v.tile_m, int(p.m) - int(token)) if loads else int(rows)
+    addresses = int(p.out) + 2 * int(column) + (int(token) + np.arange(rows)) * int(p.out_stride)
+    inside = places[:rows, : max(nbytes, 0)]
     if loads:
         warp.cta.shared[places] = 0
         warp.cta.shared[inside] = warp.read("global", addresses, nbytes) if nbytes > 0 else 0

@@ -154,7 +154,8 @@ class Warp:
     def locate(self, space, addresses, nbytes):
         """The memory that holds some addresses, and the indices of `nbytes` from each."""
         addresses = np.asarray(addresses, np.int64)
-        assert not (addresses % min(nbytes, 16)).any(), f"an access of {nbytes} bytes is misaligned"
+        alignment = nbytes if nbytes in (1, 2, 4, 8) else 16  # Other sizes are bulk copies, perhaps cut short.
+        assert not (addresses % alignment).any(), f"an access of {nbytes} bytes is misaligned"
         if space in ("global", "settled"):  # What is settled was written before the previous kernel's own wait.
             assert self.has_waited or space == "settled", "global memory is used before the PDL wait"
             memory, start = card.find(addresses.min(), addresses.max() + nbytes)

@@ -41,16 +41,21 @@ def _output_layout(v: Variant):
 
 
 def output_map(p: KernelArgs, v: Variant, is_aligned: Boolean, loads: bool):
-    """Describe `p.out`, on the host, so that a box can end on any row.
+    """Describe `p.out`, on the host. The map is not used unless it `is_aligned`, but has to be valid all the same.
 
-    TMA cuts a box short only at a tensor's edge. So this tensor has `tile_m` rows, and a third axis that slides them
-    along the real ones. The map is not used unless it `is_aligned`, but has to be valid all the same.
+    A store has to end on any row, and TMA cuts a box short only at a tensor's edge. So its tensor has `tile_m` rows,
+    and a third axis that slides them along the real ones. That tensor starts before `p.out`, which a load must not
+    do: it faults if nothing is mapped there.
     """
     row_bytes = cutlass.select_(is_aligned, p.out_stride, Int64(16))
-    first, stride = (p.out & -16) - v.tile_m * row_bytes, cute.assume(row_bytes // 2, divby=8)
+    first, stride = p.out & -16, cute.assume(row_bytes // 2, divby=8)
+    if loads:
+        operation, layout = cpasync.CopyBulkTensorTileG2SOp(), cute.make_layout((p.m, p.n), stride=(stride, 1))
+    else:
+        operation, first = cpasync.CopyBulkTensorTileS2GOp(), first - v.tile_m * row_bytes
+        layout = cute.make_layout((v.tile_m, p.n, p.m + 1), stride=(stride, 1, stride))
     pointer = cute.make_ptr(cutlass.Uint16, first, cutlass.AddressSpace.gmem, assumed_align=16)
-    tensor = cute.make_tensor(pointer, cute.make_layout((v.tile_m, p.n, p.m + 1), stride=(stride, 1, stride)))
-    operation = cpasync.CopyBulkTensorTileG2SOp() if loads else cpasync.CopyBulkTensorTileS2GOp()
+    tensor = cute.make_tensor(pointer, layout)
     return TensorMap(*cpasync.make_tiled_tma_atom(operation, tensor, _output_layout(v), (v.tile_m, OUTPUT_COLUMNS)))
 
 
@@ -72,8 +77,11 @@ def copy(v: Variant, maps: list[TensorMap], which: int, target: Int32, token: In
 def copy_outputs(
     v: Variant, tensor: TensorMap, place: Int32, token: Int32, rows: Int32, column: Int32, barrier: Int32 | None
 ):
-    """Copy some rows of a panel with a whole warp: to its `place` if there is a `barrier`, and otherwise from it."""
-    window = cute.domain_offset((v.tile_m - rows, column), tensor.mA[None, None, token + rows])
+    """Copy a panel with a whole warp: all of it to its `place` if there is a `barrier`, or else some `rows` from it."""
+    if barrier is None:
+        window = cute.domain_offset((v.tile_m - rows, column), tensor.mA[None, None, token + rows])
+    else:
+        window = cute.domain_offset((token, column), tensor.mA)
     box = cute.local_tile(window, (v.tile_m, OUTPUT_COLUMNS), (0, 0))
     _copy_box(tensor.atom, box, cutlass.Uint16, _output_layout(v), place, barrier)
 
