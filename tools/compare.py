@@ -17,7 +17,9 @@ from typing import Any
 import triton
 
 from qmm.backends import disk
+from qmm.backends.base import Problem
 from qmm.backends.cute.runtime import toolchain
+from qmm.epilogue import PLAIN
 from qmm.layouts.packing import describe
 from qmm.tensors.packed import dtype_name
 from tests.stress.kernels import KERNELS
@@ -31,19 +33,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--diff", action="store_true", help="print the instructions that differ")
 
 
+def _later_fields(problem: Problem) -> dict[str, Any]:
+    """Those that release 0.1 lacks, where they are set."""
+    fields = {
+        "epilogue": problem.epilogue != PLAIN and dataclasses.asdict(problem.epilogue),
+        "residual_dtype": problem.residual_dtype and dtype_name(problem.residual_dtype),
+        "routing": problem.routing and dataclasses.asdict(problem.routing),
+        "fast": problem.fast,
+        "quantized_already": problem.quantized_already,
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
 def _sample(pattern: str) -> dict[str, dict[str, Any]]:
     """The stress run's kernels, and its `mma.sync` ones once more for Ampere, in the form of `compile_sample`."""
     ampere = [x for x in KERNELS if x.config.kernel in ("mma", "multistage") and x.arch == "sm_90"][::3]
     described = {}
     for kernel in (*KERNELS, *(dataclasses.replace(x, arch="sm_80") for x in ampere)):
         spec = describe(kernel.kind.random(8, 4096, device="cpu"))
-        problem = kernel.problem(dataclasses.replace(spec, experts=2 if kernel.grouped else None), 1)
+        problems = kernel.problems(dataclasses.replace(spec, experts=2 if kernel.grouped else None), 1)
         described[str(kernel)] = {
             "backend": kernel.backend,
             "arch": kernel.arch,
-            "spec": problem.spec.key,
+            "spec": problems[0].spec.key,
             "dtypes": [dtype_name(kernel.dtype), dtype_name(kernel.out_dtype)],
-            "act": [problem.act, problem.act_group],
+            "act": [problems[0].act, problems[0].act_group],
+            "products": [_later_fields(problem) for problem in problems],
             "config": dataclasses.asdict(kernel.config),
         }
     return {name: kernel for name, kernel in described.items() if re.search(pattern, name)}
