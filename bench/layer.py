@@ -181,17 +181,17 @@ def summary(rows: list[dict[str, Any]]) -> str:
     times: dict[tuple[str, str], dict[int, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
     for row in (row for row in rows if "failed" not in row):
         times[row["layer"], row["case"]][row["tokens"]][row["contender"]] = row["us"]
-    cells = []
+    cells, names = [], [name for name in _CONTENDERS if any(row["contender"] == name for row in rows)]
     for (layer, case), by_tokens in times.items():
         ratios = {}
         for tokens, us in by_tokens.items():
             if "cute" in us and (peers := [us[name] for name in _PEERS if name in us]):
                 ratios[tokens] = min(peers) / us["cute"]
-            shown = [f"{us[name]:.1f}" if name in us else "" for name in _CONTENDERS]
+            shown = [f"{us[name]:.1f}" if name in us else "" for name in names]
             cells.append([layer, f"`{case}`", str(tokens), *shown, report.ratio_text(ratios.get(tokens))])
         mean = statistics.geometric_mean(ratios.values()) if ratios else None
-        cells.append([layer, f"`{case}`", "mean", *[""] * len(_CONTENDERS), report.ratio_text(mean)])
-    return report.markdown(("Layer", "Case", "Tokens", *_CONTENDERS, "Humming / cute"), cells)
+        cells.append([layer, f"`{case}`", "mean", *[""] * len(names), report.ratio_text(mean)])
+    return report.markdown(("Layer", "Case", "Tokens", *names, "Humming / cute"), cells)
 
 
 def _served(names: list[str], layer: Layer, case: str) -> list[str]:

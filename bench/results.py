@@ -42,7 +42,8 @@ def page(results: dict[str, Any], recorded: Path | None) -> str:
         summary, legend = _TABLES[benchmark]
         body = f"{legend}\n\n{summary(rows)}"
     variables = "".join(f"{name}={value} " for name, value in results.get("environment", {}).items())
-    setting = ", ".join([results["card"], *(f"{name} {version}" for name, version in results["versions"].items())])
+    used = [(name, version) for name, version in results["versions"].items() if version != "not installed"]
+    setting = ", ".join([results["card"], *(f"{name} {version}" for name, version in used)])
     return f"# `{variables}python -m bench {results['command']}`\n\n{setting}. {body}\n"
 
 

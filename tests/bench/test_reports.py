@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from bench import cases, epilogues, experts, report, results, steps, timing, vllm_peers, whole_calls
+from tests.support import ROOT
 from tools import compiles, loops, sass
 
 
@@ -80,6 +81,11 @@ def test_experts_are_compared_by_their_planned_kernel_against_the_better_humming
     rows = [place | {"tokens": tokens, "contender": name, "us": us} for tokens, name, us in times]
     rows += [rows[0] | {"us": 1, "forced": True}, rows[1] | {"us": 1, "failed": "wrong result"}]
     assert "| qwen3 | `int4` | 2.00 |  |" in experts.summary(rows)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/results/*.json")), ids=lambda path: path.stem)
+def test_a_published_page_is_that_of_its_raw_results(path):
+    assert results.page(json.loads(path.read_text()), None) == path.with_suffix(".md").read_text()
 
 
 def test_a_wrong_result_gets_no_figure():
