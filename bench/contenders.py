@@ -198,11 +198,11 @@ def _load_humming(case: Case, q: qmm.Quantized) -> Any:
 def humming_tuning(
     layer: Any, m: int, dependent_launch: bool, gemm_type: str = "dense", invariant: bool = False
 ) -> str:
-    """Only this M's entry of its own table, so that one kernel is compiled rather than all."""
+    """Its own choice for this M alone. The whole table takes up to a minute to work out, and compiles every kernel."""
     from humming.tune import get_heuristics_config
 
-    table = get_heuristics_config(layer.humming_config, gemm_type=gemm_type, use_batch_invariant=invariant)
-    return json.dumps(next(entry for low, high, entry in table if low < m <= high) | {"use_pdl": dependent_launch})
+    chosen = get_heuristics_config(layer.humming_config, m, gemm_type=gemm_type, use_batch_invariant=invariant)
+    return json.dumps(chosen | {"use_pdl": dependent_launch})
 
 
 def _bind_humming(case: Case, m: int, layer: Any, dependent_launch: bool, invariant: bool) -> Call:

@@ -18,7 +18,7 @@ from qmm.startup import compiling, kernels
 
 _SWIGLU = qmm.Epilogue("silu", gated=True)
 _USES = (("gated", 28672, 4096), ("residual", 4096, 14336), ("residual", 4096, 4096))  # Those of Llama-3-8B.
-_TURNS = 3
+_TURNS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
