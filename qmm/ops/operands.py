@@ -172,6 +172,8 @@ def kernel_input(args: GemmArgs, problem: Problem, plan: Plan) -> tuple[Input, i
     """`args.a` gathered, quantized and aligned as `problem` says, and its row stride."""
     a, scales = args.a, args.scales
     m, columns = args.m if args.slots is None else a.shape[0], scales._columns
+    if problem.act is None and columns is None:  # Most calls end here, and host time limits an eager model.
+        return aligned_rows(a, m, problem.weight.k)  # type: ignore[arg-type]
     if columns is not None and problem.grouped:
         columns = _by_row(columns.long(), args)
     conversion, calibrated = conversions.of(problem, plan), None
