@@ -85,7 +85,9 @@ def test_experts_are_compared_by_their_planned_kernel_against_the_better_humming
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/results/*.json")), ids=lambda path: path.stem)
 def test_a_published_page_is_that_of_its_raw_results(path):
-    assert results.page(json.loads(path.read_text()), None) == path.with_suffix(".md").read_text()
+    run = json.loads(path.read_text())
+    recorded = path.with_name("recorded.csv") if "--recorded" in run["command"] else None
+    assert results.page(run, recorded) == path.with_suffix(".md").read_text()
 
 
 def test_a_wrong_result_gets_no_figure():
