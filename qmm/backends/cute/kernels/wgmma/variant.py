@@ -41,6 +41,8 @@ class Wgmma(Hopper):
         words = self.warpgroup_blocks * (self.encoding.codec.registers * 2 + self.encoding.record_bytes // 32)
         is_exposed = self.tile_m <= 64 or self.warpgroups == 1  # No other MMAs run long enough to hide the reads.
         pays = is_exposed and self.stages > 2 and not (self.act_quantized or self.sparse)
+        # Wide grouped tiles lose 3% by it, except in an expert layer, where they gain a little.
+        pays = pays and not (self.grouped and not self.routed and self.warpgroup_blocks > 1)
         return pays and self.registers(self.k_unroll) + words <= budget
 
     def __post_init__(self) -> None:
