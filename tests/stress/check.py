@@ -16,6 +16,7 @@ from tests.layer import check_layer, choices
 from tests.stress.kernels import FUSIONS, HOPPER, LAYER_USES, OTHER_TILING, SWIGLU
 from tests.support import (
     DEVICE,
+    FP32,
     activations,
     assert_fused_within_contract,
     assert_grouped_within_contract,
@@ -27,7 +28,6 @@ from tests.support import (
 
 _POISON = 0xFF  # NaN in every dtype, and not the NaN that arithmetic gives
 _GUARD_ROWS = 264  # more than any tile has
-_ROUNDED_WEIGHTS = 2.0**-5  # This is half of the most that rounding to E4M3 moves a value, and the check doubles it.
 
 
 def _poisoned(elements, dtype):
@@ -120,17 +120,29 @@ def _assert_same_bits(one, other, why):
     assert torch.equal(one.flatten().view(torch.uint8), other.flatten().view(torch.uint8)), why
 
 
+def _rounded_weight(case, q, packed):
+    """What a "fast" kernel multiplies by. Where products cancel, rounding can move a row of sums by any share."""
+    identity = qmm.quantize_activations(torch.eye(case.weight.k, dtype=case.kernel.dtype, device=DEVICE), "fp8")
+    w, rounded = qmm.dequantize(q, torch.float64), _multiplier(case, None)(identity, *packed, out_dtype=FP32).T.double()
+    # E4M3 moves a value by up to a sixteenth, after fp16 has rounded its scale and offset.
+    allowed = 2.0**-4 * w.abs() + 2.0**-9 * w.abs().amax(1, keepdim=True)
+    assert ((rounded - w).abs() <= allowed).all(), "a weight moved by more than its rounding to E4M3"
+    return rounded
+
+
 def _check_product(case, q, packed):
     (buffer, a, bias), fusion, use = _inputs(case, q), _fusion(case), case.kernel.use
     before, a = buffer.clone(), qmm.quantize_activations(a, "fp8") if use == "fast" else a
     y, again = (_product(case, a, packed, bias, fusion) for _ in range(2))
     _assert_same_bits(buffer, before, "a, or what is around it, was written")
     assert y.dtype == case.kernel.out_dtype and y.isfinite().all(), "poison reached the result, or was left in it"
-    if fusion or use == "fast":
+    if use == "fast":
+        sums = qmm.dequantize(a, torch.float64) @ _rounded_weight(case, q, packed).T
+        assert_fused_within_contract(y, sums if bias is None else sums + bias, PLAIN, None, error_bound(a, q, y))
+    elif fusion:
         options = {"bias": bias, "out_dtype": torch.float64} | ({"ends": case.routing.ends} if case.routing else {})
         sums = (qmm.reference.grouped_matmul if case.routing else qmm.reference.matmul)(a, q, **options)
-        bound = error_bound(a, q, y) if fusion else _ROUNDED_WEIGHTS
-        assert_fused_within_contract(y, sums, fusion.get("epilogue", PLAIN), fusion.get("residual"), bound)
+        assert_fused_within_contract(y, sums, fusion["epilogue"], fusion["residual"], error_bound(a, q, y))
     elif case.routing:
         assert_grouped_within_contract(y, a, q, case.routing, bias=bias)
     else:

@@ -1,11 +1,13 @@
 """The stress command's own parts: it keeps to its kernels, and it sees the faults that it is for."""
 
+import contextlib
 import dataclasses
 import sys
 
 import pytest
 import torch
 
+import qmm
 from qmm import backends
 from qmm.backends import cute, reference, triton
 from qmm.backends.cute.runtime import cache
@@ -66,6 +68,24 @@ def test_a_faulty_kernel_is_caught(spoil, message, monkeypatch):
     else:
         with pytest.raises(AssertionError, match=message):
             check(case)
+
+
+@pytest.mark.parametrize(
+    ("on_sums", "on_weights", "message"), [(1, 1, None), (1.02, 1, "error allowed"), (1.02, 1.02, "a weight moved")]
+)
+@pytest.mark.cute
+@pytest.mark.small
+def test_a_fast_kernel_may_round_its_weights_and_no_more(on_sums, on_weights, message, monkeypatch):
+    """In one row of this case the products cancel, so that rounding the weights moves it by over a sixteenth."""
+    kernel = next(x for x in KERNELS if x.use == "fast" and x.kind.offsets)
+    weight, matmul = cases.Weight(None, 200, 71, 1804516860), qmm.matmul
+    case = cases.Case(kernel, kernel.config, weight, 584, None, "own", "own", None, None, 769382127)
+    monkeypatch.setattr(
+        qmm, "matmul", lambda a, *x, **y: matmul(a, *x, **y) * (on_sums if a.shape[0] == 584 else on_weights)
+    )
+    monkeypatch.setattr("tests.stress.check._choose_card", lambda *_: None)  # It is a Hopper, or else simulated.
+    with pytest.raises(AssertionError, match=message) if message else contextlib.nullcontext():
+        check(case)
 
 
 _STAND_IN = """
