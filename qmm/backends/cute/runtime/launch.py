@@ -3,7 +3,6 @@
 import functools
 import struct
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,8 +19,8 @@ from qmm.tensors.activations import Activations, GivenCodes
 from qmm.tensors.torch_compat import current_stream
 
 _BIAS_KINDS = {getattr(torch, name): kind for name, kind in BIAS_KINDS.items()}
-# Each argument's place. Building a `KernelArgs` at every call would be slow.
-_AT = SimpleNamespace(**{name: place for place, name in enumerate(KernelArgs._fields)})
+# Each argument's place. Building a `KernelArgs` at every call would be slow, and a class's attributes are read fastest.
+_AT: Any = type("Places", (), {name: place for place, name in enumerate(KernelArgs._fields)})
 _ZEROS = KernelArgs._make(0 for _ in KernelArgs._fields)
 
 
