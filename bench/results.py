@@ -5,10 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bench import epilogues, experts, layer, report, steps, training, whole_calls
+from bench import epilogues, experts, layer, report, serve, steps, training, whole_calls
 
 _BESIDE_HUMMING = "Times are in microseconds. Bold marks a loss."
 _TABLES = {
+    "serve": (serve.summary, "A figure's last number is its batch. Differences are from the first engine."),
     "experts": (experts.summary, f"{_BESIDE_HUMMING} The first table is Humming's time over CuTe's."),
     "layer": (layer.summary, _BESIDE_HUMMING),
     "epilogues": (epilogues.summary, "Each column is a number of tokens."),

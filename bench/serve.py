@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import operator
 import os
 import signal
 import subprocess
@@ -16,7 +17,7 @@ from typing import Any
 
 import torch
 
-from bench import checkpoints, offline
+from bench import checkpoints, offline, report
 from qmm.cli.options import positive
 
 ENGINES: dict[str, dict[str, Any]] = {
@@ -99,6 +100,24 @@ def _compare(rows: list[Row]) -> None:
             for batch, values in own.items():
                 differences = (abs(x - y) for x, y in zip(values, first[batch], strict=True))
                 row[f"log_probability_difference_{batch}"] = max(differences)
+
+
+def _shown(figure: object) -> str:
+    if isinstance(figure, list):
+        return f"{figure[0]:,.0f} to {figure[-1]:,.0f}"
+    if isinstance(figure, float):
+        return f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
+    return str(figure)
+
+
+def summary(rows: list[Row]) -> str:
+    tables, labels = [], ("model", "scheme", "caches")
+    for (model, scheme, caches), group in itertools.groupby(rows, operator.itemgetter(*labels)):
+        engines = {row["contender"]: row for row in group}
+        names = dict.fromkeys(name for row in engines.values() for name in row if name not in (*labels, "contender"))
+        lines = [[name, *(_shown(row.get(name, "")) for row in engines.values())] for name in names]
+        tables.append(report.markdown((f"`{model}`, {scheme}, {caches} caches", *engines), lines))
+    return "\n\n".join(tables)
 
 
 def run(arguments: argparse.Namespace) -> Iterator[Row]:
