@@ -276,6 +276,14 @@ FAST = [
     (Kind("mxfp4", global_scale="rows", act="mxfp8"), wgmma(256, 128, 8, 4)),
     (Kind("mxfp4"), wgmma(128, 256, 8, 6)),
 ]
+# The `mma` tiles that widen given FP8 codes.
+READING_CODES = [
+    (Kind("int4", act="fp8"), few_rows(2)),
+    (Kind("fp8", scales=FP32, act="fp8"), MMA),
+    (Kind("mxfp4", act="fp8"), few_rows(4)),
+    (Kind("int4", 64, zeros=True, group_index="even", act="fp8"), few_rows(8, 8)),
+    (Kind("int4_fp8", act="fp8"), few_rows(24, 4)),
+]
 # The `mma` tiles that quantize their own tokens, with each kind of scale.
 QUANTIZING = [
     ("sm_89", SM120_PAIRS[0], 4, BF16),

@@ -101,8 +101,9 @@ class Problem:
     fast: bool = False  # This is set only with an `act`.
     invariant: bool = False
     quantized_already: bool = False  # Whether the caller gave `Activations`.
-    widened: bool = False  # Only `emulation` sets this and the next.
+    widened: bool = False  # Only `emulation` sets this and the next two.
     unquantized: tuple[str, str, int | None] | None = None  # The dtype, `act` and group, if a product may quantize `a`.
+    has_codes: bool = False  # Whether `a` is FP8 with a scale for each token, which a product may widen itself.
 
     @functools.cached_property
     def weight(self) -> Spec:
@@ -114,7 +115,7 @@ class Problem:
         """A key for what holds at every M. It is a string, which is hashed once."""
         types = f"{self.dtype} {self.out_dtype} {self.act} {self.act_group} {self.residual_dtype}"
         options = f"{self.epilogue} {self.routing} {self.fast} {self.invariant} {self.quantized_already} {self.widened}"
-        return f"{self.spec.key} {self.target.key} {types} {options} {self.unquantized}"
+        return f"{self.spec.key} {self.target.key} {types} {options} {self.unquantized} {self.has_codes}"
 
     @functools.cached_property
     def encoding(self) -> Encoding:
@@ -131,6 +132,8 @@ class Problem:
         plain: dict[str, Any] = {"act": None, "act_group": None, "fast": False, "quantized_already": False}
         if self.dtype.itemsize == 2 and not self.quantized_already and self.spec.act_scale in (None, "scalar"):
             plain["unquantized"] = dtype_name(self.dtype), self.act, self.act_group
+        is_fp8_by_token = self.act == "fp8" and self.act_group is None
+        plain["has_codes"] = self.quantized_already and is_fp8_by_token and not self.spec.sparse
         return dataclasses.replace(self, dtype=torch.bfloat16, widened=True, **plain)
 
     @property
@@ -226,6 +229,7 @@ class Plan:
     act: str | None = None  # What `precision="fast"` puts in the place of the call's `act`: "fp8" or "none".
     gives_up: tuple[str, ...] = ()  # What else that leaves out of the exact contract.
     quantizes: bool = False  # Whether the product's own kernel quantizes `a`, so that the call is one launch.
+    _reads_codes: bool = field(default=False, repr=False)  # Whether it emulates a pair with no `Widened` copy.
 
     def __str__(self) -> str:
         notes = " (emulated)" * self.emulated + " (tuned)" * self.tuned

@@ -29,7 +29,7 @@ Packer = Callable[[GivenCodes, Activations], None]
 
 def of(problem: Problem, plan: Plan) -> Conversion | None:
     """What runs ahead of a plan's product."""
-    widens = plan.emulated and plan.backend != "reference"
+    widens = plan.emulated and plan.backend != "reference" and not plan._reads_codes
     if problem.act is None or plan.quantizes or (problem.quantized_already and not widens):
         return None
     if problem.quantized_already:

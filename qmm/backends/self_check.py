@@ -77,7 +77,7 @@ def _operand(problem: Problem, plan: Plan, x: torch.Tensor) -> Input:
     if problem.act is None:
         return x
     a = reference.quantize_activations(x, problem.act, group_size=problem.act_group, sparse=problem.spec.sparse)
-    return Widened._of(a) if plan.emulated else a
+    return Widened._of(a) if plan.emulated and not plan._reads_codes else a
 
 
 def _small(problem: Problem, q: Quantized, m: int) -> Problem:

@@ -23,7 +23,7 @@ from tests.support import (
     meta_call,
     quantize_on_the_reference,
 )
-from tests.tilings import MMA, QUANTIZING, cute, few_rows, multistage, name, wgmma
+from tests.tilings import MMA, QUANTIZING, READING_CODES, cute, few_rows, multistage, name, wgmma
 
 NVFP4, DOT = Kind("nvfp4", global_scale="rows", act="nvfp4"), qmm.Config(kernel="dot", tile_m=16, tile_n=64, split_k=1)
 DENSE = [
@@ -85,6 +85,30 @@ def test_quantizing_inside_the_product_gives_the_same_bits(arch, kind, tile_m, d
     y, wanted = (qmm.matmul(x, *qmm.pack(q), **options) for x in (a, given))
     assert y[2].isnan().all() and y[:2].isfinite().all()
     torch.testing.assert_close(y, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.cute
+@pytest.mark.small(first=3)
+@pytest.mark.parametrize(("kind", "config"), READING_CODES, ids=name)
+def test_given_fp8_codes_get_the_bits_of_the_call_that_quantizes(kind, config):
+    q, a = kind.random(38, 1100), uneven_rows(config.tile_m + 3, 1100)
+    a[1, 1099], options = torch.inf, {"backend": "cute", "config": config, "out_dtype": FP32}
+    given = qmm.reference.quantize_activations(a, "fp8")
+    assert qmm.explain(given, *qmm.pack(q), arch="sm_90", **options)._reads_codes
+    y, wanted = (qmm.matmul(x, *qmm.pack(q), **options) for x in (given, a))
+    assert y[1].isnan().all()
+    torch.testing.assert_close(y, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.cute
+@pytest.mark.small
+def test_every_fp8_code_is_widened_exactly():
+    codes = torch.arange(256, dtype=torch.uint8, device=DEVICE)
+    codes = codes.masked_fill(codes & 0x7F == 0x7F, 0).view(2, 128)
+    q = qmm.quantize(7 * torch.eye(128, dtype=BF16, device=DEVICE), "fp8")
+    given = qmm.Activations.from_codes("fp8", codes, None)
+    y = qmm.matmul(given, *qmm.pack(q), backend="cute", config=few_rows(2), out_dtype=FP32)
+    assert torch.equal(y, 7 * codes.view(torch.float8_e4m3fn).float())
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_120"])

@@ -13,7 +13,7 @@ from qmm.epilogue import PLAIN, width
 from qmm.formats import round_up
 from tests import model
 from tests.layer import check_layer, choices
-from tests.stress.kernels import FUSIONS, HOPPER, LAYER_USES, OTHER_TILING, SWIGLU
+from tests.stress.kernels import FUSIONS, GIVEN_FP8, HOPPER, LAYER_USES, OTHER_TILING, SWIGLU
 from tests.support import (
     DEVICE,
     FP32,
@@ -132,13 +132,13 @@ def _rounded_weight(case, q, packed):
 
 def _check_product(case, q, packed):
     (buffer, a, bias), fusion, use = _inputs(case, q), _fusion(case), case.kernel.use
-    before, a = buffer.clone(), qmm.quantize_activations(a, "fp8") if use == "fast" else a
-    y, again = (_product(case, a, packed, bias, fusion) for _ in range(2))
+    before, given = buffer.clone(), qmm.quantize_activations(a, "fp8") if use in GIVEN_FP8 else a
+    y, again = (_product(case, given, packed, bias, fusion) for _ in range(2))
     _assert_same_bits(buffer, before, "a, or what is around it, was written")
     assert y.dtype == case.kernel.out_dtype and y.isfinite().all(), "poison reached the result, or was left in it"
     if use == "fast":
-        sums = qmm.dequantize(a, torch.float64) @ _rounded_weight(case, q, packed).T
-        assert_fused_within_contract(y, sums if bias is None else sums + bias, PLAIN, None, error_bound(a, q, y))
+        sums = qmm.dequantize(given, torch.float64) @ _rounded_weight(case, q, packed).T
+        assert_fused_within_contract(y, sums if bias is None else sums + bias, PLAIN, None, error_bound(given, q, y))
     elif fusion:
         options = {"bias": bias, "out_dtype": torch.float64} | ({"ends": case.routing.ends} if case.routing else {})
         sums = (qmm.reference.grouped_matmul if case.routing else qmm.reference.matmul)(a, q, **options)

@@ -20,6 +20,7 @@ SWIGLU = qmm.Epilogue("silu", gated=True)
 # The epilogue and the residual's dtype of a use.
 FUSIONS = {"gated": (qmm.Epilogue("relu", gated=True, limit=40), BF16), "residual": (PLAIN, BF16)}
 LAYER_USES = ("unsorted-layer", "layer")
+GIVEN_FP8 = ("fast", "codes")  # These uses pass `Activations`.
 OTHER_TILING = tilings.wgmma(32, 128, 8, 3)  # A batch-invariant row must get the same bits from it.
 
 
@@ -34,7 +35,7 @@ class Kernel:
     # Run-time values in CuTe. Triton compiles them in, so each of its kernels has one.
     bias_dtypes: tuple = (None, BF16, FP16, FP32)
     aligned_outs: tuple = (False, True)
-    use: str | None = None  # One of `FUSIONS` or `LAYER_USES`, or "fast", "invariant" or "gradient".
+    use: str | None = None  # One of `FUSIONS` or `LAYER_USES`, or "fast", "codes", "invariant" or "gradient".
 
     @property
     def backend(self):
@@ -69,8 +70,8 @@ class Kernel:
         if self.use in LAYER_USES:
             first, second = layer.routings(self.use == "layer", 1)
             return [replace(plain, epilogue=SWIGLU, routing=first), replace(plain, routing=second)]
-        if self.use == "fast":
-            return [replace(plain, act="fp8", act_group=None, fast=True, quantized_already=True)]
+        if self.use in GIVEN_FP8:
+            return [replace(plain, act="fp8", act_group=None, fast=self.use == "fast", quantized_already=True)]
         epilogue, residual_dtype = FUSIONS.get(self.use, (PLAIN, None))
         return [replace(plain, epilogue=epilogue, residual_dtype=residual_dtype)]
 
@@ -153,6 +154,8 @@ def _other_uses():
         yield Kernel(kind, config, BF16, BF16, arch, True, biases, use=LAYER_USES[is_sorted])
     for kind, config in tilings.FAST:
         yield Kernel(kind, config, BF16, FP32, use="fast")
+    for index, (kind, config) in enumerate(tilings.READING_CODES):
+        yield Kernel(kind, config, BF16, FP32, grouped=index % 2 == 1, use="codes")
     for config in (tilings.wgmma(256, 128, 8, 3), tilings.wgmma(128, 256, 8, 4), OTHER_TILING):
         yield Kernel(Kind("int4"), config, use="invariant")
     dot = tilings.EPILOGUES[0][2]

@@ -1,5 +1,6 @@
 """CuTe-DSL kernels, launched from a disk cache. Nothing here imports the DSL unless it must compile."""
 
+import dataclasses
 import functools
 import sys
 
@@ -59,10 +60,11 @@ def _name(problem: Problem, plan: Plan) -> str:
 def plan(problem: Problem, config: Config) -> Plan:
     tiling = emulation.rank(problem, config)[0]
     emulated = emulation.applies(problem, tiling.kernel)
-    gives_up, quantizes = () if emulated else pairs.given_up(problem), emulation.quantizes(problem, tiling)
-    chosen = Plan("cute", tiling.kernel, tiling.config, emulated, gives_up=gives_up, quantizes=quantizes)
+    chosen = Plan("cute", tiling.kernel, tiling.config, emulated, gives_up=() if emulated else pairs.given_up(problem))
+    kernel, arch = kernel_of(problem, chosen)
+    chosen = dataclasses.replace(chosen, quantizes=kernel.quantizer is not None, _reads_codes=kernel.reads_codes)
     verified.refuse_if_failed(_name, problem, chosen)
-    if (reason := cache.missing_compiler()) and not cache.has_held(*kernel_of(problem, chosen)):
+    if (reason := cache.missing_compiler()) and not cache.has_held(kernel, arch):
         raise UnsupportedError(f"this kernel is not in {disk.directory()} (see qmm precompile), and {reason}")
     return chosen
 

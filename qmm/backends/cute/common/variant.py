@@ -37,6 +37,7 @@ class Variant:
     reduces_in_cluster: ClassVar[bool] = False  # Otherwise split-K goes through a workspace.
     dequantizes: ClassVar[bool] = True  # Otherwise the MMA reads the weights from shared memory as they are.
     most_quantized_tokens: ClassVar[int] = 0  # A tile of up to this many can have a `quantizer`.
+    can_read_codes: ClassVar[bool] = False
     encoding: Encoding
     operand: str  # "bfloat16", "float16", or the format of quantized activations.
     out_dtype: str
@@ -58,6 +59,7 @@ class Variant:
     unpromoted: bool = False  # FP8 sums stay in the MMA's accumulators, as `precision="fast"` allows.
     widened: bool = field(default=False, kw_only=True)  # The 16-bit activations have a scale for each token.
     quantizer: RowVariant | None = field(default=None, kw_only=True)  # It widens them itself, in this way.
+    reads_codes: bool = field(default=False, kw_only=True)  # It is given FP8 codes, and widens them in registers.
     sm_shared_bytes: int = field(default=HOPPER_SHARED_BYTES, kw_only=True)  # Those of one SM of the card.
 
     def __post_init__(self) -> None:
@@ -78,7 +80,7 @@ class Variant:
         self.cluster_split = self.split and self.reduces_in_cluster
         self.workspace_split = self.split and not self.reduces_in_cluster
 
-        self.row_bytes = self.tile_k * self.operand_bits // 8
+        self.row_bytes = self.tile_k * (8 if self.reads_codes else self.operand_bits) // 8
         self.panel_bytes = min(self.row_bytes, 128)  # Activations lie in swizzled panels, with rows this long.
         self.activation_bytes = self.tile_m * self.row_bytes
         self.code_bytes = self.strips * self.tile_k * encoding.chunks // TILE_K * encoding.chunk_bytes

@@ -4,11 +4,14 @@ import functools
 
 from qmm.backends.base import Config, Problem
 from qmm.backends.candidates import Tiling
+from qmm.backends.cute.common.variant import Variant
 from qmm.backends.cute.kernels.mma.variant import Mma
 from qmm.backends.cute.planning import pairs, planner
 from qmm.errors import UnsupportedError
 from qmm.formats import FORMATS
 from qmm.layouts.groups import is_block_scaled_pair
+
+_MOST_CODE_ROWS = 16  # Every warp widens all of a tile's tokens for itself.
 
 
 @functools.lru_cache(maxsize=256)
@@ -35,23 +38,21 @@ def applies(problem: Problem, kernel: str | None) -> bool:
     return (kernel == Mma.name and not problem.invariant) or _is_lacking(problem.with_m(1))
 
 
-def quantizes(problem: Problem, tiling: Tiling) -> bool:
-    """Whether a tiling of `rank` quantizes the activations itself."""
-    return applies(problem, tiling.kernel) and planner.variant(problem.emulation(), tiling).quantizer is not None
+def _beats_the_pair(problem: Problem, kernel: Variant) -> bool:
+    """`mma` does if it saves the quantizer's launch. It beats Hopper's FP8 kernels unless it adds a launch."""
+    if kernel.name == Mma.name and problem.act == "fp8" and problem.target.capability == 90:
+        return not problem.quantized_already or (kernel.reads_codes and kernel.tile_m <= _MOST_CODE_ROWS)
+    return kernel.quantizer is not None
 
 
 def rank(problem: Problem, config: Config) -> list[Tiling]:
-    """`planner.rank`, or first `mma`, where that is the best weight-only kernel.
-
-    It then beats a pair's own kernel if it saves the quantizer's launch, and Hopper's FP8 ones in any case.
-    """
+    """`planner.rank`, or first `mma`, where that is the best weight-only kernel and beats the pair's own."""
     if applies(problem, config.kernel):
         return planner.rank(problem.emulation(), config)
     tilings = planner.rank(problem, config)
-    if config == Config() and applies(problem, Mma.name) and not (problem.quantized_already or problem.weight.sparse):
+    if config == Config() and applies(problem, Mma.name) and not problem.weight.sparse:
         emulated = planner.rank(problem.emulation(), config)
-        beats_wgmma = problem.act == "fp8" and problem.target.capability == 90
-        if emulated[0].kernel == Mma.name and (beats_wgmma or quantizes(problem, emulated[0])):
+        if _beats_the_pair(problem, planner.variant(problem.emulation(), emulated[0])):
             return [tiling for tiling in emulated if tiling.kernel == Mma.name] + tilings
     return tilings
 

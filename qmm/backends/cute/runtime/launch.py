@@ -26,7 +26,7 @@ _ZEROS = KernelArgs._make(0 for _ in KernelArgs._fields)
 
 def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split_k: int) -> Launcher:
     weight, out_size, device = problem.weight, problem.out_dtype.itemsize, problem.target.index
-    code_size = 2 if kernel.widened else 1
+    code_size = 2 if kernel.widened and not kernel.reads_codes else 1
     is_calibrated = kernel.quantizer and problem.spec.act_scale and problem.spec.act in (None, problem.act)
     has_workspace = kernel.workspace_split or kernel.combines_apart
     parts, workspace_dtype = (1, problem.out_dtype) if kernel.combines else (split_k, torch.float32)

@@ -21,9 +21,11 @@ from qmm.backends.cute.common.dequant import Decoder
 from qmm.backends.cute.common.scheduler import WorkTile
 from qmm.backends.cute.common.variant import QUAD_BYTES
 from qmm.backends.cute.kernels.mma import quantizer
-from qmm.backends.cute.kernels.mma.variant import TOKEN_BYTES, Mma
+from qmm.backends.cute.kernels.mma.variant import Mma
+from qmm.elements import E4M3
 from qmm.formats import ceil_div
 from qmm.instructions import ptx
+from qmm.layouts.codecs.byte import cute as byte
 from qmm.layouts.fragments import STRIP_ROWS
 from qmm.layouts.groups import TILE_K
 
@@ -41,7 +43,7 @@ class Sources(NamedTuple):
 
     codes: list  # There is one for each strip.
     records: list  # There is one for each 512 bytes.
-    tokens: list  # There is one for each pair of rows.
+    tokens: list  # There is one for each of `v.copied_rows`.
     policy: Int64
 
 
@@ -51,16 +53,22 @@ def _strip_address(p: KernelArgs, v: Mma, strip: Int32, block_address: Callable,
     return block_address(p, v, strip >> 2) + Int64((strip & 3) * strip_bytes)
 
 
+def _token_share(v: Mma, lane: Int32):
+    """A lane's row among those of one copy, and which 16 bytes of it."""
+    return lane >> (v.row_lanes.bit_length() - 1), lane & (v.row_lanes - 1)
+
+
 def _sources(p: KernelArgs, v: Mma, warp: Warp):
     encoding, lane = v.encoding, warp.lane
     strips = [warp.work.strip + i for i in range(v.strips)]
     codes = [_strip_address(p, v, x, addresses.block_codes, encoding.chunk_bytes) + Int64(16 * lane) for x in strips]
     records = []
     for start in range(0, v.record_bytes, 512):
-        byte = start + 16 * lane
-        strip, within = warp.work.strip + byte // encoding.record_bytes, byte % encoding.record_bytes
+        offset = start + 16 * lane
+        strip, within = warp.work.strip + offset // encoding.record_bytes, offset % encoding.record_bytes
         records.append(_strip_address(p, v, strip, addresses.block_records, encoding.record_bytes) + Int64(within))
-    first, rows, column = warp.work.token + (lane >> 4), range(0, v.tile_m, 2), p.a + Int64(16 * (lane & 15))
+    own, piece = _token_share(v, lane)
+    first, rows, column = warp.work.token + own, v.copied_rows, p.a + Int64(16 * piece)
     if v.gathers:
         tokens = [column + slots.source_offset(p, slots.source(p, v, first + row)) for row in rows]
     else:
@@ -69,9 +77,10 @@ def _sources(p: KernelArgs, v: Mma, warp: Warp):
 
 
 def _token_places(v: Mma, warp: Warp, stage: Int32):
-    """Those of this lane's eight columns of each pair of rows. The swizzle serves `ldmatrix`."""
-    rows = [first + (warp.lane >> 4) for first in range(0, v.tile_m, 2)]
-    return [warp.ring + stage * v.slot_bytes + row * TOKEN_BYTES + 16 * ((warp.lane & 15) ^ (row & 7)) for row in rows]
+    """Those of this lane's part of each copy. The swizzle serves `ldmatrix`."""
+    own, piece = _token_share(v, warp.lane)
+    rows = [first + own for first in v.copied_rows]
+    return [warp.ring + stage * v.slot_bytes + row * v.row_bytes + 16 * (piece ^ (row & 7)) for row in rows]
 
 
 def _fetch(p: KernelArgs, v: Mma, warp: Warp, sources: Sources, tile: Int32, stage: Int32):
@@ -91,11 +100,21 @@ def _fetch(p: KernelArgs, v: Mma, warp: Warp, sources: Sources, tile: Int32, sta
         place = v.records_at + 512 * i
         ptx.copy_16_or_zeros(target + 16 * lane + place, source, True, live & (16 * lane < v.record_bytes - 512 * i))
     # Tokens past M are left as they are: they only reach sums that are never stored.
-    present = TILE_K * tile + 8 * (lane & 15) < p.k
-    for pair, (first, place) in enumerate(zip(sources.tokens, _token_places(v, warp, stage), strict=True)):
-        inside = live & (warp.work.token + 2 * pair + (lane >> 4) < p.m)
-        ptx.copy_16_or_zeros(place, first + Int64(tile * TOKEN_BYTES), present, inside)
+    own, piece = _token_share(v, lane)
+    present = TILE_K * tile + TILE_K // v.row_lanes * piece < p.k
+    if v.tile_m < v.copied_rows.step:
+        live &= own < v.tile_m
+    for row, first, place in zip(v.copied_rows, sources.tokens, _token_places(v, warp, stage), strict=True):
+        inside = live & (warp.work.token + row + own < p.m)
+        ptx.copy_16_or_zeros(place, first + Int64(tile * v.row_bytes), present, inside)
     cute.arch.cp_async_commit_group()
+
+
+def _widened(words: ptx.Words, pair: int):
+    """The bf16 registers of a pair of k-steps, from FP8 codes that have a word for each of four."""
+    gap = ptx.constant("bfloat16", 2.0 ** (127 - E4M3.bias))
+    registers = byte.minifloats("bfloat16", E4M3, words, pair)
+    return [ptx.pair_mul("bfloat16", registers[i], gap) for i in (0, 2, 1, 3)]
 
 
 def _multiply(v: Mma, warp: Warp, acc: cute.Tensor, prescales: list, row_scales: list, decoder: Decoder, stage: Int32):
@@ -112,8 +131,10 @@ def _multiply(v: Mma, warp: Warp, acc: cute.Tensor, prescales: list, row_scales:
             chunks = [codes + (encoding.chunks * i + pair // 2) * encoding.chunk_bytes for i in range(v.strips)]
             words = [dequant.load_codes(v, chunk, lane) for chunk in chunks]
             metadata = [[dequant.load_metadata(encoding, x, lane, i) for i in range(2) if v.sparse] for x in chunks]
-        place = tokens + row * TOKEN_BYTES + 16 * ((4 * pair + (lane >> 3)) ^ row)
-        octets = [ptx.load_matrices(place + 8 * i * TOKEN_BYTES) for i in range(v.token_octets)]
+        if not (v.reads_codes and pair % 2):
+            place = tokens + row * v.row_bytes + 16 * ((v.row_lanes // 4 * pair + (lane >> 3)) ^ row)
+            loaded = [ptx.load_matrices(place + 8 * i * v.row_bytes) for i in range(v.token_octets)]
+        octets = [_widened(own, pair % 2) for own in loaded] if v.reads_codes else loaded
         steps = {pair: slice(4)} if v.sparse else {2 * pair: slice(2), 2 * pair + 1: slice(2, 4)}
         for (step, columns), strip in itertools.product(steps.items(), range(v.strips)):
             weights = dequant.fragment(decoder, words[strip], records[strip], step, prescales[strip])

@@ -9,7 +9,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
 from qmm.backends.cute.activations import quantize
 from qmm.backends.cute.common import addresses
 from qmm.backends.cute.common.args import KernelArgs
-from qmm.backends.cute.kernels.mma.variant import TOKEN_BYTES, Mma
+from qmm.backends.cute.kernels.mma.variant import Mma
 from qmm.instructions import ptx
 from qmm.layouts.groups import TILE_K
 
@@ -26,7 +26,7 @@ def _scan_tiles(p: KernelArgs, v: Mma, warp: tuple, source: Int64, row: Int32, f
     tiles, words = [first + i * warp.turns for i in range(max(1, 2 * _IN_FLIGHT // v.tile_m))], []
     for tile in tiles:
         present = (tile < warp.work.k_stop) & (TILE_K * tile + 8 * (warp.lane & 15) < p.k)
-        words += ptx.load_if(source + Int64(tile * TOKEN_BYTES), 16, present & (warp.work.token + row < p.m))
+        words += ptx.load_if(source + Int64(tile * v.row_bytes), 16, present & (warp.work.token + row < p.m))
     return quantize.amax(v.quantizer, words)
 
 

@@ -2,19 +2,19 @@
 
 from qmm.backends.cute.common.variant import QUAD_BYTES, Variant, register_share
 from qmm.formats import round_up
-from qmm.layouts.groups import TILE_K
-
-TOKEN_BYTES = 2 * TILE_K  # One token's part of a stage.
 
 
 class Mma(Variant):
     name = "mma"
     most_quantized_tokens = 4  # Each CTA repeats that work, so for more it costs more than a launch.
+    can_read_codes = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.raster_tokens = 0  # Few tokens need no raster groups, and their latency has no room for more divisions.
         self.rings, self.token_octets = self.warps, max(1, self.tile_m // 8)
+        self.row_lanes = self.row_bytes // 16  # The lanes that copy one token's part of a stage.
+        self.copied_rows = range(0, self.tile_m, 32 // self.row_lanes)  # The first of each of a warp's copies.
         self.combines_in_cta = self.combines and self.by_slot
         self.quads = self.strips * self.token_octets
         self.slot_bytes = round_up(self.stage_bytes, 128)
