@@ -4,20 +4,19 @@ import argparse
 import dataclasses
 import functools
 import itertools
-import multiprocessing
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import qmm
 from bench import cases, contenders, matmul, report, timing
 from bench.cases import CASES, Cell
-from qmm.backends import cute
-from qmm.backends.base import Config, Plan
-from qmm.backends.cute.planning import grid, planner
+from qmm.backends.base import Config, Problem
+from qmm.backends.candidates import Tiling, planning_tokens
+from qmm.backends.cute.planning import grid, planner, tail
 from qmm.cli import options
 from qmm.cli.timing import copies_needed
 from qmm.formats import ceil_div
+from qmm.startup import compiling, kernels
 
 _SHOWN = 4
 
@@ -35,8 +34,15 @@ def _work(cell: Cell) -> object:
     """What sets a launch's time."""
     problem = cases.problem(cell)
     tiling = planner.rank(problem, Config())[0]
+    if cut := tail.cut(problem.with_m(planning_tokens(cell.m))):
+        return _launch(problem.with_n(cut.start), cut.tiling), _launch(problem.with_n(cell.n - cut.start), cut.tail)
+    return _launch(problem, tiling)
+
+
+def _launch(problem: Problem, tiling: Tiling) -> object:
     kernel = planner.variant(problem, tiling)
-    blocks = grid.of(problem, kernel, tiling.split_k).token_tiles * ceil_div(cell.n, tiling.tile_n) * tiling.split_k
+    across = ceil_div(problem.weight.n, tiling.tile_n) * tiling.split_k
+    blocks = grid.of(problem, kernel, tiling.split_k).token_tiles * across
     return tiling, grid.tile_width(problem, kernel, tiling.split_k), ceil_div(blocks, problem.target.processors)
 
 
@@ -50,12 +56,8 @@ def _groups(arguments: argparse.Namespace) -> list[list[Cell]]:
 
 
 def compile_only(arguments: argparse.Namespace) -> int:
-    work = {}
-    for problem in map(cases.problem, itertools.chain(*_groups(arguments))):
-        tiling = planner.rank(problem, Config())[0]
-        work[planner.variant(problem, tiling)] = problem, Plan("cute", tiling.kernel, tiling.config)
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(cute.precompile, *zip(*work.values(), strict=True)))
+    problems = map(cases.problem, itertools.chain(*_groups(arguments)))
+    compiling.compile_all(kernels.distinct(problems), arguments.jobs)
     return 0
 
 

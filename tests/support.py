@@ -233,6 +233,14 @@ def plan_for(patch, target):
     forget_routes(patch)
 
 
+def force_tail(patch, start):
+    """Make CuTe's products take the features from `start` in a second launch of the same kernel."""
+    cute = backends.get("cute")
+    plan = cute.plan
+    patch.setattr(cute, "plan", lambda *call: replace(whole := plan(*call), _tail=(start, whole.config)))
+    forget_routes(patch)
+
+
 def reference_launcher(problem, plan):
     """The reference in the place of a plan's kernel, which may have quantized its own input."""
     launch = backends.get("reference").launcher(problem, plan)

@@ -127,6 +127,13 @@ class Problem:
         other.__dict__.update(self.__dict__, m=m)
         return other
 
+    def with_n(self, n: int) -> "Problem":
+        """The product with some of the features. It keeps `for_any_m`, since no kernel's variant depends on N."""
+        other, key = self.with_m(self.m), self.for_any_m
+        specs = {name: dataclasses.replace(getattr(self, name), n=n) for name in ("spec", "weight")}
+        other.__dict__.update(specs, for_any_m=key)
+        return other
+
     def emulation(self) -> "Problem":
         """The weight-only product of `Widened` activations, which stands in for a pair that has no MMA."""
         plain: dict[str, Any] = {"act": None, "act_group": None, "fast": False, "quantized_already": False}
@@ -230,10 +237,12 @@ class Plan:
     gives_up: tuple[str, ...] = ()  # What else that leaves out of the exact contract.
     quantizes: bool = False  # Whether the product's own kernel quantizes `a`, so that the call is one launch.
     _reads_codes: bool = field(default=False, repr=False)  # Whether it emulates a pair with no `Widened` copy.
+    _tail: tuple[int, Config] | None = field(default=None, repr=False)  # A second launch's first feature and config.
 
     def __str__(self) -> str:
         notes = " (emulated)" * self.emulated + " (tuned)" * self.tuned
         lines = [f"{self.backend}: {self.kernel}{notes} {self.config or ''}".rstrip()]
+        lines += [f"from feature {self._tail[0]}: {self._tail[1]}"] if self._tail else []
         lines += [f"fast: {change}" for change in [f"act is {self.act!r}"] * bool(self.act) + [*self.gives_up]]
         return "\n".join(lines + [f"not {backend}: {reason}" for backend, reason in self.passed_over.items()])
 
@@ -316,7 +325,7 @@ class Backend(Protocol):
         """Every tile that `plan` accepts."""
 
     def worth_timing(self, problem: Problem) -> list[Config]:
-        """The complete configs that `qmm tune` tries. The first is the one that `plan` picks."""
+        """The complete configs that `qmm tune` tries. The first is `plan`'s pick, which is empty if that has a tail."""
 
     def is_compiled(self, problem: Problem, plan: Plan) -> bool:
         """Whether the disk cache holds all that the plan launches."""

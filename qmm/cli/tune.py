@@ -63,7 +63,10 @@ def _weights(arguments: argparse.Namespace, target: Target) -> list[_Weight]:
 
 def _compile(name: str, work: dict[Problem, list[Config]], jobs: int | None) -> None:
     """The search meets any refusal again, and reports it."""
-    each = {Tiling.of(config).compiled: (problem, config) for problem, configs in work.items() for config in configs}
+    pairs = [(problem, config) for problem, configs in work.items() for config in configs]
+    each = {
+        problem if config == Config() else Tiling.of(config).compiled: (problem, config) for problem, config in pairs
+    }
     planned = []
     for problem, config in each.values():
         with contextlib.suppress(UnsupportedError):
@@ -87,8 +90,10 @@ def _tune(weight: _Weight, problems: list[Problem], device: torch.device, jobs: 
 
 def _row(weight: _Weight, m: int) -> list[str]:
     record = weight.records[m]
-    x = Tiling.of(parse_config(record.config))
-    tile = [f"{weight.backend} {x.kernel}", f"{x.tile_m}x{x.tile_n}x{x.tile_k}", f"{x.warps}/{x.stages}/{x.split_k}"]
+    tile = [weight.backend, "two launches", "-"]
+    if record.config:
+        x = Tiling.of(parse_config(record.config))
+        tile = [f"{tile[0]} {x.kernel}", f"{x.tile_m}x{x.tile_n}x{x.tile_k}", f"{x.warps}/{x.stages}/{x.split_k}"]
     times = ["-" if time is None else f"{time:.1f}" for time in (record.untuned_time, record.time, record.dense_time)]
     return [str(weight), str(m), *tile, *times, f"{record.dense_time / record.time:.2f}" if record.dense_time else "-"]
 

@@ -65,13 +65,14 @@ def distinct(problems: Iterable[Problem]) -> list[Kernel]:
     for problem in problems:
         plan = backends.choose(problem, backends.requested(None), Config())
         planned = numerics.as_planned(problem, plan)
-        found.setdefault(_identity(planned, plan), (planned, plan))
-    return list(found.values())
+        for config in (plan.config, plan._tail[1]) if plan._tail else (plan.config,):
+            found.setdefault(_identity(planned, plan, config), (planned, plan))
+    return list(dict.fromkeys(found.values()))
 
 
-def _identity(problem: Problem, plan: Plan) -> object:
+def _identity(problem: Problem, plan: Plan, config: Config | None) -> object:
     # How many ways a sum is split is a run-time value.
-    tile = plan.config and dataclasses.replace(plan.config, split_k=min(2, plan.config.split_k or 1))
+    tile = config and dataclasses.replace(config, split_k=min(2, config.split_k or 1))
     weight = problem.spec if plan.backend == "triton" or problem.act else problem.encoding
     fusion = (problem.epilogue, problem.residual_dtype, problem.routing and (problem.routing.gathers, problem.by_slot))
     return (

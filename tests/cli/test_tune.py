@@ -11,6 +11,8 @@ import qmm
 from qmm import backends
 from qmm.backends import cute, disk, triton, tuned, verified
 from qmm.backends.base import Target
+from qmm.backends.candidates import Tiling
+from qmm.backends.cute.planning import tail
 from qmm.backends.cute.runtime import cache
 from qmm.cli import main, options, timing
 from qmm.ops import operands
@@ -107,6 +109,19 @@ def test_the_planner_uses_the_fastest_candidate_and_says_so(card, backend, capsy
     a, q = activations(25, 256).cpu(), qmm.quantize(torch.randn(128, 256, dtype=BF16), "int4")
     assert_within_contract(qmm.matmul(a, *qmm.pack(q)), a, q)
     assert card.launched == [(fastest, 25)]
+
+
+@pytest.mark.parametrize("wins", [False, True])
+def test_a_pick_with_a_tail_is_timed_as_it_runs(card, wins, capsys):
+    tiling, launcher = Tiling.of(explain(32).config), card.launcher
+    card.patch.setattr(tail, "cut", lambda problem: tail.Cut(tiling, 64, tiling))
+    card.time = lambda config, m: 900 if isinstance(config, qmm.Config) else 800 if wins else 1000
+    card.patch.setattr(
+        cute, "launcher", lambda own, x: launcher(own, dataclasses.replace(x, config=x._tail or x.config))
+    )
+    assert tune("--m", 32) == 0 and ("two launches" in capsys.readouterr().out) == wins
+    card.restart()
+    assert explain(32).tuned and bool(explain(32)._tail) == wins
 
 
 def test_what_a_record_covers(card):

@@ -35,6 +35,7 @@ class Case:
     bias_dtype: torch.dtype | None
     processors: int | None  # that the plan is told of; with few, each block takes many tiles
     seed: int
+    tail: int = 0  # the first feature of a second launch, if there is one
 
     def __str__(self):
         drawn = {name: value for name, value in vars(self).items() if name not in ("kernel", "config")}
@@ -123,4 +124,6 @@ def draw(seed, number, small=False):
         layouts = "own", layouts[1] if kernel.aligned_outs == (False,) else "own"
     processors = 1 if small else rng.choice((None, None, 1, 3))
     bias_dtype = rng.choice(kernel.bias_dtypes)
-    return Case(kernel, config, weight, m, routing, *layouts, bias_dtype, processors, rng.getrandbits(31))
+    own_seed, may_cut = rng.getrandbits(31), config.kernel in ("wgmma", "direct") and not kernel.grouped
+    tail = rng.choice((0, *range(0, weight.n, 128))) if may_cut else 0
+    return Case(kernel, config, weight, m, routing, *layouts, bias_dtype, processors, own_seed, tail)

@@ -22,6 +22,7 @@ from tests.support import (
     assert_grouped_within_contract,
     assert_within_contract,
     error_bound,
+    force_tail,
     make_unfoldable,
     plan_for,
 )
@@ -180,6 +181,8 @@ def check(case):
     q, packed = _packed(case.kernel.kind, case.weight)
     with pytest.MonkeyPatch.context() as patch:
         _choose_card(patch, case)
+        if case.tail:
+            force_tail(patch, case.tail)
         if case.kernel.use in LAYER_USES:
             _check_layer(case, q)
         else:

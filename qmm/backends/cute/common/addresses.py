@@ -50,7 +50,7 @@ def row_factors(p: KernelArgs, v: Variant, feature: Int32, in_fp16: Boolean | No
     if in_fp16 is None:
         in_fp16 = v.rounds_weights or v.to_e5m2 or (v.operand == "float16" and not always_foldable(v.encoding))
     plane = (int if isinstance(in_fp16, bool) else Int32)(in_fp16) * PLANES[torch.float16]
-    return p.rows + Int64(plane * padded + cutlass.min(feature, padded - 2)) * 8
+    return p.rows + Int64(plane * p.plane_rows + cutlass.min(feature, padded - 2)) * 8
 
 
 def float_scales(p: KernelArgs, k_tile: Int32):

@@ -28,6 +28,7 @@ class KernelArgs(NamedTuple):
     n: int
     k: int
     record_tiles: int
+    plane_rows: int  # Those of a plane of `rows`. A launch may take only some of the weight's.
     split_k: int  # See `planning.grid`, for this and the next four.
     grid: int
     prefetch_tiles: int

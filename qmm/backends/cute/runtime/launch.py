@@ -13,8 +13,9 @@ from qmm.backends.cute.activations.variant import RowArgs, RowVariant
 from qmm.backends.cute.common.args import BIAS_KINDS, KernelArgs, passed
 from qmm.backends.cute.common.variant import WORKSPACE_FEATURES, Variant
 from qmm.backends.cute.planning import grid
-from qmm.formats import round_up
-from qmm.layouts.groups import record_tiles
+from qmm.formats import ceil_div, round_up
+from qmm.layouts.fragments import BLOCK_ROWS
+from qmm.layouts.groups import TILE_K, record_tiles
 from qmm.tensors.activations import Activations, GivenCodes
 from qmm.tensors.torch_compat import current_stream
 
@@ -24,7 +25,33 @@ _AT: Any = type("Places", (), {name: place for place, name in enumerate(KernelAr
 _ZEROS = KernelArgs._make(0 for _ in KernelArgs._fields)
 
 
-def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split_k: int) -> Launcher:
+def _from_feature(function: Callable[..., None], problem: Problem, start: int) -> Callable[..., None]:
+    """`function`, with every address that goes by feature moved on to the start of a block."""
+    weight, encoding, blocks = problem.weight, problem.encoding, start // BLOCK_ROWS
+    column = start >> problem.epilogue.gated
+    offsets = {
+        _AT.words: blocks * ceil_div(weight.k, TILE_K) * encoding.tile_bytes,
+        _AT.groups: blocks * record_tiles(weight) * 4 * encoding.record_bytes,
+        _AT.rows: 8 * start,
+        _AT.out: column * problem.out_dtype.itemsize,
+        _AT.residual: column * problem.residual_dtype.itemsize if problem.residual_dtype else 0,
+    }
+    bias_offsets = {0: 0} | {kind: start * dtype.itemsize for dtype, kind in _BIAS_KINDS.items()}
+
+    def moved(*given: int) -> None:
+        values = list(given)
+        values[_AT.bias] += bias_offsets[values[_AT.bias_kind]]
+        for place, offset in offsets.items():
+            values[place] += offset
+        function(*values)
+
+    return moved
+
+
+def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split_k: int, features: range) -> Launcher:
+    """A launcher of the `features` of a product."""
+    plane_rows, problem = round_up(problem.weight.n, BLOCK_ROWS), problem.with_n(len(features))
+    function = _from_feature(function, problem, features.start) if features.start else function
     weight, out_size, device = problem.weight, problem.out_dtype.itemsize, problem.target.index
     code_size = 2 if kernel.widened and not kernel.reads_codes else 1
     is_calibrated = kernel.quantizer and problem.spec.act_scale and problem.spec.act in (None, problem.act)
@@ -35,7 +62,7 @@ def bind(function: Callable[..., None], problem: Problem, kernel: Variant, split
     def sizes(m: int) -> list[int]:
         shape = {"experts": weight.experts or 0, "m": m, "n": weight.n, "k": weight.k}
         shares = grid.of(problem.with_m(m), kernel, split_k)._asdict()
-        values = _ZEROS._replace(**shape, **shares, record_tiles=record_tiles(weight))
+        values = _ZEROS._replace(**shape, **shares, record_tiles=record_tiles(weight), plane_rows=plane_rows)
         return [*values[: len(passed(kernel.routed))], 0]  # The last place is the stream's.
 
     def launch(args: GemmArgs) -> None:
