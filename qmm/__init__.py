@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # Imported at first use, to keep `import qmm` short. `QmmConfig` needs transformers, which is an extra.
 _DEFERRED = {"load": "qmm.checkpoints.loading", "save": "qmm.checkpoints.saving", "QmmConfig": "qmm.transformers"}
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Activations",

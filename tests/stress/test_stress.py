@@ -75,8 +75,10 @@ def test_a_faulty_kernel_is_caught(spoil, message, monkeypatch):
 )
 @pytest.mark.cute
 @pytest.mark.small
-def test_a_fast_kernel_may_round_its_weights_and_no_more(on_sums, on_weights, message, monkeypatch):
+def test_a_fast_kernel_may_round_its_weights_and_no_more(on_sums, on_weights, message, monkeypatch, pytestconfig):
     """In one row of this case the products cancel, so that rounding the weights moves it by over a sixteenth."""
+    if pytestconfig.getoption("--fill-cache"):  # The reference stands in for the kernel, and rounds no weight.
+        on_sums, on_weights, message = 1, 1, None
     kernel = next(x for x in KERNELS if x.use == "fast" and x.kind.offsets)
     weight, matmul = cases.Weight(None, 200, 71, 1804516860), qmm.matmul
     case = cases.Case(kernel, kernel.config, weight, 584, None, "own", "own", None, None, 769382127)
