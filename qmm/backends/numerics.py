@@ -10,6 +10,7 @@ from qmm.formats import FORMATS
 _SWITCH = {"": False, "0": False, "false": False, "1": True, "true": True}
 # On Hopper, quantizing costs what FP8 saves on this many features, and its launch what FP8 saves on this many products.
 _QUANTIZER_FEATURES, _QUANTIZER_LAUNCH = 1350, 3.4e9
+_ROUNDED_IN_A_LAUNCH = 2**24  # Rounding this many weights costs what a quantizer's launch does.
 
 
 def is_fast(precision: str | None) -> bool:
@@ -36,6 +37,13 @@ def applied(problem: Problem, precision: str | None = None, batch_invariant: boo
     return dataclasses.replace(problem, fast=fast, invariant=invariant) if fast or invariant else problem
 
 
+def needs_fp8_mma(problem: Problem) -> bool:
+    """A 16-bit MMA has to round each `int4_fp8` weight. On Hopper that takes twice as long as reading the weight."""
+    weight, is_hopper = problem.weight, problem.target.capability == 90
+    count = weight.n * weight.k * min(problem.m, weight.experts or 1)
+    return is_hopper and weight.kind.rounded_to is not None and count >= _ROUNDED_IN_A_LAUNCH and not problem.by_slot
+
+
 def _has_few_rows(problem: Problem) -> bool:
     """Then quantizing costs more than narrow activations save."""
     most = (96 if problem.grouped else 64) if problem.weight.kind.element.bits == 4 else 32
@@ -49,7 +57,7 @@ def alternatives(problem: Problem) -> list[str | None]:
     if not problem.fast or problem.act is None or problem.quantized_already:
         return []
     plain = ["none"] * (problem.dtype in HALF_DTYPES)
-    if plain and _has_few_rows(problem):
+    if plain and _has_few_rows(problem) and not needs_fp8_mma(problem):
         return [*plain]
     # FP8 is too coarse to stand in for int8, and a calibrated scale that names no format would be taken for its own.
     is_ambiguous = problem.spec.act is None and problem.spec.act_scale is not None

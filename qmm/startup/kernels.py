@@ -84,6 +84,7 @@ def _identity(problem: Problem, plan: Plan, config: Config | None) -> object:
         problem.out_dtype,
         problem.target,
         problem.act,
+        problem.invariant,
         fusion,
     )
 

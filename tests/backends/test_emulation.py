@@ -158,6 +158,14 @@ def test_a_lacking_pair_takes_the_weight_only_tile(arch, m, monkeypatch):
     assert (pair.backend, pair.emulated, pair.config) == ("cute", True, plain.config)
 
 
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_a_large_int4_fp8_weight_stays_on_fp8_mmas_at_decode(precision, monkeypatch):
+    monkeypatch.setattr("qmm.backends.cute.runtime.cache.missing_compiler", lambda: None)
+    calls = (meta_call("int4_fp8", 1, n, 4096, act="fp8") for n in (6144, 1024))
+    large, small = (qmm.explain(*call, arch="sm_90", precision=precision) for call in calls)
+    assert (large.kernel, large.emulated, large.act, small.kernel) == ("wgmma", False, None, "mma")
+
+
 def test_few_fp8_rows_go_to_mma_unless_they_must_be_invariant(monkeypatch):
     monkeypatch.setattr("qmm.backends.cute.runtime.cache.missing_compiler", lambda: None)
 

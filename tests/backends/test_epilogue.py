@@ -11,10 +11,11 @@ from qmm.epilogue import ACTIVATIONS
 from tests import model
 from tests.exact import sizes, small_activations, small_weight
 from tests.support import BF16, DEVICE, FP16, FP32, HAS_GPU, Kind, Routing, plan_for, stacked
-from tests.tilings import DRAINED, EPILOGUES, MMA, cute, name
+from tests.tilings import DRAINED, EPILOGUES, MMA, cute, name, wgmma
 
 pytestmark = pytest.mark.small
 SWIGLU, REGLU = qmm.Epilogue("silu", gated=True), qmm.Epilogue("relu", gated=True, limit=40)
+FOUR_FEATURES = wgmma(48, 256, 8, 3)  # A thread has two neighbouring gates, which share a reciprocal.
 KERNELS = [pytest.param(*x, marks=[pytest.mark.cute] * (x[2].kernel != "dot")) for x in EPILOGUES]
 
 
@@ -105,7 +106,7 @@ def test_experts(arch, kind, config, has_residual, monkeypatch):
     assert (out[-2:] == residual[-2:] * has_residual).all() and buffer.isnan().sum() == buffer.numel() - out.numel()
 
 
-@pytest.mark.parametrize(("backend", "config"), [("triton", None), cute(MMA)], ids=name)
+@pytest.mark.parametrize(("backend", "config"), [("triton", None), cute(MMA), cute(FOUR_FEATURES)], ids=name)
 @pytest.mark.parametrize(
     "epilogue",
     [
@@ -124,3 +125,20 @@ def test_each_activation_over_its_range(backend, config, epilogue):
     fused = {"bias": bias, "epilogue": epilogue, "out_dtype": FP32}
     y = qmm.matmul(a, *qmm.pack(q), **fused, backend=backend, config=config)
     torch.testing.assert_close(y, qmm.reference.matmul(a, q, **fused), rtol=1e-5, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.cute
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_a_gate_does_not_depend_on_its_neighbour(activation):
+    """Every pair of these values comes side by side. A huge `up` shows a sigmoid that is tiny but wrong."""
+    values = torch.tensor([-1e15, -100, -80, -45, -9, -1, 0, 3, 100, 1e15, torch.inf, -torch.inf, torch.nan])
+    gates = torch.cartesian_prod(values, values).flatten()
+    bias = torch.stack((gates, torch.full_like(gates, 1e20)), 1).flatten().to(DEVICE)
+    packed, a = qmm.pack(Kind("int4").random(len(bias), 128)), torch.zeros(1, 128, dtype=BF16, device=DEVICE)
+    fused = {"bias": bias, "epilogue": qmm.Epilogue(activation, gated=True), "out_dtype": FP32, "backend": "cute"}
+    alone, paired, invariant = (
+        qmm.matmul(a, *packed, **fused, config=config, batch_invariant=is_invariant)
+        for config, is_invariant in ((wgmma(16, 64, 4, 3), True), (FOUR_FEATURES, False), (FOUR_FEATURES, True))
+    )
+    torch.testing.assert_close(paired, alone, rtol=1e-6, atol=0, equal_nan=True)
+    torch.testing.assert_close(invariant, alone, rtol=0, atol=0, equal_nan=True)

@@ -69,7 +69,8 @@ def _arithmetic(name, *inputs):
     if "NaN" in name:
         function = {"min": np.minimum, "max": np.maximum}[name[0]]
     if kind == "f32":
-        return _narrow(kind, function(*(_widen(kind, x) for x in inputs)))
+        result = _narrow(kind, function(*(_widen(kind, x) for x in inputs)))
+        return np.where(result & 0x7F800000, result, result & 0x80000000) if "ftz" in name else result
     low, high = (_narrow(kind, function(*(_widen(kind, x >> shift) for x in inputs))) for shift in (0, 16))
     return low | high << 16
 

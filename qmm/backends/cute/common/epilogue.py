@@ -60,7 +60,7 @@ def rescale(quad: Floats, postscales: Floats, token_scales: Floats | None = None
 
 def apply(v: Variant, run: Floats, bias: Floats):
     """The outputs of a run of complete sums. Whatever is fused into the product belongs here, or in `_residual`."""
-    return activation.of(v.epilogue, [x + offset for x, offset in zip(run, bias, strict=True)])
+    return activation.of(v.epilogue, [x + offset for x, offset in zip(run, bias, strict=True)], v.pairs_gates)
 
 
 def _apply_to_quad(v: Variant, quad: Floats, bias: Floats):

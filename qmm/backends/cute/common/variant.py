@@ -59,6 +59,7 @@ class Variant:
     unpromoted: bool = False  # FP8 sums stay in the MMA's accumulators, as `precision="fast"` allows.
     widened: bool = field(default=False, kw_only=True)  # The 16-bit activations have a scale for each token.
     quantizer: RowVariant | None = field(default=None, kw_only=True)  # It widens them itself, in this way.
+    pairs_gates: bool = field(default=False, kw_only=True)  # See `activation.of`. Batch invariance forbids it.
     reads_codes: bool = field(default=False, kw_only=True)  # It is given FP8 codes, and widens them in registers.
     sm_shared_bytes: int = field(default=HOPPER_SHARED_BYTES, kw_only=True)  # Those of one SM of the card.
 

@@ -7,6 +7,7 @@ from qmm.backends.candidates import Tiling
 from qmm.backends.cute.common.variant import Variant
 from qmm.backends.cute.kernels.mma.variant import Mma
 from qmm.backends.cute.planning import pairs, planner
+from qmm.backends.numerics import needs_fp8_mma
 from qmm.errors import UnsupportedError
 from qmm.formats import FORMATS
 from qmm.layouts.groups import is_block_scaled_pair
@@ -50,7 +51,7 @@ def rank(problem: Problem, config: Config) -> list[Tiling]:
     if applies(problem, config.kernel):
         return planner.rank(problem.emulation(), config)
     tilings = planner.rank(problem, config)
-    if config == Config() and applies(problem, Mma.name) and not problem.weight.sparse:
+    if config == Config() and applies(problem, Mma.name) and not (problem.weight.sparse or needs_fp8_mma(problem)):
         emulated = planner.rank(problem.emulation(), config)
         if _beats_the_pair(problem, planner.variant(problem.emulation(), emulated[0])):
             return [tiling for tiling in emulated if tiling.kernel == Mma.name] + tilings

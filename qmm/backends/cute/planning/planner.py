@@ -51,6 +51,7 @@ def variant(problem: Problem, tiling: Tiling) -> Variant:
         routing = (problem.routing.gathers, not problem.routing.gathers, problem.by_slot) if problem.routing else ()
         fields: Any = (*types, *shape, problem.grouped, bool(in_groups), bool(scales_2d), *fusion, *routing)
         more: dict[str, Any] = {"unpromoted": pairs.is_unpromoted(problem)}
+        more["pairs_gates"] = problem.epilogue.gated and not problem.invariant
         more["widened"], more["reads_codes"] = problem.widened, problem.has_codes and kind.can_read_codes
         if problem.unquantized and tiling.tile_m <= kind.most_quantized_tokens and _has_time_to_quantize(problem):
             more["quantizer"] = RowVariant("quantize", *problem.unquantized, natural=True, widens=True)

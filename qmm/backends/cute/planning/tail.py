@@ -15,8 +15,8 @@ from qmm.formats import BLOCK, ceil_div
 
 _FEWEST_TOKENS = 33  # With fewer, memory is the limit, however many SMs work.
 _CANDIDATES = 8
-_LAUNCH_MICROSECONDS = 1.0
-_CLEARLY_FASTER = 0.97  # Each tail may be one more kernel to compile.
+_LAUNCH_MICROSECONDS = 3.0  # Between the launches, no tile's stores or first loads hide behind another's MMAs.
+_CLEARLY_FASTER = 0.99
 
 
 class Cut(NamedTuple):

@@ -23,6 +23,8 @@ def _is_worth_compiling(problem: Problem, tiling: Tiling) -> bool:
         return False
     if problem.act_group and (tiling.tile_m == 176 or (tiling.tile_m, tiling.tile_n) == (144, 64)):
         return False
+    if pairs.is_unpromoted(problem) and not problem.grouped and (tiling.tile_m, tiling.tile_n) == (160, 256):
+        return False
     if problem.grouped or pairs.promotes(problem):
         return problem.grouped or (tiling.tile_m, tiling.warps) != (32, 12)
     most_tokens = 32 if tiling.split_k > 1 else 128 if problem.weight.kind.element.bits > 4 else 256
