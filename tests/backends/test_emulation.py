@@ -112,12 +112,15 @@ def test_every_fp8_code_is_widened_exactly():
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_120"])
-@pytest.mark.parametrize(("format", "act"), [("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("fp8", "fp8"), ("int4", "int8")])
+@pytest.mark.parametrize(
+    ("format", "act"), [("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("fp8", "fp8"), ("int4", "int8"), ("int4", "fp8")]
+)
 @pytest.mark.parametrize("m", [1, 4])
 def test_a_few_tokens_take_one_launch(arch, format, act, m, monkeypatch):
     monkeypatch.setattr("qmm.backends.cute.runtime.cache.missing_compiler", lambda: None)
     plan = qmm.explain(*meta_call(format, m, 4096, 4096, act=act), arch=arch)
-    assert plan.quantizes == (arch != "sm_90" or act in ("fp8", "int8")) and plan.config.split_k == 1
+    assert plan.quantizes == (arch != "sm_90" or format == "int4")
+    assert plan.config.split_k == 1 or (arch, format) == ("sm_90", "fp8")
 
 
 @pytest.mark.small(first=1)
@@ -169,8 +172,8 @@ def test_a_large_int4_fp8_weight_stays_on_fp8_mmas_at_decode(precision, monkeypa
 def test_few_fp8_rows_go_to_mma_unless_they_must_be_invariant(monkeypatch):
     monkeypatch.setattr("qmm.backends.cute.runtime.cache.missing_compiler", lambda: None)
 
-    def emulated(m, **options):
-        return qmm.explain(*meta_call("fp8", m, 4096, 4096, act="fp8"), arch="sm_90", **options).emulated
+    def emulated(m, format="int4", **options):
+        return qmm.explain(*meta_call(format, m, 4096, 4096, act="fp8"), arch="sm_90", **options).emulated
 
     assert emulated(1) and not emulated(64) and not emulated(1, batch_invariant=True)
-    assert not emulated(1, config=qmm.Config(kernel="wgmma"))
+    assert not emulated(1, config=qmm.Config(kernel="wgmma")) and not emulated(1, "fp8")

@@ -6,6 +6,7 @@ import torch
 import qmm
 from qmm.backends.base import Target
 from qmm.backends.cute.common.args import KernelArgs
+from qmm.backends.cute.common.variant import HOPPER_SHARED_BYTES
 from qmm.backends.cute.runtime import cache, launch
 from qmm.formats import BLOCK
 from tests.support import BF16, FP16, FP32, Kind, plan_for
@@ -61,6 +62,7 @@ def test_strided_tensors_and_a_workspace(launches):
         prefetch_tiles=got.prefetch_tiles,
         tile_tokens=32,
         token_tiles=2,
+        shared_bytes=got.shared_bytes,
     )
 
 
@@ -95,4 +97,16 @@ def test_quantized_activations_and_experts(launches):
         prefetch_tiles=got.prefetch_tiles,
         tile_tokens=16,
         token_tiles=5,
+        shared_bytes=got.shared_bytes,
     )
+
+
+@pytest.mark.parametrize(
+    ("act", "n", "split_k", "is_alone"),
+    [("fp8", 4096, 2, True), ("none", 4096, 2, False), ("fp8", 2048, 4, False), ("fp8", 8192, 2, False)],
+)
+def test_one_wave_behind_a_quantizer_cannot_pile_up(launches, act, n, split_k, is_alone):
+    packed, a = qmm.pack(Kind("int4").random(n, 512, device="cpu")), torch.ones(9, 512, dtype=BF16)
+    a = a if act == "none" else qmm.quantize_activations(a, act)
+    qmm.matmul(a, *packed, backend="cute", config=wgmma(16, 64, 4, 4, split_k))
+    assert (2 * KernelArgs(*launches[0][:-1]).shared_bytes >= HOPPER_SHARED_BYTES) == is_alone

@@ -29,11 +29,12 @@ class KernelArgs(NamedTuple):
     k: int
     record_tiles: int
     plane_rows: int  # Those of a plane of `rows`. A launch may take only some of the weight's.
-    split_k: int  # See `planning.grid`, for this and the next four.
+    split_k: int  # See `planning.grid`, for this and the next five.
     grid: int
     prefetch_tiles: int
     tile_tokens: int
     token_tiles: int
+    shared_bytes: int
     # Only an expert layer's products are passed the rest. See `slots`.
     ids: Wide = 0
     id_bytes: int = 0

@@ -35,7 +35,7 @@ def launch(p: KernelArgs, v: Constexpr[Variant], stream: CUstream):
         grid=(p.grid, 1, 1),
         block=(v.threads, 1, 1),
         cluster=(p.split_k, 1, 1) if const_expr(v.cluster_split) else None,
-        smem=v.shared_bytes,
+        smem=p.shared_bytes,
         stream=stream,
         use_pdl=ptx.has_pdl(),
         min_blocks_per_mp=v.ctas_per_sm,

@@ -40,8 +40,10 @@ def applies(problem: Problem, kernel: str | None) -> bool:
 
 
 def _beats_the_pair(problem: Problem, kernel: Variant) -> bool:
-    """`mma` does if it saves the quantizer's launch. It beats Hopper's FP8 kernels unless it adds a launch."""
+    """`mma` does if it saves the quantizer's launch. Against Hopper's FP8 kernels, its gain is a faster decoder."""
     if kernel.name == Mma.name and problem.act == "fp8" and problem.target.capability == 90:
+        if problem.weight.kind.element.bits == 8 and not problem.grouped:
+            return False
         return not problem.quantized_already or (kernel.reads_codes and kernel.tile_m <= _MOST_CODE_ROWS)
     return kernel.quantizer is not None
 

@@ -18,6 +18,7 @@ class Grid(NamedTuple):
     prefetch_tiles: int  # The K tiles that a CTA asks L2 for before the previous kernel has finished.
     tile_tokens: int  # The distance from one tile's first token to the next's.
     token_tiles: int
+    shared_bytes: int
 
 
 def tile_width(problem: Problem, kernel: Variant, split_k: int) -> int:
@@ -29,6 +30,17 @@ def tile_width(problem: Problem, kernel: Variant, split_k: int) -> int:
         across = ceil_div(problem.weight.n, kernel.tile_n)
         count = round_up(count * across, problem.target.processors) // across
     return next(width for width in reversed(kernel.token_widths) if width * count >= problem.m)
+
+
+def _needs_own_sms(problem: Problem, kernel: Variant, split_k: int, ctas: int) -> bool:
+    """Whether a launch should ask for more shared memory than it uses, so that no two of its CTAs share an SM.
+
+    Behind a quantizer, CTAs start by PDL while the SMs are unevenly full. Two that land on one take twice as long.
+    Larger clusters would not all fit at once.
+    """
+    processors, has_quantizer = problem.target.processors, problem.act is not None and not kernel.quantizer
+    is_one_wave = processors // 2 < ctas <= processors and split_k <= 2
+    return problem.target.capability == 90 and has_quantizer and is_one_wave and not problem.grouped
 
 
 def of(problem: Problem, kernel: Variant, split_k: int) -> Grid:
@@ -45,4 +57,8 @@ def of(problem: Problem, kernel: Variant, split_k: int) -> Grid:
         ctas //= problem.routing.top_k
     follows_quantizer = problem.act is not None and not (problem.quantized_already or kernel.quantizer)
     gap = _PREFETCH_CYCLES + _QUANTIZER_CYCLES * follows_quantizer
-    return Grid(split_k, ctas, max(1, gap * memory_rate(target) // k_tile_bytes), tile_tokens, token_tiles)
+    shared_bytes = max(
+        kernel.shared_bytes, kernel.sm_shared_bytes // 2 * _needs_own_sms(problem, kernel, split_k, ctas)
+    )
+    prefetch_tiles = max(1, gap * memory_rate(target) // k_tile_bytes)
+    return Grid(split_k, ctas, prefetch_tiles, tile_tokens, token_tiles, shared_bytes)

@@ -48,6 +48,7 @@ class WgmmaSpec(HopperSpec):
         for tile_n, warps in ((64, 4), (128, 8), (192, 12), (256, 8)):
             more = _FP8_TILES.get((problem.weight.kind.element.bits, tile_n), ())
             for tile_m in token_tiles(problem, tile_n, everything, more):
+                tile_m = 8 if problem.m <= 8 and tile_m == 16 and not (problem.grouped or everything) else tile_m
                 splits = self.splits(problem, tile_m, tile_n, TILE_K, warps)
                 yield from (tiling for tiling in splits if everything or _is_worth_compiling(problem, tiling))
 
