@@ -6,11 +6,11 @@ import torch
 import qmm
 from qmm.backends.base import Target
 from qmm.backends.cute.common.args import KernelArgs
-from qmm.backends.cute.common.variant import HOPPER_SHARED_BYTES
+from qmm.backends.cute.common.variant import HOPPER_SHARED_BYTES, RESERVED_SHARED_BYTES
 from qmm.backends.cute.runtime import cache, launch
 from qmm.formats import BLOCK
 from tests.support import BF16, FP16, FP32, Kind, plan_for
-from tests.tilings import multistage, wgmma
+from tests.tilings import MMA, multistage, wgmma
 
 STREAM = 77
 
@@ -102,11 +102,17 @@ def test_quantized_activations_and_experts(launches):
 
 
 @pytest.mark.parametrize(
-    ("act", "n", "split_k", "is_alone"),
-    [("fp8", 4096, 2, True), ("none", 4096, 2, False), ("fp8", 2048, 4, False), ("fp8", 8192, 2, False)],
+    ("act", "n", "config", "share"),
+    [
+        ("none", 4096, wgmma(16, 64, 4, 4, 2), 1),
+        ("none", 8192, wgmma(16, 64, 4, 4, 2), 2),
+        ("none", 2048, wgmma(16, 64, 4, 4, 4), 2),  # Only 30 clusters of four fit one to an SM.
+        ("fp8", 4096, MMA, 1),
+        ("none", 4096, MMA, 4),  # This is all that fit.
+    ],
 )
-def test_one_wave_behind_a_quantizer_cannot_pile_up(launches, act, n, split_k, is_alone):
+def test_no_sm_can_take_more_than_its_share_of_ctas(launches, act, n, config, share):
     packed, a = qmm.pack(Kind("int4").random(n, 512, device="cpu")), torch.ones(9, 512, dtype=BF16)
     a = a if act == "none" else qmm.quantize_activations(a, act)
-    qmm.matmul(a, *packed, backend="cute", config=wgmma(16, 64, 4, 4, split_k))
-    assert (2 * KernelArgs(*launches[0][:-1]).shared_bytes >= HOPPER_SHARED_BYTES) == is_alone
+    qmm.matmul(a, *packed, backend="cute", config=config)
+    assert HOPPER_SHARED_BYTES // (KernelArgs(*launches[0][:-1]).shared_bytes + RESERVED_SHARED_BYTES) == share

@@ -9,8 +9,10 @@ import pytest
 import qmm
 from bench import cases
 from qmm.backends.base import Config
-from qmm.backends.cute.planning import planner
+from qmm.backends.cute.common.variant import RESERVED_SHARED_BYTES
+from qmm.backends.cute.planning import grid, planner
 from qmm.backends.cute.runtime import cache
+from qmm.formats import ceil_div
 from tests.support import meta_call
 from tools import timings
 
@@ -44,7 +46,10 @@ def test_the_picks_are_among_the_timed_tilings():
 def test_a_down_projection_cannot_pile_up_on_one_sm(n, k, m):
     problem = cases.problem(cases.Cell("int4", n, k, m))
     tiling = planner.rank(problem, Config())[0]
-    assert planner.variant(problem, tiling).ctas_per_sm == 1 and n <= tiling.tile_n * problem.target.processors
+    kernel = planner.variant(problem, tiling)
+    launch = grid.of(problem, kernel, tiling.split_k)
+    room = kernel.sm_shared_bytes // (launch.shared_bytes + RESERVED_SHARED_BYTES)
+    assert (kernel.ctas_per_sm if tiling.kernel == "mma" else room) == ceil_div(launch.grid, problem.target.processors)
 
 
 @pytest.mark.parametrize("backend", ["cute", "triton"])

@@ -12,8 +12,6 @@ from qmm.errors import UnsupportedError
 from qmm.formats import FORMATS
 from qmm.layouts.groups import is_block_scaled_pair
 
-_MOST_CODE_ROWS = 16  # Every warp widens all of a tile's tokens for itself.
-
 
 @functools.lru_cache(maxsize=256)
 def _is_lacking(problem: Problem) -> bool:
@@ -44,7 +42,7 @@ def _beats_the_pair(problem: Problem, kernel: Variant) -> bool:
     if kernel.name == Mma.name and problem.act == "fp8" and problem.target.capability == 90:
         if problem.weight.kind.element.bits == 8 and not problem.grouped:
             return False
-        return not problem.quantized_already or (kernel.reads_codes and kernel.tile_m <= _MOST_CODE_ROWS)
+        return not problem.quantized_already or kernel.reads_codes
     return kernel.quantizer is not None
 
 

@@ -1,6 +1,5 @@
 """An estimate of a kernel's time on Hopper. `workload` counts what a launch does, and `microseconds` prices it."""
 
-import functools
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -8,39 +7,31 @@ from typing import Any
 from qmm.backends.base import Problem
 from qmm.backends.cute.common.variant import Variant
 from qmm.backends.cute.planning import pairs
-from qmm.backends.cute.planning.grid import tile_width
+from qmm.backends.cute.planning.grid import clusters, evens_out, tile_width
 from qmm.backends.cute.planning.warp_model import dequant_instructions, norm
 from qmm.formats import ceil_div
 from qmm.layouts.groups import TILE_K
 
-# A cluster cannot span two of a card's groups of SMs. These sizes give the counts of clusters that an H100 holds.
-_SM_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
 _COMBINE_MICROSECONDS = 2.0  # The launch that adds up a few tokens' slots.
 _ROUNDING_INSTRUCTIONS = 80  # What FP8 adds to a strip of a K tile: the slower fp16 decoder, and the conversions.
 _TWO_BLOCKS = 116  # The tokens that a warpgroup could multiply while it dequantizes two blocks.
 
 
 def table(problem: Problem) -> str:
-    """The name of the prices. Dense unpromoted FP8 has its own, by tokens, and the loop that promotes it by width."""
-    if pairs.is_unpromoted(problem) and not problem.grouped:
-        return "hopper_fast" if problem.m > 32 else "hopper_fast_few"
-    return f"hopper_w{problem.weight.kind.element.bits}_fp8" if pairs.promotes(problem) else "hopper"
-
-
-@functools.cache
-def _clusters(processors: int, size: int, ctas_per_sm: int) -> int:
-    """The clusters that run at once."""
-    if size <= 2:
-        return max(1, processors * ctas_per_sm // size)
-    return max(1, sum(group * ctas_per_sm // size for group in _SM_GROUPS) * processors // 132)
+    """The name of the prices. Promoted FP8 has them by the weight's width, and other dense products by tokens."""
+    if pairs.promotes(problem):
+        return f"hopper_w{problem.weight.kind.element.bits}_fp8"
+    if problem.grouped:
+        return "hopper"
+    return "hopper" + "_fast" * pairs.is_unpromoted(problem) + "_few" * (problem.m <= 32)
 
 
 def _load(processors: int, tiles: int, split_k: int, room: int) -> int:
     """The work tiles of the busiest SM, if each holds `room` at once."""
     if split_k == 1:
         return ceil_div(tiles, processors)
-    waves, rest = divmod(tiles, _clusters(processors, split_k, room))
-    return waves * room + (rest and next(i for i in range(1, room + 1) if rest <= _clusters(processors, split_k, i)))
+    waves, rest = divmod(tiles, clusters(processors, split_k, room))
+    return waves * room + (rest and next(i for i in range(1, room + 1) if rest <= clusters(processors, split_k, i)))
 
 
 def workload(problem: Problem, kernel: Variant, split_k: int) -> SimpleNamespace:
@@ -79,7 +70,7 @@ def workload(problem: Problem, kernel: Variant, split_k: int) -> SimpleNamespace
         parts=split_k - 1,
         copies=stages * kernel.n_blocks / 1000 * (not kernel.dequantizes),
         crowding=together - 1,  # The CTAs that share the busiest SM, beyond one.
-        uneven=load == 2 < room,  # An SM has room for a third CTA, which it may get while others have one.
+        uneven=load == 2 < room and not evens_out(problem, kernel),  # One SM may get three CTAs while others have one.
         warps_share_k=on_warps,
         weights_from_shared=not kernel.dequantizes,
         sparse=kernel.sparse,

@@ -54,8 +54,10 @@ class MmaSpec(KernelSpec):
         elif m <= 16 or everything:
             shapes = ((16, 8, 3), (32, 8, 3), (32, 4, BESIDE_ANOTHER), (48, 8, BESIDE_ANOTHER), (64, 8, BESIDE_ANOTHER))
             tiles += [(min(max(m, 2), 16), *shape) for shape in (*shapes, (32, 8, 2))]
-        elif problem.target.capability == 90:
-            tiles = [(24, tile_n, 8, 2) for tile_n in (32, 48) if m <= 24]
-        elif problem.weight.sparse:  # No other kernel takes it here.
+        elif problem.weight.sparse and problem.target.capability != 90:  # No other kernel takes it here.
             tiles = [(32, 64, warps, 2) for warps in (2, 4)]
         return (Tiling(Mma.name, tile_m, tile_n, TILE_K, warps, stages) for tile_m, tile_n, warps, stages in tiles)
+
+    def traits(self, kernel: Mma) -> list[str]:
+        """Every warp reads all of the tokens, and a sparse MMA reads twice as many for each weight."""
+        return ["two_sparse_octets" if kernel.sparse else "two_octets"] * (kernel.token_octets > 1)

@@ -60,5 +60,6 @@ class WgmmaSpec(HopperSpec):
             "spills": kernel.registers(1) > kernel.register_budget + slack,
             "two_stages": kernel.stages == 2 and not kernel.promotes,  # It frees a stage only during the next.
             "short_pieces": kernel.tile_m == 320,  # Its pieces of 80 tokens wait more often.
+            "one_warpgroup": kernel.warps == 4,
         }
         return [name for name in holds if holds[name]]
