@@ -15,7 +15,9 @@ def test_a_changed_gate_shows_only_in_the_kernel_that_has_one(tmp_path, monkeypa
         shutil.copytree(ROOT / "qmm", folder / "qmm", ignore=shutil.ignore_patterns("__pycache__"))
         if commit is None:
             with (folder / "qmm/backends/cute/common/activation.py").open("a") as source:
-                source.write("\n_of = of\nof = lambda e, run: [x * 3.0 for x in _of(e, run)] if e.gated else run\n")
+                source.write(
+                    "\n_of = of\nof = lambda e, run, _: [x * 3.0 for x in _of(e, run, _)] if e.gated else run\n"
+                )
         return folder
 
     monkeypatch.setattr(trees, "copy", copy)

@@ -52,7 +52,7 @@ def evens_out(problem: Problem, kernel: Variant) -> bool:
 def _shared_bytes(problem: Problem, kernel: Variant, split_k: int, ctas: int) -> int:
     """A launch may ask for more than it uses, so that no SM can take more than its share of the CTAs.
 
-    They start by PDL while the SMs are unevenly full. Two that land on one SM, while another has none, take twice as long.
+    They start by PDL while the SMs are unevenly full. Two that then land on one SM take up to twice as long.
     """
     processors, size = problem.target.processors, split_k if kernel.cluster_split else 1
     is_sure_to_fit = size <= 2 or processors == 132  # Other cards have other groups of SMs.

@@ -67,7 +67,7 @@ class Wgmma(Hopper):
         # After a split, the registers are worth more to the mainloop of any but the smallest tile.
         if self.holds_residual and self.split and self.tile_m * self.tile_n > 64 * 64:
             self.holds_residual = self.preloads_residual = False
-        # The time of ptxas halves if the first tokens have MMAs of their own, ahead of the jump to a width. That slows a ring
-        # of two stages, and a sparse kernel has few enough MMAs as it is.
+        # Compiling takes half as long if the first tokens have MMAs of their own, ahead of the jump to a width. That
+        # slows a ring of two stages, and a sparse kernel has few enough MMAs as it is.
         is_wide = len(self.token_widths) > 4 and self.token_widths[-1] > 192
         self.fixed_n = 128 if is_wide and self.stages > 2 and not self.sparse else 0
