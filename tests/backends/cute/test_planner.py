@@ -27,8 +27,8 @@ def regrets(case):
 @pytest.mark.parametrize("case", sorted({cell.case for cell in HELD_OUT}))
 def test_regret_on_shapes_that_the_fit_never_saw(case):
     assert len(regrets(case)) >= 20
-    assert statistics.geometric_mean(regrets(case)) < (1.06 if case == "fp8-blocks*fp8" else 1.03)
-    assert max(regrets(case)) < (1.5 if case == "fp8-blocks*fp8" else 1.2)
+    assert statistics.geometric_mean(regrets(case)) < 1.03
+    assert max(regrets(case)) < 1.2
 
 
 def test_a_wrong_price_shows_as_regret(monkeypatch):
