@@ -52,6 +52,11 @@ def test_a_down_projection_cannot_pile_up_on_one_sm(n, k, m):
     assert (kernel.ctas_per_sm if tiling.kernel == "mma" else room) == ceil_div(launch.grid, problem.target.processors)
 
 
+@pytest.mark.parametrize(("case", "n", "k"), [("fp8", 4096, 4096), ("int8", 4096, 4096), ("int4", 576, 1536)])
+def test_weights_unlike_the_fitted_ones_keep_mma_at_decode(case, n, k):
+    assert planner.rank(cases.problem(cases.Cell(case, n, k, 16)), Config())[0].kernel == "mma"
+
+
 @pytest.mark.parametrize("backend", ["cute", "triton"])
 def test_planning_keeps_nothing_of_its_caller_alive(backend, monkeypatch):
     """A refusal that was kept with its traceback would hold every frame above it, and so a model's activations."""

@@ -14,7 +14,7 @@ from qmm.layouts.groups import TILE_K
 
 _COMBINE_MICROSECONDS = 2.0  # The launch that adds up a few tokens' slots.
 _ROUNDING_INSTRUCTIONS = 80  # What FP8 adds to a strip of a K tile: the slower fp16 decoder, and the conversions.
-_FEWEST_FITTED = 12e6  # The prices for few tokens come from larger weights, and underrate `mma` on smaller ones.
+_FEWEST_FITTED = 12e6
 _TWO_BLOCKS = 116  # The tokens that a warpgroup could multiply while it dequantizes two blocks.
 
 
@@ -26,7 +26,9 @@ def table(problem: Problem) -> str:
         return "hopper"
     if pairs.is_unpromoted(problem):
         return "hopper_fast" if problem.m > 32 else "hopper_fast_few"
-    return "hopper" if problem.m > 32 or problem.weight.n * problem.weight.k < _FEWEST_FITTED else "hopper_few"
+    weight = problem.weight  # The prices for few tokens come from large 4-bit weights, and underrate `mma` on others.
+    is_unlike = weight.n * weight.k < _FEWEST_FITTED or (problem.act is None and weight.kind.element.bits > 4)
+    return "hopper" if problem.m > 32 or is_unlike else "hopper_few"
 
 
 def _load(processors: int, tiles: int, split_k: int, room: int) -> int:
