@@ -90,24 +90,11 @@ def matmul(
     `precision="fast"` lets a product with an `act` round more, and `batch_invariant=True` makes a row's bits
     independent of the other rows. They override QMM_PRECISION and QMM_BATCH_INVARIANT.
     """
-    return _product(
-        _arguments(
-            a,
-            b_packed,
-            scales,
-            None,
-            bias,
-            act,
-            out,
-            out_dtype,
-            backend,
-            config,
-            epilogue,
-            residual,
-            precision,
-            batch_invariant,
-        )
-    )
+    args = _arguments(
+        a, b_packed, scales, None, bias, act, out, out_dtype, backend, config, epilogue, residual, precision,
+        batch_invariant,
+    )  # fmt: skip
+    return _product(args)
 
 
 def grouped_matmul(
@@ -133,24 +120,11 @@ def grouped_matmul(
     plus any `residual`. `bias` is [E, N]; the other keywords are as in `matmul`.
     """
     check_type("ends", ends, torch.Tensor, "a torch.Tensor")
-    return _product(
-        _arguments(
-            a,
-            b_packed,
-            scales,
-            ends,
-            bias,
-            act,
-            out,
-            out_dtype,
-            backend,
-            config,
-            epilogue,
-            residual,
-            precision,
-            batch_invariant,
-        )
-    )
+    args = _arguments(
+        a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config, epilogue, residual, precision,
+        batch_invariant,
+    )  # fmt: skip
+    return _product(args)
 
 
 def _product(args: GemmArgs) -> torch.Tensor:
@@ -196,21 +170,9 @@ def explain(
     With `ends`, the same for `grouped_matmul`. A plan does not depend on their values.
     """
     args = _arguments(
-        a,
-        b_packed,
-        scales,
-        ends,
-        bias,
-        act,
-        out,
-        out_dtype,
-        backend,
-        config,
-        epilogue,
-        residual,
-        precision,
+        a, b_packed, scales, ends, bias, act, out, out_dtype, backend, config, epilogue, residual, precision,
         batch_invariant,
-    )
+    )  # fmt: skip
     check_pair(b_packed, scales)
     checks.check_operands(a, b_packed._spec, b_packed.device, bias, ends)
     width = checks.check_fusion(args, b_packed.shape[-2])
@@ -235,8 +197,9 @@ def supported_configs(
     spec, dtype = Spec.usual(format, 4096, 4096, group_size, torch.bfloat16, act, sparse, experts), torch.bfloat16
     here = torch.device("cuda", torch.cuda.current_device()) if arch is None and torch.cuda.is_available() else None
     target = Target.of(here) if here else Target.named("cpu" if arch is None else arch)
-    problem = Problem(spec, 4096, dtype, dtype, target, *checks.resolve_act(spec, act, None))
-    return backends.get(backends.choose(problem, backends.requested(backend), Config()).backend).supported(problem)
+    problem = numerics.applied(Problem(spec, 4096, dtype, dtype, target, *checks.resolve_act(spec, act, None)))
+    plan = backends.choose(problem, backends.requested(backend), Config())
+    return backends.get(plan.backend).supported(numerics.as_planned(problem, plan))
 
 
 def quantize_activations(

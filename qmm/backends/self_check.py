@@ -21,11 +21,13 @@ from qmm.tensors.routing import sort_by_expert
 _EXPERTS = 4
 
 
+def bound(fast: bool, is_fp16: bool) -> float:
+    """The contract's bound on a row's relative norm. A `fast` product may round its weight to FP8."""
+    return 2.0**-4 if fast else 2.0**-10 if is_fp16 else 2.0**-7
+
+
 def allowed_error(problem: Problem) -> float:
-    """The contract's bound on a row's relative norm."""
-    if problem.fast:  # A weight may be rounded to FP8.
-        return 2.0**-4
-    return 2.0**-7 if problem.act or torch.bfloat16 in (problem.dtype, problem.out_dtype) else 2.0**-10
+    return bound(problem.fast, problem.act is None and torch.bfloat16 not in (problem.dtype, problem.out_dtype))
 
 
 def values(generator: torch.Generator, rows: int, columns: int) -> torch.Tensor:
@@ -57,16 +59,20 @@ def weight(generator: torch.Generator, like: Spec) -> Quantized:
     return q
 
 
+def _stride(a: Input) -> int:
+    return (a if isinstance(a, torch.Tensor) else a._codes).shape[1]
+
+
 def check_converter(convert: Converter, conversion: Conversion, device: torch.device) -> None:
     """Raise `UnsupportedError` unless a kernel for activations gives the reference's values."""
     dtype, format, group, natural, widens = conversion
     x = values(torch.Generator().manual_seed(0), 2, 2208).to(dtype or torch.float32)
     a = reference.quantize_activations(x, format, group_size=group, sparse=natural)
     wanted = Widened._of(a) if widens else a
-    source, stride = (a.to(device), a._codes.shape[1]) if dtype is None else (x.to(device), x.shape[1])
+    source = (a if dtype is None else x).to(device)
     out = Widened._empty(source, format) if widens else empty_activations(x.to(device), format, group, natural)
     with torch.cuda.device(out._codes.get_device()):
-        convert(source, stride, None, out, 0)
+        convert(source, _stride(source), None, out, 0)
     if not torch.equal(reference.dequantize(out.to("cpu")), reference.dequantize(wanted)):
         raise UnsupportedError(
             f"its kernel for {format} activations was wrong on a trial input; please report the output of qmm selftest"
@@ -122,9 +128,8 @@ def error(backend: Backend, problem: Problem, plan: Plan, device: torch.device) 
     with torch.cuda.device(out.get_device()):
         launch = backend.launcher(small, dataclasses.replace(plan, config=tiling.config))
         a = x if plan.quantizes else a
-        stride = k if isinstance(a, torch.Tensor) else a._codes.shape[1]
         tensors = (a.to(device), b_packed.to(device), scales.to(device), ends, bias.to(device), out)
-        args = GemmArgs(*tensors, out.dtype, epilogue=problem.epilogue, m=m, a_stride=stride, out_stride=width)
+        args = GemmArgs(*tensors, out.dtype, epilogue=problem.epilogue, m=m, a_stride=_stride(a), out_stride=width)
         args.residual = None if residual is None else residual.to(device)
         launch(args)
     return _worst_row(problem, out.cpu(), exact, residual)
@@ -150,10 +155,7 @@ def _routed_error(
     def run(
         launch: Launcher, a: Input, own: epilogue.Epilogue, dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
-        width, stride = (
-            epilogue.width(own, q.shape[1]),
-            x.shape[1] if isinstance(a, torch.Tensor) else a._codes.shape[1],
-        )
+        width, stride = epilogue.width(own, q.shape[1]), _stride(a)
         out = torch.full((m if gathers else len(ids), width), torch.nan, dtype=dtype, device=device)
         slots = Slots(routing, ids.to(device), weights.to(device), None if table is None else table.to(device))
         tensors = (a.to(device), *pack(q.to(device)), None, bias.to(device), out)

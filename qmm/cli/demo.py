@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 import qmm
+from qmm.backends import self_check
 from qmm.cli import info, options, timing
 from qmm.errors import FLOAT_DTYPES
 
@@ -64,8 +65,8 @@ def _try_layer(w: torch.Tensor, arguments: argparse.Namespace) -> tuple[list[str
     packed, dense = qmm.pack(q), w.to(dtype)
     a = torch.randn(arguments.m, k, generator=torch.Generator().manual_seed(1)).to(w.device, dtype)
     plan, y = qmm.explain(a, *packed), qmm.matmul(a, *packed)
-    kernel_error = _row_error(y, qmm.reference.matmul(a, q, out_dtype=torch.float64))
-    allowed = 2.0**-10 if dtype == torch.float16 and q.act in (None, "none") else 2.0**-7
+    kernel_error = _row_error(y, qmm.reference.matmul(a, q, act=plan.act, out_dtype=torch.float64))
+    allowed = self_check.bound(bool(plan.gives_up), dtype == torch.float16 and q.act in (None, "none"))
     size = sum(half.nbytes for half in packed)
     cells = [
         f"{n}x{k}",

@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from qmm import backends
-from qmm.backends import disk, tuned
+from qmm.backends import disk, numerics, tuned
 from qmm.backends.base import Config, Problem, Target, parse_config
 from qmm.backends.candidates import Tiling, planning_tokens, token_ranges
 from qmm.cli import options, precompile
@@ -56,7 +56,8 @@ def _weights(arguments: argparse.Namespace, target: Target) -> list[_Weight]:
     for problem in precompile.problems(arguments, target, ends):
         plan = backends.choose(problem, backends.requested(None), Config())
         kernels.require_kernels([(problem, plan)])
-        found[plan.backend, tuned.key(problem)][problem.m] = problem
+        planned = numerics.as_planned(problem, plan)
+        found[plan.backend, tuned.key(planned)][problem.m] = planned
     grouped = ((backend, [by_m[m] for m in sorted(by_m)]) for (backend, _), by_m in found.items())
     return [_Weight(backend, problems, tuned.read(backend, problems[0])) for backend, problems in grouped]
 

@@ -13,6 +13,7 @@ from qmm.backends import self_check
 from qmm.backends.base import Config, Problem
 from qmm.cli import timing
 from qmm.formats import ceil_div
+from qmm.layouts.packing import take_experts
 from qmm.tensors.routing import row_experts
 
 # Tokens and experts repeat, so the reference has little to compute and every output is still checked. No tile's size
@@ -29,22 +30,16 @@ class Workload:
         spec, tokens = problem.weight, self_check.values(self.generator, _TOKEN_PERIOD, problem.weight.k)
         tokens, experts = tokens.to(problem.dtype), spec.experts and min(spec.experts, _EXPERT_PERIOD)
         q = self_check.weight(self.generator, dataclasses.replace(spec, experts=experts))
-        self.exact = qmm.reference.matmul(tokens.expand(*q.shape[:-2], -1, -1), q, out_dtype=torch.float32)
-        self.exact = self.exact.flatten(0, -2)
+        self.act, batch = problem.act or "none", tokens.expand(*q.shape[:-2], -1, -1)
+        self.exact = qmm.reference.matmul(batch, q, act=self.act, out_dtype=torch.float32).flatten(0, -2)
         self.sizes = self.exact.norm(dim=1)
         if spec.n < 64:  # The contract's bound is for longer rows, since a short one can cancel by chance.
             self.sizes[:] = self.sizes.max()
-        self.weights = timing.cold_copies(self._repeated(*qmm.pack(q)) if experts else qmm.pack(q))
+        packed, each = qmm.pack(q), torch.arange(spec.experts or 0, device=device) % _EXPERT_PERIOD
+        self.weights = timing.cold_copies(take_experts(*packed, each) if experts else packed)
         self.dense_weights = [] if experts else timing.cold_copies(qmm.dequantize(q, problem.dtype))
         self.a = tokens[torch.arange(problem.m, device=device) % _TOKEN_PERIOD]
         self.out = self.a.new_empty((problem.m, spec.n), dtype=problem.out_dtype)
-
-    def _repeated(self, b_packed: qmm.Packed, scales: qmm.Scales) -> tuple[qmm.Packed, qmm.Scales]:
-        experts = self.problem.spec.experts or 1
-        each = torch.arange(experts, device=b_packed.device) % _EXPERT_PERIOD
-        key = dataclasses.replace(b_packed._spec, experts=experts).key
-        own = {name: x[each] for name, x in scales._tensors().items() if x.ndim and name != "_foldable"}
-        return b_packed._replace(_key=key, _words=b_packed._words[each]), scales._replace(_key=key, **own)
 
     def resize(self, m: int, calls: int) -> None:
         """A graph will hold that many calls. With a stack, each has its own routing, so that other experts are read."""
@@ -61,7 +56,7 @@ class Workload:
         a, out = self.a[: self.m], self.out[: self.m]
         product = functools.partial(qmm.grouped_matmul if self.routings else qmm.matmul, a)
         weights = itertools.islice(itertools.cycle(self.weights), self.calls)
-        options: dict[str, Any] = {"out": out, "backend": backend, "config": config}
+        options: dict[str, Any] = {"act": self.act, "out": out, "backend": backend, "config": config}
         graph = self._graph(
             [functools.partial(product, *b, *self.routings[i : i + 1], **options) for i, b in enumerate(weights)]
         )

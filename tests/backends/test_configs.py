@@ -43,6 +43,16 @@ def test_every_listed_config_is_accepted_as_it_is(format, act, arch):
         assert config._given().items() <= explain(format, act, arch, config=config).config._given().items()
 
 
+@pytest.mark.parametrize(("variable", "value"), [("QMM_PRECISION", "fast"), ("QMM_BATCH_INVARIANT", "1")])
+@pytest.mark.parametrize("act", ["fp8", "mxfp8"])
+def test_the_list_follows_the_variables_that_a_call_does(variable, value, act, monkeypatch):
+    monkeypatch.setenv(variable, value)
+    call = meta_call("fp8", 4096, 4096, 4096, None, act)
+    for config in qmm.supported_configs("fp8", act=act, arch="sm_90"):
+        plan = qmm.explain(*call, arch="sm_90", config=config)
+        assert config._given().items() <= plan.config._given().items() and plan.act != "none"
+
+
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [

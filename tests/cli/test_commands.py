@@ -27,6 +27,14 @@ def test_demo_reports_each_matrix(weights, capsys, monkeypatch, backend):
     assert 0.03 < float(rows[0][7]) < 0.2 and float(rows[0][8]) < 2**-7
 
 
+def test_demo_checks_a_fast_product_against_the_pair_that_ran(weights, capsys, monkeypatch):
+    monkeypatch.setenv("QMM_BACKEND", "triton")
+    monkeypatch.setenv("QMM_PRECISION", "fast")
+    assert main(["demo", "--weights", str(weights), "--format", "nvfp4", "--act", "nvfp4"]) == 0
+    (row,) = (line.split() for line in capsys.readouterr().out.splitlines() if ".weight" in line)
+    assert float(row[8]) < 2**-7
+
+
 def test_demo_fails_on_a_wrong_product(weights, capsys, monkeypatch):
     monkeypatch.setenv("QMM_BACKEND", "reference")
     right = qmm.matmul

@@ -1,6 +1,7 @@
 """`qmm tune` and its records. Without a GPU, the reference stands in for each kernel, and a formula for its time."""
 
 import dataclasses
+import math
 import re
 import types
 
@@ -9,7 +10,7 @@ import torch
 
 import qmm
 from qmm import backends
-from qmm.backends import cute, disk, triton, tuned, verified
+from qmm.backends import cute, disk, numerics, triton, tuned, verified
 from qmm.backends.base import Target
 from qmm.backends.candidates import Tiling
 from qmm.backends.cute.planning import tail
@@ -257,6 +258,17 @@ def test_other_kinds_of_weight(card, format, act, flags, experts, monkeypatch):
     w = torch.randn(experts or 1, 40, 200, dtype=BF16)
     q, ends = qmm.quantize(w.squeeze(0), format, sparse=bool(act), act=act), torch.ones(7).int() if experts else None
     assert qmm.explain(torch.ones(8, 200, dtype=BF16), *qmm.pack(q), ends=ends).tuned
+
+
+@pytest.mark.parametrize(("m", "act"), [(2, "none"), (256, "fp8")])
+def test_the_pair_that_fast_precision_takes_is_the_one_that_is_tuned(card, m, act, monkeypatch):
+    monkeypatch.setenv("QMM_PRECISION", "fast")
+    monkeypatch.setattr(numerics, "_QUANTIZER_LAUNCH", -math.inf)
+    monkeypatch.setattr(operands, "_converter", lambda *kernel: None)
+    assert main(["tune", "--format", "nvfp4", "--act", "nvfp4", "--shape", "128x256", "--m", str(m)]) == 0
+    packed = qmm.pack(qmm.quantize(torch.randn(128, 256, dtype=BF16), "nvfp4", act="nvfp4"))
+    plan = qmm.explain(torch.ones(m, 256, dtype=BF16), *packed)
+    assert plan.tuned and plan.act == act and plan.config.tile_n == 256
 
 
 def test_an_expert_layer_uses_its_stacks_records_once_it_sorts(card):
