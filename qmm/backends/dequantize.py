@@ -11,11 +11,11 @@ import sysconfig
 
 import torch
 
-from qmm import epilogue, reference
-from qmm.backends import triton
+from qmm import reference
+from qmm.backends import in_torch, triton
 from qmm.backends.base import Config, GemmArgs, Launcher, Plan, Problem, Target
 from qmm.backends.candidates import require_kernel_input
-from qmm.backends.reference import _combined, _gathered, is_compiled, precompile, supported, verify
+from qmm.backends.reference import is_compiled, precompile, supported, verify
 from qmm.backends.triton import weights
 from qmm.backends.triton.programs import interpreting
 from qmm.errors import UnsupportedError
@@ -55,23 +55,16 @@ def plan(problem: Problem, config: Config) -> Plan:
 
 
 def launcher(problem: Problem, plan: Plan) -> Launcher:
-    def launch(args: GemmArgs) -> None:
-        assert args.out is not None and isinstance(args.a, torch.Tensor)
-        x, slots, weight = args.a.reshape(-1, problem.weight.k), args.slots, (args.b_packed, args.scales)
-        if not problem.grouped:
-            y = product(x, None, *weight, transposed=True, by_kernel=True)
-            y = y if args.bias is None else y.add_(args.bias)
-        else:
-            x, owners = _gathered(x, args, slots) if slots and slots.routing.gathers else (x, args.owners())
-            order, ends, _ = sort_by_expert(owners, args.b_packed.shape[0])  # A few slots come unsorted.
-            y = product(x[order], ends, *weight, transposed=True, by_kernel=True)[order.argsort()]
-            y = y if args.bias is None else y.add_(torch.nn.functional.pad(args.bias, (0, 0, 0, 1))[owners])
-        y = epilogue.apply(problem.epilogue, y, args.residual)
-        if slots and not slots.routing.gathers:
-            y = _combined(y, slots, args.b_packed.shape[0])
-        args.out.copy_(y.view(args.out.shape))
+    return in_torch.launcher(problem, torch.Tensor.float, _multiply)
 
-    return launch
+
+def _multiply(x: torch.Tensor, owners: torch.Tensor | None, args: GemmArgs) -> torch.Tensor:
+    if owners is None:
+        y = product(x, None, args.b_packed, args.scales, transposed=True, by_kernel=True)
+        return y if args.bias is None else y.add_(args.bias)
+    order, ends, _ = sort_by_expert(owners, args.b_packed.shape[0])  # A few slots come unsorted.
+    y = product(x[order], ends, args.b_packed, args.scales, transposed=True, by_kernel=True)[order.argsort()]
+    return y if args.bias is None else y.add_(torch.nn.functional.pad(args.bias, (0, 0, 0, 1))[owners])
 
 
 def product(

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from qmm.checkpoints import calibration
+from qmm.checkpoints.container import Stored
 from qmm.checkpoints.documents import in_one_line, read_json
 from qmm.checkpoints.layers import Layer, blaming
 from qmm.checkpoints.settings import CONFIG_FILE, with_guard
-from qmm.checkpoints.shards import Stored
 from qmm.tensors.quantized import Quantized
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from qmm.checkpoints.shards import Stored
+from qmm.checkpoints.container import Stored
 from qmm.errors import UnsupportedError, one_of
 from qmm.formats import GroupSize
 from qmm.tensors.quantized import Quantized

@@ -11,9 +11,9 @@ import torch
 
 from qmm.checkpoints import kept
 from qmm.checkpoints.bits import pack_bits, packed_size, unpack_bits, weight_from_bits
+from qmm.checkpoints.container import Stored
 from qmm.checkpoints.documents import brief, parse_json
 from qmm.checkpoints.layers import Layer, Parts, blaming
-from qmm.checkpoints.shards import Stored
 from qmm.errors import UnsupportedError, check_choice, check_tensor
 from qmm.formats import FORMATS, Format, GroupSize, check_act, scale_shape, weight_format
 from qmm.tensors.checks import check_weight_shape

@@ -11,7 +11,7 @@ from typing import BinaryIO, Self
 import torch
 
 from qmm.checkpoints import container, native
-from qmm.checkpoints.shards import DTYPES, INDEX_FILE
+from qmm.checkpoints.shards import INDEX_FILE
 from qmm.errors import check_tensor, check_type
 from qmm.tensors.quantized import Quantized
 
@@ -56,7 +56,7 @@ class _Names:
         if isinstance(value, Quantized):
             stored = native.flatten(key, value)
         else:
-            stored = {key: check_tensor(f"tensors[{key!r}]", value, DTYPES.values())}
+            stored = {key: check_tensor(f"tensors[{key!r}]", value, container.DTYPES.values())}
         for name in {*stored, *native.described_keys(stored)}:
             if name in self._owners:
                 raise ValueError(f"tensors[{self._owners[name]!r}] and tensors[{key!r}] both need the name {name!r}")

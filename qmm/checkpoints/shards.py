@@ -4,10 +4,8 @@ import re
 from pathlib import Path, PureWindowsPath
 
 from qmm.checkpoints import refusals
-from qmm.checkpoints.container import DTYPES, PICKLES, Shard, Stored
+from qmm.checkpoints.container import PICKLES, Shard, Stored
 from qmm.checkpoints.documents import MOST_INDEX_BYTES, brief, read_json
-
-__all__ = ["DTYPES", "INDEX_FILE", "SINGLE_FILE", "Shard", "Stored", "open_tensors", "read_index"]
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -201,7 +201,3 @@ def take_experts(b_packed: Packed, scales: Scales, experts: slice | torch.Tensor
     key = dataclasses.replace(b_packed._spec, experts=len(words)).key
     own = {name: x[experts] for name, x in scales._tensors().items() if x.ndim and name != "_foldable"}
     return Packed._build(_key=key, _words=words), scales._replace(_key=key, **own)
-
-
-def unpack_experts(b_packed: Packed, scales: Scales, experts: slice | torch.Tensor) -> Quantized:
-    return unpack(*take_experts(b_packed, scales, experts))

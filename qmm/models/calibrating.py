@@ -98,9 +98,8 @@ def calibrate(
             actual.advance()
         if not (reached := Counter(actual.call.block for _, actual, _ in streams if actual.call)):
             break
-        block = min(
-            reached, key=reached.__getitem__
-        )  # A branch that few samples take, such as a vision tower, is first.
+        # A branch that few samples take, such as a vision tower, is first.
+        block = min(reached, key=reached.__getitem__)
         with loaded(block):
             here = [pair for pair in streams if all(each.call and each.call.block is block for each in pair[:2])]
             _Block(block, here, layers, quantize).calibrate()
@@ -200,9 +199,8 @@ class _Block:
             hessian = statistics.add_product(hessian, x)
             # A correction needs few bits, but more range than fp16 has.
             narrow = torch.float32 if x.dtype == torch.float32 else torch.bfloat16
-            cross = (torch.zeros_like(hessian) if cross is None else cross).add_(
-                (exact - x).to(narrow).T @ x.to(narrow)
-            )
+            cross = torch.zeros_like(hessian) if cross is None else cross
+            cross += (exact - x).to(narrow).T @ x.to(narrow)
         if hessian is None or cross is None:
             return
         check_finite(f"the input of {self._layers[stage[0]]}", hessian)

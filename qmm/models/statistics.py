@@ -85,9 +85,9 @@ class Hessians:
 
     def _see_experts(self, layer: Any, x: torch.Tensor, *routing: torch.Tensor) -> None:
         """A token counts as much as the router weights it."""
-        from qmm.transformers.experts import _gating
+        from qmm.transformers.experts import gating_of
 
-        gating = self._gatings[layer] = self._gatings.get(layer) or _gating(layer)
+        gating = self._gatings[layer] = self._gatings.get(layer) or gating_of(layer)
         real = self.real
         assert gating is not None
         if not routing:  # Llama 4 gives each expert every token, already weighted.

@@ -5,7 +5,6 @@ import copy
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,29 +14,16 @@ from qmm.checkpoints.checkpoint import Checkpoint
 from qmm.checkpoints.layers import blaming
 from qmm.errors import UnsupportedError, some_of
 from qmm.transformers import names
-from qmm.transformers.architecture import architecture
-
-
-@dataclass
-class _Header:
-    """Passes for a stored tensor, and loads as a meta one."""
-
-    tensor: torch.Tensor
-
-    def __getitem__(self, everything: object) -> "_Header":
-        return self
-
-    def to(self, device: object, dtype: torch.dtype | None) -> torch.Tensor:
-        return self.tensor.to(dtype or self.tensor.dtype)
+from qmm.transformers.architecture import Unread, architecture
 
 
 def outline(checkpoint: Checkpoint) -> Any:
     """The model with meta tensors for all that is stored, or a `ValueError` if the checkpoint does not fit it."""
     kind, config = architecture(checkpoint)
-    headers = {key: torch.empty(x.shape, dtype=x.dtype, device="meta") for key, x in checkpoint.plain.items()}
-    dtype = config.dtype or next(x.dtype for x in headers.values() if x.is_floating_point())
+    state = {key: Unread(x.shape, x.dtype) for key, x in checkpoint.plain.items()}
+    dtype = config.dtype or next(x.dtype for x in state.values() if x.dtype and x.dtype.is_floating_point)
     options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False, "dtype": dtype}
-    fault, state = f"{checkpoint.path} does not fit {kind.__name__}", {key: _Header(x) for key, x in headers.items()}
+    fault = f"{checkpoint.path} does not fit {kind.__name__}"
     try:
         with _quiet():
             model, found = kind.from_pretrained(None, config=copy.deepcopy(config), state_dict=state, **options)

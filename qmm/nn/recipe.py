@@ -11,7 +11,7 @@ from qmm.checkpoints.layers import blaming
 from qmm.elements import floor_log2, power_of_two
 from qmm.errors import check_choice, check_type
 from qmm.formats import GroupSize, weight_format
-from qmm.nn.selection import _matches
+from qmm.nn.selection import matches
 from qmm.quantization.scaling import NVFP4_RANGE, outer_scale
 from qmm.quantization.weights import quantize_in_chunks
 from qmm.tensors.quantized import Quantized
@@ -105,4 +105,4 @@ class Recipes:
         return self.of(key).quantize(w, hessian, fused=any(layer in names for names in FUSED_SIBLINGS))
 
     def _pattern(self, key: str) -> str | None:
-        return next((pattern for pattern in self._by_pattern if _matches(key, pattern)), None)
+        return next((pattern for pattern in self._by_pattern if matches(key, pattern)), None)

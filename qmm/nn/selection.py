@@ -39,7 +39,7 @@ def select(
     for module in fused:  # "down_proj" means the same whether or not the experts are fused
         labels[module] += [f"{name}.{field}" for name in names[module] for field in expert_weights(module)]
     for pattern in skip:
-        if not any(_matches(label, pattern) for module in labels for label in labels[module]):
+        if not any(matches(label, pattern) for module in labels for label in labels[module]):
             raise ValueError(
                 f"skip must hold names or patterns of the model's modules, got {pattern!r}, which fits none"
             )
@@ -64,7 +64,7 @@ def select(
     def objection(layer: torch.nn.Module) -> str | None:
         if isinstance(layer, PackedModule | Experts):
             return "it is quantized already"
-        if any(_matches(label, pattern) for label in labels[layer] for pattern in skip):
+        if any(matches(label, pattern) for label in labels[layer] for pattern in skip):
             return "it matches skip"
         if layer in routers:
             return _ROUTES
@@ -112,6 +112,6 @@ def _head(model: Any) -> set[torch.nn.Module]:
     return set(model.modules()).difference(model.base_model.modules()) if is_task else set()
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     """Whole dotted parts must match, so that "layers.1" covers its children but not "layers.10"."""
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")

@@ -23,6 +23,20 @@ _DROPPED_KEYS = ("quantization_config", "compression_config", "attn_implementati
 _FAULTS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
+class Unread:
+    """Passes for a stored tensor in `from_pretrained`, but loads as a meta parameter."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> None:
+        self.shape, self.dtype = torch.Size(shape), dtype
+
+    def __getitem__(self, everything: object) -> "Unread":
+        return self
+
+    def to(self, device: object, dtype: torch.dtype | None) -> torch.Tensor:
+        blank = torch.empty(self.shape, dtype=dtype or self.dtype, device="meta")
+        return torch.nn.Parameter(blank, requires_grad=blank.is_floating_point())
+
+
 def architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
     """The model's class and config."""
 
@@ -57,9 +71,8 @@ def architecture(checkpoint: Checkpoint) -> tuple[Any, Any]:
 def _shipped_class(name: object) -> Any:
     """transformers may spell a class otherwise than its authors, as Kimi_K25 for KimiK25."""
     plain = str(name).replace("_", "").lower()
-    spellings = (
-        [name] if name in dir(transformers) else [x for x in dir(transformers) if x.replace("_", "").lower() == plain]
-    )
+    shipped = dir(transformers)
+    spellings = [name] if name in shipped else [x for x in shipped if x.replace("_", "").lower() == plain]
     kinds = (getattr(transformers, str(spelling)) for spelling in spellings)
     return next((x for x in kinds if isinstance(x, type) and issubclass(x, transformers.PreTrainedModel)), None)
 

@@ -14,28 +14,13 @@ from qmm.nn import stand_ins
 from qmm.nn.convert import Report
 from qmm.reference import dequantize
 from qmm.transformers import experts
-from qmm.transformers.architecture import architecture, skeleton
+from qmm.transformers.architecture import Unread, architecture, skeleton
 from qmm.transformers.plan import Plan, make_plan
 from qmm.transformers.quantizer import QmmConfig, mark_quantized, narrow_norms, untie
 from qmm.transformers.sources import Reader
 
-__all__ = ["architecture", "build", "skeleton"]
-
 _DEQUANTIZED = "it was dequantized, since it is not a product that qmm computes"
 _MOST_IN_FP32 = 1 << 24  # A model may keep its routers in fp32, but an embedding is too large to pass through it.
-
-
-class _Unread:
-    """Passes for a stored weight, but yields a meta parameter."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape = torch.Size(shape)
-
-    def __getitem__(self, everything: object) -> "_Unread":
-        return self
-
-    def to(self, device: object, dtype: torch.dtype) -> torch.Tensor:
-        return torch.nn.Parameter(torch.empty(self.shape, dtype=dtype, device="meta"))
 
 
 def _state_dict(outline: Any, checkpoint: Checkpoint, plan: Plan, dtype: torch.dtype) -> dict[str, object]:
@@ -52,7 +37,7 @@ def _state_dict(outline: Any, checkpoint: Checkpoint, plan: Plan, dtype: torch.d
             wide = checkpoint.shape(key).numel() <= _MOST_IN_FP32
             state[key] = dequantize(checkpoint._read_for_packing(key)._widened(), torch.float32 if wide else dtype)
         else:
-            state[key] = checkpoint.plain[key].read() if key in checkpoint.plain else _Unread(checkpoint.shape(key))
+            state[key] = checkpoint.plain[key].read() if key in checkpoint.plain else Unread(checkpoint.shape(key))
     for parameter, source in plan.floats.items():
         w = source.read_floats(checkpoint) if source.matrices else checkpoint.plain[source.keys[0]].read()
         owner = outline.get_submodule(parameter.rpartition(".")[0])
@@ -64,8 +49,8 @@ def _state_dict(outline: Any, checkpoint: Checkpoint, plan: Plan, dtype: torch.d
         elif shape == module.weight.shape:
             raise ValueError(f"{checkpoint.path}: {source.keys[0]} must be stored as [N, K], got {list(shape)}")
         # Under its own key where it can be, so that `save_pretrained` undoes the same renaming.
-        state[f"{name}.weight" if source.matrices else source.keys[0]] = _Unread(shape)
-    return state | {parameter: _Unread(outline.get_parameter(parameter).shape) for parameter in stacks}
+        state[f"{name}.weight" if source.matrices else source.keys[0]] = Unread(shape)
+    return state | {parameter: Unread(outline.get_parameter(parameter).shape) for parameter in stacks}
 
 
 def build(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None, act: str | None) -> Any:

@@ -76,10 +76,10 @@ def _objection(module: Any) -> str | None:
     known = {name + ending for name in expert_weights(module) for ending in ("", "_bias")}
     if extra := [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in known]:
         return f"its experts have a tensor, {extra[0]}, that qmm.nn.Experts has no place for"
-    return None if _gating(module) else "its experts' activation is not one that qmm.nn.Experts has"
+    return None if gating_of(module) else "its experts' activation is not one that qmm.nn.Experts has"
 
 
-def _gating(module: Any) -> Gating | None:
+def gating_of(module: Any) -> Gating | None:
     """Found by trying the module's own, since each model spells it differently."""
     sizes = torch.logspace(-2, 4, 32, dtype=torch.float32, device="cpu")
     values = torch.cat((sizes, -sizes))
@@ -118,7 +118,7 @@ def stack_shape(module: Any, part: str) -> torch.Size:
 
 def replacement(module: Any, stacks: dict[str, Quantized]) -> Experts:
     """Takes over the module's biases themselves, as `Linear._replacing` does."""
-    options = {name: value for name, value in vars(_gating(module)).items() if name != "gated"}
+    options = {name: value for name, value in vars(gating_of(module)).items() if name != "gated"}
     kind = PresortedExperts if _is_presorted(module) else AdaptableExperts
     layer = kind(stacks["gate_up"], stacks["down"], **options)
     layer._parts = {name: part for part, name in parameters(module).items()}

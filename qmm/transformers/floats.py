@@ -29,6 +29,14 @@ def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **kwargs
 PreTrainedModel.num_parameters = num_parameters  # type: ignore[method-assign]
 
 
+def hand_over_hook(old: Any, new: torch.nn.Module) -> None:
+    """accelerate's hook moves a layer's inputs between the devices of a device_map."""
+    if hasattr(old, "_hf_hook"):
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(new, old._hf_hook)
+
+
 def dequantize_model(model: Any, dtype: torch.dtype | None) -> None:
     """In place, and one layer at a time. Under peft's adapters, the weights are frozen."""
     kinds, places = (Linear, Experts, stand_ins.BlockDiagonal), dict[int, list[str]]()
@@ -76,8 +84,5 @@ def _in_floats(layer: Any, dtype: torch.dtype | None, trainable: bool) -> torch.
             fill(name, f"{name}_bias", getattr(layer, part), layer._stacks_are_transposed)
     else:
         fill("weight", "bias", layer, stand_ins.is_conv1d(module))
-    if hasattr(layer, "_hf_hook"):  # It moves inputs between the devices of a device_map.
-        from accelerate.hooks import add_hook_to_module
-
-        add_hook_to_module(module, layer._hf_hook)
+    hand_over_hook(layer, module)
     return module.train(layer.training)  # type: ignore[no-any-return]

@@ -304,20 +304,15 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         plan, fused = [*model._get_dtype_plan(model.config.dtype)], experts.find(model)
-        for (
-            name,
-            parameter,
-        ) in model.named_parameters():  # transformers leaves those that it renamed in the file's dtype.
+        # transformers leaves the parameters that it renamed in the file's dtype.
+        for name, parameter in model.named_parameters():
             if name in self._dtypes and not any(re.search(kept.replace("*", ".*"), name) for kept in plan):
                 parameter.data = parameter.data.to(self._dtypes[name])
         owners = [key.removesuffix(".weight") for key in native.described_keys(dict(model.named_buffers()))]
         for name in dict.fromkeys(parent if (parent := name.rpartition(".")[0]) in fused else name for name in owners):
             staged = model.get_submodule(name)
             layer = _packed(name, staged, name in fused)
-            if hasattr(staged, "_hf_hook"):  # it moves inputs between the devices of a device_map
-                from accelerate.hooks import add_hook_to_module
-
-                add_hook_to_module(layer, staged._hf_hook)
+            floats.hand_over_hook(staged, layer)
             for module in staged.modules():
                 module._buffers.clear()
             model.set_submodule(name, layer)

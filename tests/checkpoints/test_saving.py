@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 import qmm
 from qmm.checkpoints import native
 from qmm.checkpoints.bits import pack_bits, unpack_bits
+from qmm.checkpoints.container import DTYPES
 from qmm.checkpoints.saving import ShardWriter
-from qmm.checkpoints.shards import DTYPES
 from qmm.formats import FORMATS
 from tests.support import DEVICE, KINDS, ROOT, SPARSE_KINDS, Kind, assert_same_weight, kinds, seeds, stacked
 

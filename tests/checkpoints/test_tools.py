@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qmm
-from qmm.checkpoints.shards import Shard
+from qmm.checkpoints.container import Shard
 from qmm.cli import main
 from tests.support import (
     BACKENDS,

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qmm
-from qmm.checkpoints.shards import Stored
+from qmm.checkpoints.container import Stored
 from qmm.cli import main
 from qmm.nn import Linear, load_model, quantize_model
 from tests.support import DEVICE, FP16, assert_same_weight, run_python, shared

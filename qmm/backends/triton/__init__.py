@@ -17,7 +17,7 @@ from qmm.backends.triton.programs import Pointer, Program, interpreting, machine
 from qmm.epilogue import PLAIN, width
 from qmm.errors import UnsupportedError
 from qmm.formats import ceil_div, round_up
-from qmm.layouts.groups import Encoding, record_tiles
+from qmm.layouts.groups import record_tiles
 
 converter = activations.converter
 
@@ -50,21 +50,12 @@ def worth_timing(problem: Problem) -> list[Config]:
     return [tiling.config for tiling in planner.worth_timing(problem)]
 
 
-def _weight(encoding: Encoding) -> Weight:
-    kind, starts = encoding.kind, {name: start for name, (start, _) in encoding.sections.items()}
-    scale = kind.scale if encoding.scale_dtype == "uint8" else encoding.scale_dtype
-    places = (encoding.offset_dtype, starts.get("offsets", 0), starts.get("zeros"), encoding.record_bytes)
-    words = (kind.sparse_unit if encoding.sparse else None, encoding.chunk_bytes // 4, encoding.tile_bytes // 4)
-    codes = (kind.element, scale, encoding.group, encoding.codec.name, kind.rounded_to)
-    return Weight(*(*codes, *places, encoding.block_scaled, *words))
-
-
 def product_programs(problem: Problem, tiling: Tiling, bias_dtype: torch.dtype | None, aligned: bool) -> list[Program]:
     """The product and, if it is split along K, the kernel that adds the parts. `aligned` is said of the output."""
     problem = planner.as_run(problem)
     tokens = None if problem.act is None else activations.operand(problem.act, problem.act_group)
     shape, split, target = (tiling.tile_m, tiling.tile_n, tiling.tile_k), tiling.split_k > 1, problem.target
-    types = (machine(target), _weight(problem.encoding), tokens, planner.mma(problem))
+    types = (machine(target), Weight.of(problem.encoding), tokens, planner.mma(problem))
     output = Output(bias_dtype is not None, problem.epilogue, problem.residual_dtype is not None, aligned)
     routing = (True, problem.routing.gathers, problem.by_slot) if problem.routing else (False, False, False)
     own = Output(False, PLAIN, False, True) if split else output

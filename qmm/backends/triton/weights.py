@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 
 from qmm.backends.base import Target
-from qmm.backends.triton import _weight
 from qmm.backends.triton.kernels.variants import Machine, Mma, Operand, Weight
 from qmm.backends.triton.programs import Pointer, Program, machine
 from qmm.elements import E4M3, E5M2, Element
@@ -55,7 +54,7 @@ class Codes:
 
 @functools.lru_cache(maxsize=1024)
 def packed_program(encoding: Encoding, dtype: torch.dtype, target: Target) -> Program:
-    tile, warps = Tile(machine(target), _weight(encoding)), 2 if encoding.group == 16 else 4  # as timed on an H100
+    tile, warps = Tile(machine(target), Weight.of(encoding)), 2 if encoding.group == 16 else 4  # as timed on an H100
     return Program("weights.from_packed", (*_PACKED, Pointer(dtype), *("i32",) * 7), tile, warps, 1, target)
 
 
@@ -101,7 +100,7 @@ def gradient_program(spec: Spec, dtype: torch.dtype, tile_m: int, split: bool, t
     by_channel = spec.scale_dtype is not None and encoding.scale_dtype is None
     one_factor = spec.global_scale is None or (spec.kind.scale == "e4m3" and spec.global_scale != "rows")
     by_row = is_fp16 or by_channel or not one_factor
-    tile = Tile(machine(target), _weight(encoding), tile_m, "float16" if is_fp16 else "bfloat16", by_row)
+    tile = Tile(machine(target), Weight.of(encoding), tile_m, "float16" if is_fp16 else "bfloat16", by_row)
     units, ends = Pointer(torch.float32) if is_fp16 else None, Pointer(torch.int32, False) if spec.experts else None
     pointers = (Pointer(dtype), *_PACKED, units, ends, Pointer(torch.float32 if split else dtype))
     stages = 4 if target.shared_bytes > 200_000 else 3 if target.capability else 2

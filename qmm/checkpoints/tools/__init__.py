@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from qmm.checkpoints import refusals
+from qmm.checkpoints.container import Stored
 from qmm.checkpoints.layers import Layer, untaken
 from qmm.checkpoints.settings import CONFIG_FILE, Settings, find_settings
-from qmm.checkpoints.shards import Stored
 from qmm.checkpoints.tools import auto_round, awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt, quark, stacked
 from qmm.errors import UnsupportedError
 

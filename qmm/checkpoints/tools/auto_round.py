@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
+from qmm.checkpoints.container import Stored
 from qmm.checkpoints.layers import Layer, Parts
 from qmm.checkpoints.settings import Settings
-from qmm.checkpoints.shards import Stored
 from qmm.checkpoints.tools import awq, compressed_tensors, fp8, gptq
 from qmm.checkpoints.tools.common import Scheme, collect, read_group_size
 from qmm.checkpoints.tools.compressed_config import Group

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from qmm.checkpoints.bits import as_bytes, unpack_bits
+from qmm.checkpoints.container import Stored
 from qmm.checkpoints.layers import Layer, Parts
 from qmm.checkpoints.patterns import Patterns
 from qmm.checkpoints.settings import Settings
-from qmm.checkpoints.shards import Stored
 from qmm.checkpoints.tools.common import Scheme, collect, read_group_size, unless_central
 from qmm.errors import FLOAT_DTYPES
 from qmm.formats import scale_shape

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from qmm.checkpoints.bits import unpack_bits, weight_from_bits
+from qmm.checkpoints.container import Stored
 from qmm.checkpoints.layers import Layer, Parts, blaming
 from qmm.checkpoints.patterns import Matcher
 from qmm.checkpoints.settings import Settings
-from qmm.checkpoints.shards import Stored
 from qmm.checkpoints.tools.stacked import describe_stack
 from qmm.elements import power_of_two
 from qmm.errors import FLOAT_DTYPES, UnsupportedError

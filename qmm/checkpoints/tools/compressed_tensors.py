@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from qmm.checkpoints.bits import unpack_bits
+from qmm.checkpoints.container import Stored
 from qmm.checkpoints.layers import Layer, Parts
 from qmm.checkpoints.settings import Settings
-from qmm.checkpoints.shards import Stored
 from qmm.checkpoints.tools import common
 from qmm.checkpoints.tools.compressed_config import Config, Group
 from qmm.errors import FLOAT_DTYPES, check_range

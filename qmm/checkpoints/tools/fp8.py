@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import torch
 
+from qmm.checkpoints.container import Stored
 from qmm.checkpoints.layers import Layer, Parts
 from qmm.checkpoints.patterns import Patterns
 from qmm.checkpoints.settings import Settings
-from qmm.checkpoints.shards import Stored
 from qmm.checkpoints.tools.common import E8M0_DTYPES, Scheme, collect, multiplying_layer
 from qmm.formats import BLOCK, GroupSize, ceil_div
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 
 from qmm.checkpoints.bits import unpack_bits
+from qmm.checkpoints.container import Stored
 from qmm.checkpoints.layers import Layer, Parts
 from qmm.checkpoints.patterns import Patterns
 from qmm.checkpoints.settings import Settings
-from qmm.checkpoints.shards import Stored
 from qmm.checkpoints.tools.common import Scheme, collect
 from qmm.tensors.quantized import Quantized
 

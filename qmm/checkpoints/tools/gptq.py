@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from qmm.checkpoints.bits import unpack_bits
+from qmm.checkpoints.container import Stored
 from qmm.checkpoints.layers import Layer, Parts
 from qmm.checkpoints.patterns import Patterns
 from qmm.checkpoints.settings import Settings
-from qmm.checkpoints.shards import Stored
 from qmm.checkpoints.tools.common import collect, integer_scheme, read_group_size, unless_central, unless_in_order
 from qmm.errors import FLOAT_DTYPES
 from qmm.formats import GroupSize, ceil_div, scale_shape

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 
 from qmm.checkpoints.bits import unpack_bits
+from qmm.checkpoints.container import Stored
 from qmm.checkpoints.layers import Layer, Parts
 from qmm.checkpoints.patterns import Patterns
 from qmm.checkpoints.settings import Settings
-from qmm.checkpoints.shards import Stored
 from qmm.checkpoints.tools import common
 from qmm.checkpoints.tools.common import Scheme
 from qmm.errors import FLOAT_DTYPES, UnsupportedError

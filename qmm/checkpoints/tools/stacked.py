@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from qmm.checkpoints import calibration
+from qmm.checkpoints.container import Stored
 from qmm.checkpoints.layers import Layer, Parts
-from qmm.checkpoints.shards import Stored
 from qmm.tensors.quantized import Quantized
 
 _COMPANION = re.compile(r"(.+?)_(?:weight_)?(scale|scale_inv|scale_2|(?:input|activation)_scale|bias)")

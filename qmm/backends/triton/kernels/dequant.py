@@ -188,7 +188,7 @@ def _normalized_scales(records, step, pre, v: tl.constexpr):
 
 
 @triton.jit
-def _times(x, y, v: tl.constexpr):
+def times(x, y, v: tl.constexpr):
     return numbers.fma(x, y, _constant(0.0, x.dtype, v), v.machine)
 
 
@@ -212,12 +212,12 @@ def _in_pairs(blocks, records, step, pre, folded: tl.constexpr, v: tl.constexpr)
     tile = _matrix(_place(r0, v), _place(r1, v), _place(r2, v), _place(r3, v), v, True).to(dtype, bitcast=True)
     if w.scale == "e4m3":  # `pre` is a constant that leaves room for the elements' gap in the scales
         scale = section(records, step, v, 0, "uint8").to(tl.int16) << (numbers.mantissa_bits(v.mma) - 3)
-        scale = _times(scale.to(dtype, bitcast=True), _constant(numbers.gap(v.scale_element, v.mma), dtype, v), v)
-        scale = _times(scale, _constant(numbers.gap(w.element, v.mma) * _NVFP4_FOLD, dtype, v), v)
-        tile = _times(tile, spread(scale, v.kept_k), v)
+        scale = times(scale.to(dtype, bitcast=True), _constant(numbers.gap(v.scale_element, v.mma), dtype, v), v)
+        scale = times(scale, _constant(numbers.gap(w.element, v.mma) * _NVFP4_FOLD, dtype, v), v)
+        tile = times(tile, spread(scale, v.kept_k), v)
     elif folded:  # the same for moderate E8M0 scales, by adding exponents
         scale = (section(records, step, v, 0, "uint8").to(tl.int16) + (127 - w.element.bias + _BF16_FOLD_EXPONENT)) << 7
-        tile = _times(tile, spread(scale.to(dtype, bitcast=True), v.kept_k), v)
+        tile = times(tile, spread(scale.to(dtype, bitcast=True), v.kept_k), v)
     else:
         if w.element.is_integer:
             magic: tl.constexpr = 1024.0 if v.mma == "float16" else 128.0
@@ -228,10 +228,10 @@ def _in_pairs(blocks, records, step, pre, folded: tl.constexpr, v: tl.constexpr)
                 origin = spread(numbers.narrow(-magic - zeros, dtype, v.machine), v.kept_k)
             tile = numbers.fma(tile, _constant(1.0, dtype, v), origin, v.machine)
         else:
-            tile = _times(tile, _constant(numbers.gap(w.element, v.mma), dtype, v), v)
+            tile = times(tile, _constant(numbers.gap(w.element, v.mma), dtype, v), v)
         if w.scale is not None:
             scale = numbers.narrow(_normalized_scales(records, step, pre, v), dtype, v.machine)
-            tile = _times(tile, spread(scale, v.kept_k), v)
+            tile = times(tile, spread(scale, v.kept_k), v)
     return tile
 
 

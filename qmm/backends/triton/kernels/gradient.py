@@ -7,7 +7,7 @@ so it is a lane's part of the transposed fragments too, if the tile's columns ar
 import triton
 import triton.language as tl
 
-from qmm.backends.triton.kernels import dequant, scheduler, weights
+from qmm.backends.triton.kernels import addresses, dequant, pdl, scheduler
 from qmm.instructions import numbers
 
 
@@ -31,19 +31,17 @@ def gradient(grad, words, groups, factors, units, ends, out, stride, m, n, k, re
     Row factors that differ go into the weights, as multiples of each expert's entry in any `units`.
     """
     row_blocks, k_tiles, steps = tl.cdiv(n, 64), tl.cdiv(k, 128), tl.cdiv(n, v.tile_n)
-    part, parts = tl.program_id(1), tl.num_programs(1)
+    part, parts, sizes = tl.program_id(1), tl.num_programs(1), (row_blocks, k_tiles, record_tiles)
     step, tile = tl.program_id(0) % k_tiles, tl.program_id(0) // k_tiles
     first_token, stop_token, expert, routed = tile * v.tile_m, m, 0, True
-    weights.wait_for_inputs(v)
+    pdl.wait(v)
     if ends is not None:
         expert, first_token, stop_token = scheduler.route(ends, experts, tile, m, v)
         if first_token >= stop_token:
             return
         routed = expert < experts
         steps, expert = tl.where(routed, steps, 0), tl.minimum(expert, experts - 1).to(tl.int64)
-        words += expert * row_blocks * k_tiles * v.weight.tile_words
-        groups += expert * row_blocks * record_tiles * (4 * v.weight.record_bytes)
-        factors += expert * row_blocks * (3 * 64 * 2)
+        words, groups, factors = addresses.of_expert((words, groups, factors), expert, sizes, v)
     token = first_token + tl.arange(0, v.tile_m)
     rows = grad + tl.minimum(token, stop_token - 1).to(tl.int64) * stride * 8
     if v.mma == "float16" and v.weight.scale != "e4m3":
@@ -57,12 +55,12 @@ def gradient(grad, words, groups, factors, units, ends, out, stride, m, n, k, re
     for band in range(part * steps // parts, (part + 1) * steps // parts):
         feature = band * v.tile_n + tl.arange(0, v.tile_n)
         g = tl.load(rows[:, None] + feature[None, :], feature[None, :] < tl.cdiv(n, 8) * 8, other=0.0)
-        blocks, records = weights.addresses(words, groups, band * v.tile_n, row_blocks, k_tiles, record_tiles, step, v)
+        blocks, records = addresses.of_tile(words, groups, band * v.tile_n, step, sizes, v)
         if v.by_row:
             own = factors + 2 * tl.minimum(dequant.features(band * v.tile_n, v), n - 1).to(tl.int64)
             w = dequant.halves(blocks, records, step, tl.load(own), False, v)
             factor = numbers.narrow(tl.load(own + 1) * (1 / post), w.dtype, v.machine)
-            w = dequant._times(w, factor[:, None], v)
+            w = dequant.times(w, factor[:, None], v)
         else:
             w = dequant.halves(blocks, records, step, tl.full((v.tile_n,), 1.0, tl.float32), False, v)
         sums = numbers.dot(_transposed(w, v), g.T, sums, v.machine)

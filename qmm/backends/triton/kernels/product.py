@@ -2,9 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
 
-from qmm.backends.triton.kernels import dequant, epilogue, scheduler, slots, sparse
+from qmm.backends.triton.kernels import addresses, dequant, epilogue, pdl, scheduler, slots, sparse
 from qmm.backends.triton.kernels.quantize import elements, pack_nibbles, tiled_place
 from qmm.instructions import numbers
 
@@ -75,9 +74,8 @@ def _scaled_dot(blocks, records, stored, token_scales, step, sums, v: tl.constex
 
 @triton.jit
 def _wait_for_inputs(v: tl.constexpr):
-    if v.machine.dependent_launch:
-        cuda.gdc_wait()
-        cuda.gdc_launch_dependents()
+    pdl.wait(v)
+    pdl.launch_dependents(v)
 
 
 @triton.jit
@@ -135,7 +133,7 @@ def product(
     """
     w: tl.constexpr = v.weight
     row_blocks, k_tiles, feature_tiles = tl.cdiv(n, 64), tl.cdiv(k, 128), tl.cdiv(n, v.tile_n)
-    start, stop = 0, tl.cdiv(k, v.tile_k)
+    start, stop, sizes = 0, tl.cdiv(k, v.tile_k), (row_blocks, k_tiles, record_tiles)
     if v.grouped:
         tile, first_feature = scheduler.locate(tl.num_programs(0) // feature_tiles, feature_tiles, v)
         _wait_for_inputs(v)  # among which is `ends`
@@ -149,23 +147,18 @@ def product(
             return
         routed = expert < experts
         stop, expert = tl.where(routed, stop, 0), tl.minimum(expert, experts - 1).to(tl.int64)
-        words += expert * row_blocks * k_tiles * w.tile_words
-        groups += expert * row_blocks * record_tiles * (4 * w.record_bytes)
-        factors += expert * row_blocks * (3 * 64 * 2)
+        words, groups, factors = addresses.of_expert((words, groups, factors), expert, sizes, v)
         if v.output.bias:
             bias += expert * n
     else:
         tile, first_feature = scheduler.locate(tl.cdiv(m, v.tile_m), feature_tiles, v)
         first_token, stop_token = tile * v.tile_m, m
-    # Tiles that overhang read the last token or block again.
+    # Tiles that overhang read the last token again.
     token = tl.minimum(first_token + tl.arange(0, v.tile_m), stop_token - 1).to(tl.int64)
     if v.gathers:  # From here on, M counts the rows of `a`.
         token, m = token // top_k if v.by_slot else tl.load(ends + experts + token).to(tl.int64), m // top_k
     rows = a + token * a_stride * (16 if v.tokens is not None else 8)
-    block = tl.minimum(first_feature // 64 + tl.arange(0, v.tile_n // 64), row_blocks - 1).to(tl.int64)
-    blocks = words + block * k_tiles * w.tile_words
-    strip = tl.minimum(first_feature // 16 + tl.arange(0, v.tile_n // 16), 4 * row_blocks - 1).to(tl.int64)
-    first_records = groups + (strip // 4 * record_tiles * 4 + strip % 4) * w.record_bytes
+    blocks, first_records = addresses.of_tile(words, groups, first_feature, None, sizes, v)
     feature = tl.minimum(dequant.features(first_feature, v), n - 1)
     factors += 2 * (feature.to(tl.int64) + (64 * row_blocks if v.mma == "float16" and w.scale != "e4m3" else 0))
     if v.split:
@@ -203,9 +196,8 @@ def add_parts(parts, bias, out, residual, out_stride, residual_stride, m, n, cou
     pieces = tl.cdiv(n, v.width)
     token = (tl.program_id(0) // pieces).to(tl.int64)
     feature = tl.program_id(0) % pieces * v.width + tl.arange(0, v.width)
-    if v.machine.dependent_launch:
-        cuda.gdc_launch_dependents()
-        cuda.gdc_wait()
+    pdl.launch_dependents(v)
+    pdl.wait(v)
     total = tl.zeros(feature.shape, tl.float32)
     for first in range(0, count, 8):
         for i in tl.static_range(8):

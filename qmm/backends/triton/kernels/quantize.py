@@ -2,8 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
 
+from qmm.backends.triton.kernels import pdl
 from qmm.instructions import numbers
 from qmm.quantization.scaling import NVFP4_RANGE, SMALLEST_SCALE
 
@@ -157,9 +157,8 @@ def _pad_scales(group_scales, k, v: tl.constexpr):
 def quantize(a, calibrated, codes, token_scales, group_scales, a_stride, calibrated_stride, m, k, v: tl.constexpr):
     """`a_stride` counts 8 elements. The first step's values stay in registers, so most rows are read once."""
     row = a + tl.program_id(0).to(tl.int64) * a_stride * 8
-    if v.machine.dependent_launch:
-        cuda.gdc_launch_dependents()
-        cuda.gdc_wait()
+    pdl.launch_dependents(v)
+    pdl.wait(v)
     if not v.widens and (v.tokens.scale == "e4m3" or v.tokens.scale == "e8m0"):
         if tl.program_id(0) >= m:
             _pad_scales(group_scales, k, v)
@@ -194,9 +193,8 @@ def widen(codes, group_scales, values, m, k, v: tl.constexpr):
     """One step of a row of `Activations`, as `Widened`."""
     runs: tl.constexpr = v.width // 16
     token, run = tl.program_id(0).to(tl.int64), tl.program_id(1) * runs + tl.arange(0, runs)
-    if v.machine.dependent_launch:
-        cuda.gdc_launch_dependents()
-        cuda.gdc_wait()
+    pdl.launch_dependents(v)
+    pdl.wait(v)
     present = 16 * run < k
     x = tl.load(codes + _run_places(token, run, k, 8 if v.tokens.element.bits == 4 else 16), present[:, None], other=0)
     if v.tokens.element.bits == 4:

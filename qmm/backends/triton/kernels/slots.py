@@ -5,8 +5,8 @@ The table has each expert's end, then each row's token, then each slot's row. An
 
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
 
+from qmm.backends.triton.kernels import pdl
 from qmm.instructions import numbers
 
 
@@ -19,17 +19,11 @@ def expert_of(ids, id_words, slot, m, experts):
 
 
 @triton.jit
-def _start(v: tl.constexpr):
-    if v.machine.dependent_launch:
-        cuda.gdc_launch_dependents()
-        cuda.gdc_wait()
-
-
-@triton.jit
 def sort(ids, table, id_words, top_k, m, experts, v: tl.constexpr):
     """Each expert's program counts the slots of earlier experts and then places its own, so none waits for another."""
     expert, counts = tl.program_id(0), tl.zeros((v.width,), tl.int32)
-    _start(v)
+    pdl.launch_dependents(v)
+    pdl.wait(v)
     for first in range(0, m, v.width):
         counts += (expert_of(ids, id_words, first + tl.arange(0, v.width), m, experts) < expert).to(tl.int32)
     end = tl.sum(counts, 0)
@@ -49,7 +43,8 @@ def combine(ids, table, weights, rows, out, id_words, top_k, m, experts, n, v: t
     pieces, width = tl.cdiv(n, v.width), tl.cdiv(n, 8) * 8
     token = tl.program_id(0) // pieces
     feature = tl.program_id(0) % pieces * v.width + tl.arange(0, v.width)
-    _start(v)
+    pdl.launch_dependents(v)
+    pdl.wait(v)
     total = tl.zeros(feature.shape, tl.float32)
     for first in range(0, top_k, 4):
         for i in tl.static_range(4):

@@ -5,6 +5,7 @@ from typing import Literal
 
 from qmm.elements import E4M3, Element
 from qmm.epilogue import Epilogue
+from qmm.layouts.groups import Encoding
 
 Mma = Literal["bfloat16", "float16", "int8", "fp8", "scaled"]
 
@@ -40,6 +41,15 @@ class Weight(Operand):
     sparse_unit: int | None  # None if dense
     chunk_words: int  # of one strip
     tile_words: int  # of one block
+
+    @staticmethod
+    def of(encoding: Encoding) -> "Weight":
+        kind, starts = encoding.kind, {name: start for name, (start, _) in encoding.sections.items()}
+        scale = kind.scale if encoding.scale_dtype == "uint8" else encoding.scale_dtype
+        places = (encoding.offset_dtype, starts.get("offsets", 0), starts.get("zeros"), encoding.record_bytes)
+        words = (kind.sparse_unit if encoding.sparse else None, encoding.chunk_bytes // 4, encoding.tile_bytes // 4)
+        codes = (kind.element, scale, encoding.group, encoding.codec.name, kind.rounded_to)
+        return Weight(*(*codes, *places, encoding.block_scaled, *words))
 
     @property
     def sparse(self) -> bool:

@@ -2,25 +2,9 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
 
-from qmm.backends.triton.kernels import dequant, sparse
+from qmm.backends.triton.kernels import addresses, dequant, pdl, sparse
 from qmm.instructions import numbers
-
-
-@triton.jit
-def wait_for_inputs(v: tl.constexpr):
-    if v.machine.dependent_launch:
-        cuda.gdc_wait()
-
-
-@triton.jit
-def addresses(words, groups, first_row, row_blocks, k_tiles, record_tiles, step, v: tl.constexpr):
-    """Of a tile's blocks, and of its strips' records for K tile `step`. A tile that overhangs reads the last again."""
-    block = tl.minimum(first_row // 64 + tl.arange(0, v.tile_n // 64), row_blocks - 1).to(tl.int64)
-    strip = tl.minimum(first_row // 16 + tl.arange(0, v.tile_n // 16), 4 * row_blocks - 1).to(tl.int64)
-    record = (strip // 4 * record_tiles + tl.minimum(step, record_tiles - 1)) * 4 + strip % 4
-    return words + block * k_tiles * v.weight.tile_words, groups + record * v.weight.record_bytes
 
 
 @triton.jit
@@ -50,18 +34,17 @@ def _codes(blocks, records, step, v: tl.constexpr):
 @triton.jit
 def from_packed(words, groups, factors, out, n, k, record_tiles, first_row, first_step, rows, width, v: tl.constexpr):
     """`out` is [E, rows, 16 * width], and takes codes if it is of bytes. It starts at `first_row` and a K tile."""
-    row_blocks, k_tiles, steps, bands = tl.cdiv(n, 64), tl.cdiv(k, 128), tl.cdiv(width, 8), tl.cdiv(rows, v.tile_n)
+    sizes, steps, bands = (tl.cdiv(n, 64), tl.cdiv(k, 128), record_tiles), tl.cdiv(width, 8), tl.cdiv(rows, v.tile_n)
     place, band = tl.program_id(0) % steps, tl.program_id(0) // steps % bands
     expert, step = (tl.program_id(0) // steps // bands).to(tl.int64), first_step + place
-    words += expert * row_blocks * k_tiles * v.weight.tile_words
-    groups += expert * row_blocks * record_tiles * (4 * v.weight.record_bytes)
-    blocks, records = addresses(words, groups, first_row + band * v.tile_n, row_blocks, k_tiles, record_tiles, step, v)
+    words, groups, factors = addresses.of_expert((words, groups, factors), expert, sizes, v)
+    blocks, records = addresses.of_tile(words, groups, first_row + band * v.tile_n, step, sizes, v)
     row, column = dequant.features(band * v.tile_n, v), place * 128 + tl.arange(0, 128)
-    wait_for_inputs(v)
+    pdl.wait(v)
     if out.dtype.element_ty == tl.uint8:
         tile = _codes(blocks, records, step, v).to(tl.uint8)
     else:
-        factors += expert * row_blocks * (3 * 64 * 2) + 2 * tl.minimum(first_row + row, n - 1).to(tl.int64)
+        factors += 2 * tl.minimum(first_row + row, n - 1).to(tl.int64)
         tile = _values(blocks, records, factors, step, v)
         if v.weight.sparse:
             tile = sparse.expand(tile, blocks, step, v)
@@ -79,7 +62,7 @@ def from_codes(codes, scales, zeros, offsets, global_scale, group_index, out, n,
     row, piece = (tl.program_id(0) // tl.cdiv(k, 2048)).to(tl.int64), tl.program_id(0) % tl.cdiv(k, 2048)
     run = piece * 2048 + 8 * tl.arange(0, 256)[:, None]
     column = run + tl.arange(0, 8)[None, :]
-    wait_for_inputs(v)
+    pdl.wait(v)
     if group_index is None:
         group = tl.minimum(run, k - 1) // width
     else:

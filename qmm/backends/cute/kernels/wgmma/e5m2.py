@@ -13,9 +13,7 @@ from qmm.instructions.ptx import Floats, Words
 from qmm.layouts.rows import NARROW
 
 GAP = 14  # In fp16, a code is its value over two to this power.
-SHIFT = (
-    13  # Weights are made smaller by this many binades, so that a row's largest factor fits fp16 with the gap in it.
-)
+SHIFT = 13  # Weights shrink by this many binades, so that a row's largest factor fits fp16 with the gap in it.
 _FP16_BIAS, _FP16_TOP_EXPONENT = 15, 30
 
 
