@@ -71,7 +71,7 @@ class Cell:
 
 
 def ideal_bytes(cell: Cell) -> int:
-    """Codes and scales, with nothing to spare."""
+    """The bytes of the weight's codes and scales, with no padding."""
     case = CASES[cell.case]
     kind = FORMATS[case.format]
     group = case.group_size or kind.group_size
@@ -82,13 +82,13 @@ def ideal_bytes(cell: Cell) -> int:
 
 
 def flops(cell: Cell) -> int:
-    """Of the weights that are kept."""
+    """The product's floating-point operations, not counting those on pruned weights."""
     return (1 if CASES[cell.case].sparse else 2) * cell.m * cell.n * cell.k
 
 
 @functools.cache
 def problem_of(case: Case, n: int, k: int, m: int, experts: int | None = None) -> Problem:
-    """As a planner sees it on an H100."""
+    """The product as a planner sees it on an H100."""
     spec = Spec.usual(case.format, n, k, case.group_size, case.dtype, case.act, sparse=case.sparse)
     spec = dataclasses.replace(spec, zeros=not case.symmetric, experts=experts)
     return Problem(spec, m, case.dtype, case.dtype, Target.named("sm_90"), *resolve_act(spec, None, None))

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from bench import cases, contenders, matmul, timing
+from bench import cases, contenders, jobs, matmul, timing
 from bench.cases import CASES
 from bench.contenders import CONTENDERS
 from qmm.cli import options
 from qmm.cli.timing import capture, replay_us
 
+_CONTENDERS = ("cute", "triton", "humming", "humming_pdl", "cublas")
 _HIDDEN = 4096
 _PROJECTIONS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # qkv, o, gate and up, down
 _LAYERS = 4  # 450 MB at four bits
@@ -23,7 +24,7 @@ _ALLOWED_ERROR = 2.0**-4  # of sixteen products in a row
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", choices=[name for name, case in CASES.items() if case.act is None], default="int4")
     parser.add_argument("--m", nargs="+", type=options.positive, default=[1, 16])
-    matmul.add_jobs_argument(parser)
+    jobs.add_arguments(parser)
 
 
 def _forward(x: torch.Tensor, calls: Sequence[contenders.Call], layers: Sequence[Sequence[Any]]) -> torch.Tensor:
@@ -40,11 +41,7 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     case = CASES[arguments.case]
     quantized = [cases.weight(arguments.case, *shape) for shape in _PROJECTIONS]
     dense = [[cases.dense_weight(arguments.case, *shape) for shape in _PROJECTIONS]] * _LAYERS
-    names = [
-        name
-        for name in ("cute", "triton", "humming", "humming_pdl", "cublas")
-        if CONTENDERS[name].available(case, _HIDDEN)
-    ]
+    names = [name for name in _CONTENDERS if CONTENDERS[name].available(case, _HIDDEN)]
     cells = [cases.Cell(arguments.case, *shape, m) for shape in _PROJECTIONS for m in arguments.m]
     matmul.compile_first([(name, [cell]) for name in names for cell in cells], arguments.jobs)
     for name in names:
@@ -61,4 +58,4 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             error = timing.relative_error([y], _forward(x.float(), [F.linear] * 4, dense))
             row = {"contender": name, "m": m, "us_per_block": round(us, 1), "error": error}
             print(row, flush=True)
-            yield row if error <= _ALLOWED_ERROR else row | {"failed": "wrong result"}
+            yield timing.checked(row, error <= _ALLOWED_ERROR)

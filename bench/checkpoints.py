@@ -91,9 +91,8 @@ def _compressed(q: qmm.Quantized) -> Tensors:
     if q.global_scale is not None:
         tensors["weight_global_scale"] = 1 / q.global_scale[None]
     if q.act_scale is not None:
-        tensors |= (
-            {"input_global_scale": 1 / q.act_scale[None]} if q.act == "nvfp4" else {"input_scale": q.act_scale[None]}
-        )
+        scale = q.act_scale[None]
+        tensors |= {"input_global_scale": 1 / scale} if q.act == "nvfp4" else {"input_scale": scale}
     return tensors
 
 

@@ -20,6 +20,7 @@ from bench.cases import Case
 from qmm import backends
 from qmm.backends import numerics
 from qmm.backends.base import Target
+from qmm.cli.timing import copies_needed
 from qmm.formats import BLOCK, FORMATS
 
 Input = torch.Tensor | qmm.Activations
@@ -68,6 +69,11 @@ def nbytes(weight: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
+def cold_copies(weight: Any) -> list[Any]:
+    """Enough copies that each leaves L2 before its next turn. Unlike `qmm tune`, this copies modules and has no cap."""
+    return [clone(weight) for _ in range(copies_needed(nbytes(weight)))]
+
+
 def _as_torch(case: Case, a: qmm.Activations) -> tuple[torch.Tensor, torch.Tensor]:
     """torch's 8-bit values and [M, groups] scales."""
     (codes, scales), element = a._to_plain(), FORMATS[a.format].element
@@ -101,13 +107,9 @@ def _qmm(backend: str, **options: Any) -> Contender:
 
 
 def _bind_weight_only(case: Case, m: int, _: Any) -> Call:
-    config = weight_only_config(m)
+    """Force the kernels that serve cards without `wgmma`."""
+    config = qmm.Config(kernel="mma" if m <= 16 else "multistage")
     return lambda a, weight: qmm.matmul(a, *weight, backend="cute", config=config)
-
-
-def weight_only_config(m: int) -> qmm.Config:
-    """The kernels that serve cards without `wgmma`."""
-    return qmm.Config(kernel="mma" if m <= 16 else "multistage")
 
 
 def _weight_only() -> Contender:
@@ -150,10 +152,8 @@ def _is_plain(case: Case) -> bool:
 
 
 def _humming_serves(case: Case) -> bool:
-    pair = (
-        case.act is None or (case.format, case.act) in (("int4", "fp8"), ("mxfp4", "fp8")) or case.group_size == BLOCK
-    )
-    return pair and case.format in _HUMMING_WEIGHTS and _is_plain(case)
+    takes_act = (case.format, case.act) in (("int4", "fp8"), ("mxfp4", "fp8")) or case.group_size == BLOCK
+    return (case.act is None or takes_act) and case.format in _HUMMING_WEIGHTS and _is_plain(case)
 
 
 def _humming_weights(case: Case) -> dict[str, Any]:
@@ -163,7 +163,7 @@ def _humming_weights(case: Case) -> dict[str, Any]:
 
 
 def _humming_takes(case: Case, k: int) -> bool:
-    """It has no short last group."""
+    """Humming cannot have a short last group."""
     return not k % _humming_weights(case).get("group_size", 1)
 
 
@@ -188,9 +188,9 @@ def _load_humming(case: Case, q: qmm.Quantized) -> Any:
     floats = torch.float32 if in_blocks else case.dtype
     scales = q.scales.to(floats) if kind.scale == "float" else q.scales.view(byte_types[kind.scale])
     tensors = {"weight": codes.view(torch.int32), "weight_scale": scales}
-    layer.load_from_tensors(
-        tensors if q.global_scale is None else tensors | {"weight_scale_2": q.global_scale.flatten()}
-    )
+    if q.global_scale is not None:
+        tensors["weight_scale_2"] = q.global_scale.flatten()
+    layer.load_from_tensors(tensors)
     layer.transform()
     return layer
 
@@ -198,7 +198,7 @@ def _load_humming(case: Case, q: qmm.Quantized) -> Any:
 def humming_tuning(
     layer: Any, m: int, dependent_launch: bool, gemm_type: str = "dense", invariant: bool = False
 ) -> str:
-    """Its own choice for this M alone. The whole table takes up to a minute to work out, and compiles every kernel."""
+    """Humming's own config for this M alone. Its whole table takes up to a minute, and compiles every kernel."""
     from humming.tune import get_heuristics_config
 
     chosen = get_heuristics_config(layer.humming_config, m, gemm_type=gemm_type, use_batch_invariant=invariant)
@@ -250,7 +250,7 @@ def _load_cusparselt(case: Case, q: qmm.Quantized) -> Any:
 
 
 def _take_cusparselt(case: Case, a: qmm.Activations) -> tuple[torch.Tensor, int]:
-    """It takes tokens in sixteens."""
+    """Pad the tokens to a multiple of 16, as cuSPARSELt requires."""
     values, m = _as_torch(case, a)[0], a.shape[0]
     return F.pad(values.view(torch.uint8), (0, 0, 0, -m % 16)).view(values.dtype).T, m
 
@@ -261,7 +261,7 @@ def _bind_cusparselt(case: Case, m: int, weight: Any) -> Call:
 
 
 def _is_w4a16(case: Case) -> bool:
-    return case.format == "int4" and case.act is None and case.group_size is None and _is_plain(case)
+    return _is_weight_only(case, ("int4",)) and case.group_size is None
 
 
 def _is_weight_only(case: Case, formats: Sequence[str]) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import qmm
-from bench.timing import relative_error
+from bench.timing import checked, relative_error
 from qmm.cli import options
 from qmm.cli.timing import capture
 from qmm.formats import FORMATS
@@ -69,7 +69,7 @@ class Decoder:
         return logits
 
     def logits(self, step: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """Over fixed tokens, since two models' own choices would part ways."""
+        """The logits of a few steps over fixed tokens, since two models' own choices would part ways."""
         self.restart()
         rows = []
         for index in range(_CHECKED_STEPS):
@@ -140,7 +140,7 @@ def _measure(format: str | None, arguments: argparse.Namespace, device: torch.de
     _dequantize(model, names)
     error = relative_error([logits], decoder.logits(decoder.step))
     print(f"{row['format']}: the logits differ by {error:.2g} from eager torch's on the same weights", flush=True)
-    return row | {"error": error} | ({} if error <= _ALLOWED_ERROR else {"failed": "wrong result"})
+    return checked(row | {"error": error}, error <= _ALLOWED_ERROR)
 
 
 @torch.no_grad()

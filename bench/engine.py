@@ -87,7 +87,7 @@ def _answers(llm: Any, requests: list[soak.Request]) -> list[soak.Answer]:
 
 
 def _log_probabilities(llm: Any) -> dict[int, list[float]]:
-    """By the tokens of a step. Those of one token are of the likeliest next one, whichever that is."""
+    """Log-probabilities, by the number of tokens in a step. A step of one gives that of the likeliest next token."""
     found = {1: [_generate(llm, 1, 1, 1, seed, logprobs=0)[1][0].outputs[0].cumulative_logprob for seed in range(16)]}
     for length in BATCHES[1:]:
         (output,) = _generate(llm, 1, length, 1, prompt_logprobs=0)[1]

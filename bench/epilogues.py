@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 import qmm
-from bench import cases, contenders, matmul, report, timing
+from bench import cases, contenders, jobs, report, timing
 from qmm import epilogue
-from qmm.cli.timing import copies_needed
 from qmm.startup import compiling, kernels
 
 _SWIGLU = qmm.Epilogue("silu", gated=True)
@@ -22,8 +21,7 @@ _TURNS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    matmul.add_jobs_argument(parser)
-    parser.add_argument("--compile-only", action="store_true", help="fill the CuTe cache for an H100, with no GPU")
+    jobs.add_arguments(parser, compile_only=True)
 
 
 def compile_only(arguments: argparse.Namespace) -> int:
@@ -41,10 +39,10 @@ def _product(a: contenders.Input, options: dict[str, Any], weight: Any) -> torch
 
 
 def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """The two take turns, and each keeps its best."""
+    """The plain product and the fused one take turns, and each keeps its best time."""
     for use, n, k in _USES:
         packed = qmm.pack(cases.weight("int4", n, k))
-        copies = [contenders.clone(packed) for _ in range(copies_needed(contenders.nbytes(packed)))]
+        copies = contenders.cold_copies(packed)
         for m in cases.TOKENS:
             cell = cases.Cell("int4", n, k, m)
             a, sums, residual = cases.activations(cell), cases.expected(cell), cases.gaussian(m, n, torch.bfloat16)
@@ -55,7 +53,7 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
                 timings[name].append(timing.measure(functools.partial(_product, a, options), copies, expected, least))
             for name, own in timings.items():
                 row = {"contender": "cute", "use": name, "n": n, "k": k, "m": m, "us": round(min(own).us, 2)}
-                yield row if all(x.error <= timing.CONTRACT_ERROR for x in own) else row | {"failed": "wrong result"}
+                yield timing.checked(row, all(x.error <= timing.CONTRACT_ERROR for x in own))
 
 
 def summary(rows: list[dict[str, Any]]) -> str:
@@ -63,7 +61,6 @@ def summary(rows: list[dict[str, Any]]) -> str:
     lines = []
     for use, n, k in _USES:
         pairs = [(us.get((use, n, k, m)), us.get(("plain", n, k, m))) for m in cases.TOKENS]
-        lines.append(
-            [f"{use}, {n}x{k}", *(f"{fused / plain:.3f}" if fused and plain else "" for fused, plain in pairs)]
-        )
+        ratios = [f"{fused / plain:.3f}" if fused and plain else "" for fused, plain in pairs]
+        lines.append([f"{use}, {n}x{k}", *ratios])
     return report.markdown(("Time over the plain product's", *map(str, cases.TOKENS)), lines)

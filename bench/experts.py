@@ -4,24 +4,21 @@ import argparse
 import functools
 import itertools
 import json
-import multiprocessing
-import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 import qmm
-from bench import cases, contenders, matmul, report, timing
+from bench import cases, contenders, jobs, report, timing
 from bench.cases import CASES
 from bench.contenders import CONTENDERS
 from qmm.backends import cute
 from qmm.backends.base import Config, Plan, Problem
 from qmm.backends.cute.planning import planner
 from qmm.cli import options
-from qmm.cli.timing import copies_needed
+from qmm.startup import compiling
 
 
 class Layer(NamedTuple):
@@ -38,8 +35,8 @@ LAYERS = {
     "gpt-oss": Layer(32, 4, 5760, 2880),
 }
 _BANDS = {"1 to 256 tokens": (1, 16, 64, 128, 256), "1024 and 4096": (1024, 4096)}
-_PEERS = ("humming", "humming_pdl")
-_CONTENDERS = ("cute", "triton", *_PEERS, "grouped_mm")
+PEERS = ("humming", "humming_pdl")
+_CONTENDERS = ("cute", "triton", *PEERS, "grouped_mm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", nargs="+", type=options.positive, default=sum(_BANDS.values(), ()))
     parser.add_argument("--only", nargs="+", choices=_CONTENDERS, default=_CONTENDERS, help="contenders")
     parser.add_argument("--top", type=options.positive, default=1, help="also time the planner's next choices")
-    matmul.add_jobs_argument(parser)
-    parser.add_argument("--compile-only", action="store_true", help="fill the CuTe cache for an H100, with no GPU")
+    jobs.add_arguments(parser, compile_only=True)
 
 
 def _plans(case: str, layer: Layer, tokens: int, count: int) -> list[tuple[Problem, Plan]]:
@@ -61,8 +57,7 @@ def _plans(case: str, layer: Layer, tokens: int, count: int) -> list[tuple[Probl
 def compile_only(arguments: argparse.Namespace) -> int:
     cells = [(case, LAYERS[name], t) for case in arguments.case for name in arguments.layer for t in arguments.tokens]
     work = {cute.kernel_of(*planned): planned for cell in cells for planned in _plans(*cell, arguments.top)}
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(cute.precompile, *zip(*work.values(), strict=True)))
+    compiling.compile_all(list(work.values()), arguments.jobs)
     return 0
 
 
@@ -106,7 +101,7 @@ def _load(name: str, case: str, q: qmm.Quantized) -> Any:
 def _bind(name: str, a: torch.Tensor, weight: Any, config: Config | None) -> Callable[[Any, torch.Tensor], Any]:
     if name == "grouped_mm":
         return lambda weight, offsets: torch._grouped_mm(a, weight.mT, offsets[1:])
-    if name not in _PEERS:
+    if name not in PEERS:
         return lambda weight, offsets: qmm.grouped_matmul(a, *weight, offsets[1:], backend=name, config=config)  # type: ignore[call-arg]
     tuning = contenders.humming_tuning(weight, a.shape[0], name == "humming_pdl", "grouped_contiguous")
     compute = json.dumps({"gemm_type": "grouped_contiguous"})
@@ -129,10 +124,7 @@ def expected_output(a: torch.Tensor, dense: torch.Tensor, offsets: torch.Tensor)
 def _time_layer(arguments: argparse.Namespace, names: list[str], case: str, layer: Layer) -> Iterator[dict[str, Any]]:
     q = weight(case, layer)
     dense, loaded = qmm.dequantize(q), {name: _load(name, case, q) for name in names}
-    copies = {
-        name: [contenders.clone(own) for _ in range(copies_needed(contenders.nbytes(own)))]
-        for name, own in loaded.items()
-    }
+    copies = {name: contenders.cold_copies(own) for name, own in loaded.items()}
     for tokens in arguments.tokens:
         a = cases.gaussian(tokens * layer.top, layer.k, CASES[case].dtype)
         expected = [expected_output(a, dense, offsets) for offsets in routings(layer, tokens)]
@@ -147,23 +139,32 @@ def _time_layer(arguments: argparse.Namespace, names: list[str], case: str, laye
                 if name in report.OURS:
                     plan = qmm.explain(a, *loaded[name], ends=on_device[0][1:], backend=name, config=config)
                     row |= {"plan": str(plan), "forced": config is not None}
-                yield row if error <= timing.CONTRACT_ERROR else row | {"failed": "wrong result"}
+                yield timing.checked(row, error <= timing.CONTRACT_ERROR)
 
 
-def summary(rows: list[dict[str, Any]]) -> str:
+def beside_humming(
+    rows: list[dict[str, Any]], names: Sequence[str]
+) -> Iterator[tuple[list[str], list[list[str]], dict[int, float]]]:
+    """For each layer and case: its labels, its lines of a table, and Humming's best time over CuTe's by tokens."""
     times: dict[tuple[str, str], dict[int, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
     for row in (row for row in rows if "failed" not in row and not row.get("forced")):
         times[row["layer"], row["case"]][row["tokens"]][row["contender"]] = row["us"]
-    cells, means = [], []
     for (layer, case), by_tokens in times.items():
-        ratios = {}
+        labels, lines, ratios = [layer, f"`{case}`"], [], {}
         for tokens, us in by_tokens.items():
-            if "cute" in us and (peers := [us[name] for name in _PEERS if name in us]):
+            if "cute" in us and (peers := [us[name] for name in PEERS if name in us]):
                 ratios[tokens] = min(peers) / us["cute"]
-            shown = [f"{us[name]:.1f}" if name in us else "" for name in _CONTENDERS]
-            cells.append([layer, f"`{case}`", str(tokens), *shown, report.ratio_text(ratios.get(tokens))])
+            shown = [f"{us[name]:.1f}" if name in us else "" for name in names]
+            lines.append([*labels, str(tokens), *shown, report.ratio_text(ratios.get(tokens))])
+        yield labels, lines, ratios
+
+
+def summary(rows: list[dict[str, Any]]) -> str:
+    cells, means = [], []
+    for labels, lines, ratios in beside_humming(rows, _CONTENDERS):
+        cells += lines
         bands = [[ratios[tokens] for tokens in band if tokens in ratios] for band in _BANDS.values()]
-        means.append([layer, f"`{case}`", *(f"{statistics.geometric_mean(x):.2f}" if x else "" for x in bands)])
+        means.append([*labels, *map(report.mean_text, bands)])
     header = ("Layer", "Case", "Tokens", *_CONTENDERS, "Humming / cute")
     return f"{report.markdown(('Layer', 'Case', *_BANDS), means)}\n\n{report.markdown(header, cells)}"
 
@@ -178,11 +179,9 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         (name, case, layer, list(arguments.tokens[start::2]))
         for case, layer, start in itertools.product(arguments.case, shapes, range(2))
         for name in _served(arguments.only, case, layer)
-        if name in ("triton", *_PEERS)
+        if name in ("triton", *PEERS)
     ]
-    if arguments.jobs > 1 and work:
-        with ProcessPoolExecutor(min(arguments.jobs, len(work)), multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(_compile, *zip(*work, strict=True)))
+    jobs.compile_ahead(_compile, work, arguments.jobs)
     for name in arguments.layer:
         for case in arguments.case:
             for row in _time_layer(arguments, _served(arguments.only, case, LAYERS[name]), case, LAYERS[name]):

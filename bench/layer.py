@@ -4,19 +4,17 @@ import argparse
 import functools
 import itertools
 import json
-import multiprocessing
 import statistics
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 
 import qmm
-from bench import cases, contenders, experts, matmul, report, timing
+from bench import cases, contenders, experts, jobs, report, timing
 from bench.cases import CASES
 from bench.contenders import CONTENDERS
+from bench.experts import PEERS
 from qmm import epilogue
 from qmm.backends.base import Routing, Slots, Target
 from qmm.backends.triton import slots
@@ -52,8 +50,7 @@ LAYERS = {
     "one-rank": Layer(experts.Layer(256, 8, 512, 7168)),
 }
 _CELLS = ("qwen3:int4", "qwen3:mxfp4", "qwen3-skewed:int4", "qwen3-skewed:mxfp4", "gpt-oss:mxfp4", "one-rank:int4")
-_PEERS = ("humming", "humming_pdl")
-_CONTENDERS = ("cute", *_PEERS, "triton", "triton_products")
+_CONTENDERS = ("cute", *PEERS, "triton", "triton_products")
 _ALLOWED_ERROR = 2 * timing.CONTRACT_ERROR  # There are two products, and the expected result is itself in bf16.
 _QUANTIZED_ERROR = 2.0**-3  # The expected result quantizes no activations, and 8-bit ones cost about half of this.
 
@@ -62,8 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cell", nargs="+", default=_CELLS, metavar="LAYER:CASE", help=f"of {', '.join(LAYERS)}")
     parser.add_argument("--tokens", nargs="+", type=options.positive, default=(1, 16, 64, 256, 1024, 4096))
     parser.add_argument("--only", nargs="+", choices=_CONTENDERS, default=_CONTENDERS, help="contenders")
-    matmul.add_jobs_argument(parser)
-    parser.add_argument("--compile-only", action="store_true", help="fill the CuTe cache for an H100, with no GPU")
+    jobs.add_arguments(parser, compile_only=True)
 
 
 def _cells(arguments: argparse.Namespace) -> list[tuple[str, str]]:
@@ -71,13 +67,11 @@ def _cells(arguments: argparse.Namespace) -> list[tuple[str, str]]:
 
 
 def compile_only(arguments: argparse.Namespace) -> int:
-    problems = []
+    problems, hopper = [], Target.named("sm_90")
     for (name, case), tokens in itertools.product(_cells(arguments), arguments.tokens):
         layer, top = LAYERS[name], LAYERS[name].first.top
         first, second = (cases.problem_of(CASES[case], x.n, x.k, 1, x.experts).spec for x in layer.both)
-        every = kernels.layer_problems(
-            first, second, layer.epilogue, top, CASES[case].dtype, Target.named("sm_90"), tokens
-        )
+        every = kernels.layer_problems(first, second, layer.epilogue, top, CASES[case].dtype, hopper, tokens)
         routings = ops.routings(ops.is_worth_sorting(first, tokens, top), top)
         problems += [next(x for x in every if x.routing == own).with_m(tokens * top) for own in routings]
     compiling.compile_all(kernels.distinct(problems), arguments.jobs)
@@ -100,7 +94,7 @@ def expected_output(
 
 
 def load(name: str, case: str, stacks: list[qmm.Quantized]) -> list[Any]:
-    if name in _PEERS:
+    if name in PEERS:
         return [CONTENDERS[name].load(CASES[case], q) for q in stacks]
     return [qmm.pack(halves.interleaved(stacks[0])), qmm.pack(stacks[1])]
 
@@ -108,7 +102,7 @@ def load(name: str, case: str, stacks: list[qmm.Quantized]) -> list[Any]:
 def _humming(
     name: str, layer: Layer, held: list[Any], x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
 ) -> Call:
-    """Its routing tables are made here, and so not timed. It has no weighted sum, and is lent qmm's Triton kernel."""
+    """Humming's layer, whose routing tables are not timed. It has no weighted sum, and is lent qmm's Triton kernel."""
     from humming.forward import may_process_input
     from humming.testing.data import generate_moe_tensors
 
@@ -136,14 +130,12 @@ def _products(layer: Layer, held: list[Any], x: torch.Tensor, ids: torch.Tensor)
     """Only the two products, on sorted rows and with no gate."""
     order, ends, _ = sort_by_expert(ids, layer.first.experts)
     rows = x[order // ids.shape[1]]
-    inputs = rows, rows[:, : layer.both[1].k].contiguous()
-    return lambda: [
-        qmm.grouped_matmul(a, w[0], w[1], ends, backend="triton") for a, w in zip(inputs, held, strict=True)
-    ][1]
+    pairs = list(zip((rows, rows[:, : layer.both[1].k].contiguous()), held, strict=True))
+    return lambda: [qmm.grouped_matmul(a, w[0], w[1], ends, backend="triton") for a, w in pairs][1]
 
 
 def bind(name: str, layer: Layer, held: list[Any], x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Call:
-    if name in _PEERS:
+    if name in PEERS:
         return _humming(name, layer, held, x, ids, weights)
     if name == "triton_products":
         return _products(layer, held, x, ids)
@@ -174,28 +166,19 @@ def _time(names: list[str], layer: Layer, case: str, counts: list[int]) -> Itera
             us, error = timing.measure_each(calls, expected)
             row = {"contender": name, "tokens": tokens, "us": round(us, 2), "error": error}
             allowed = _ALLOWED_ERROR if CASES[case].act is None else _QUANTIZED_ERROR
-            yield row if error <= allowed else row | {"failed": "wrong result"}
+            yield timing.checked(row, error <= allowed)
 
 
 def summary(rows: list[dict[str, Any]]) -> str:
-    times: dict[tuple[str, str], dict[int, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
-    for row in (row for row in rows if "failed" not in row):
-        times[row["layer"], row["case"]][row["tokens"]][row["contender"]] = row["us"]
     cells, names = [], [name for name in _CONTENDERS if any(row["contender"] == name for row in rows)]
-    for (layer, case), by_tokens in times.items():
-        ratios = {}
-        for tokens, us in by_tokens.items():
-            if "cute" in us and (peers := [us[name] for name in _PEERS if name in us]):
-                ratios[tokens] = min(peers) / us["cute"]
-            shown = [f"{us[name]:.1f}" if name in us else "" for name in names]
-            cells.append([layer, f"`{case}`", str(tokens), *shown, report.ratio_text(ratios.get(tokens))])
+    for labels, lines, ratios in experts.beside_humming(rows, names):
         mean = statistics.geometric_mean(ratios.values()) if ratios else None
-        cells.append([layer, f"`{case}`", "mean", *[""] * len(names), report.ratio_text(mean)])
+        cells += [*lines, [*labels, "mean", *[""] * len(names), report.ratio_text(mean)]]
     return report.markdown(("Layer", "Case", "Tokens", *names, "Humming / cute"), cells)
 
 
 def _served(names: list[str], layer: Layer, case: str) -> list[str]:
-    return [x for x in names if x not in _PEERS or all(CONTENDERS[x].available(CASES[case], y.k) for y in layer.both)]
+    return [x for x in names if x not in PEERS or all(CONTENDERS[x].available(CASES[case], y.k) for y in layer.both)]
 
 
 def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -206,9 +189,7 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         for name in _served(arguments.only, layer, case)
         if name != "cute"
     }
-    if arguments.jobs > 1 and work:
-        with ProcessPoolExecutor(min(arguments.jobs, len(work)), multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(_compile, *zip(*work, strict=True)))
+    jobs.compile_ahead(_compile, work, arguments.jobs)
     for name, layer, case in cells:
         for row in _time(_served(arguments.only, layer, case), layer, case, arguments.tokens):
             yield {"layer": name, "case": case} | row

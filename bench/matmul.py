@@ -4,23 +4,19 @@ import argparse
 import contextlib
 import dataclasses
 import itertools
-import multiprocessing
-import os
 import time
 import traceback
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
 import qmm
-from bench import cases, contenders, reader, timing
+from bench import cases, contenders, jobs, reader, timing
 from bench.cases import CASES, Cell
 from bench.contenders import CONTENDERS
 from qmm.cli import options
-from qmm.cli.timing import copies_needed
 
 _PEER_ERROR = 2.0**-4  # wrong rather than loose; each row records its own
 _FAILURES = (RuntimeError, AssertionError, ValueError, KeyError)
@@ -28,22 +24,14 @@ _searched: dict[tuple[str, Cell], str | None] = {}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_cell_arguments(parser)
-    usual = [name for name, contender in CONTENDERS.items() if contender.by_default]
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=usual, help="contenders")
-    parser.add_argument("--repeats", type=options.positive, default=1, help="turns, of which a cell gets the median")
-
-
-def add_cell_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", nargs="+", choices=CASES, default=["int4"], help="weights, or weights*activations")
     parser.add_argument("--shape", nargs="+", type=options.shape, metavar="NxK", help="default: the grid's")
     parser.add_argument("--m", nargs="+", type=options.positive, help="default: the grid's")
     parser.add_argument("--off-grid", action="store_true", help="default to shapes and M that tuning did not see")
-    add_jobs_argument(parser)
-
-
-def add_jobs_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--jobs", type=options.positive, default=os.cpu_count(), help="processes that compile first")
+    jobs.add_arguments(parser)
+    usual = [name for name, contender in CONTENDERS.items() if contender.by_default]
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=usual, help="contenders")
+    parser.add_argument("--repeats", type=options.positive, default=1, help="turns, of which a cell gets the median")
 
 
 def cells(arguments: argparse.Namespace) -> list[Cell]:
@@ -63,11 +51,8 @@ def _compile(name: str, group: list[Cell]) -> None:
     torch.cuda.empty_cache()
 
 
-def compile_first(work: list[tuple[str, list[Cell]]], jobs: int) -> None:
-    slow = [(name, group) for name, group in work if CONTENDERS[name].compiles]
-    if jobs > 1 and slow:
-        with ProcessPoolExecutor(min(jobs, len(slow)), multiprocessing.get_context("spawn")) as pool:
-            list(tqdm(pool.map(_compile, *zip(*slow, strict=True)), "compiling", len(slow), disable=None))
+def compile_first(work: list[tuple[str, list[Cell]]], processes: int) -> None:
+    jobs.compile_ahead(_compile, [(name, group) for name, group in work if CONTENDERS[name].compiles], processes)
 
 
 def _time(names: list[str], group: list[Cell], repeats: int) -> Iterator[dict[str, Any]]:
@@ -76,18 +61,19 @@ def _time(names: list[str], group: list[Cell], repeats: int) -> Iterator[dict[st
     for name in names:
         try:
             weight = CONTENDERS[name].load(case, cases.weight(group[0].case, group[0].n, group[0].k))
-            held[name] = [contenders.clone(weight) for _ in range(copies_needed(contenders.nbytes(weight)))]
+            held[name] = contenders.cold_copies(weight)
         except _FAILURES as error:
             yield _failure(name, group[0], error)
     for cell, _, name in itertools.product(group, range(repeats), held):
         try:
-            yield from [_time_cell(name, cell, held[name])] if cell.m <= CONTENDERS[name].most_tokens else ()
+            if cell.m <= CONTENDERS[name].most_tokens:
+                yield _time_cell(name, cell, held[name])
         except _FAILURES as error:
             yield _failure(name, cell, error)
 
 
 def _best_schedule(name: str, cell: Cell, copies: list[Any], least_us: float) -> str | None:
-    """Of those that the peer offers, by a short trial on cold weights. None is its own choice."""
+    """The fastest schedule that the peer offers, by a short trial on cold weights. None is its own choice."""
     contender, case = CONTENDERS[name], CASES[cell.case]
     if (name, cell) not in _searched and (schedules := contender.schedules(case)):
         a, trials = cases.activations(cell), {}
@@ -129,10 +115,10 @@ def _failure(name: str, cell: Cell, error: Exception) -> dict[str, Any]:
 def _time_reader(cell: Cell) -> dict[str, Any]:
     count = cases.ideal_bytes(cell) // 4
     words = torch.randint(-(2**31), 2**31, (count,), dtype=torch.int32, device="cuda")
-    copies = [words.clone() for _ in range(copies_needed(words.nbytes))]
+    copies = contenders.cold_copies(words)
     us, error = timing.measure(reader.read, copies, reader.expected(words), timing.floor_us(words.nbytes, 0, False))
     row = dataclasses.asdict(cell) | {"m": 0, "contender": "read-only", "us": round(us, 2), "error": error}
-    return row if error == 0 else row | {"failed": "wrong result"}
+    return timing.checked(row, error == 0)
 
 
 def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:

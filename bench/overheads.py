@@ -106,17 +106,13 @@ def _quantizers() -> Iterator[Figure]:
     copy, _ = _terabytes_per_second(torch.clone, inputs)
     yield "copy of 4096x8192", copy, "TB/s"
     for format, group in _ACTIVATIONS:
-        rate, outputs = _terabytes_per_second(
-            functools.partial(qmm.quantize_activations, format=format, group_size=group), inputs
-        )
+        quantize = functools.partial(qmm.quantize_activations, format=format, group_size=group)
+        rate, outputs = _terabytes_per_second(quantize, inputs)
         expected = qmm.reference.quantize_activations(a, format, group_size=group)
         if not all(_same_bits(output, expected) for output in outputs):
             raise AssertionError(f"the {format} quantizer differs from the reference")
-        yield (
-            f"quantize_activations to {format}{f' in groups of {group}' * bool(group)}",
-            100 * rate / copy,
-            "% of copy",
-        )
+        groups = f" in groups of {group}" if group else ""
+        yield f"quantize_activations to {format}{groups}", 100 * rate / copy, "% of copy"
     w = cases.gaussian(8192, 28672, torch.bfloat16)
     for format in FORMATS:
         work = functools.partial(lambda format: qmm.pack(qmm.quantize(w, format)), format)

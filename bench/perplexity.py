@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @torch.no_grad()
 def perplexity(model: Any, windows: torch.Tensor) -> float:
-    """Of every token but each window's first."""
+    """The perplexity over every token but each window's first."""
     losses = [model(window[None], labels=window[None], use_cache=False).loss for window in windows]
     return math.exp(torch.stack(losses).mean())
 

@@ -75,7 +75,7 @@ def ratio_text(ratio: float | None) -> str:
     return f"{ratio:.2f} (tie)" if abs(ratio - 1) <= _TIE else f"{ratio:.2f}" if ratio > 1 else f"**{ratio:.2f}**"
 
 
-def _mean(ratios: Iterable[float]) -> str:
+def mean_text(ratios: Iterable[float]) -> str:
     return f"{statistics.geometric_mean(found):.2f}" if (found := list(ratios)) else ""
 
 
@@ -101,8 +101,8 @@ def summary(times: Times, apart: Times) -> str:
         ):
             if ratios := speedups(times, case, ours, against):
                 bands = [[ratio for cell, ratio in ratios.items() if band(cell.m) == name] for name in BANDS]
-                means = [*map(_mean, (*bands, ratios.values())), f"{min(ratios.values()):.2f}"]
-                means.append(_mean(speedups(apart, case, ours, against).values()))
+                means = [*map(mean_text, (*bands, ratios.values())), f"{min(ratios.values()):.2f}"]
+                means.append(mean_text(speedups(apart, case, ours, against).values()))
                 rows.append([f"`{case}`", ours, against or "best peer", *means])
     return markdown(("Case", "Backend", "Against", *BANDS, "all", "worst cell", "decode, apart"), rows)
 

@@ -14,10 +14,7 @@ _TABLES = {
     "layer": (layer.summary, _BESIDE_HUMMING),
     "epilogues": (epilogues.summary, "Each column is a number of tokens."),
     "whole-calls": (whole_calls.summary, "Each column is a number of tokens."),
-    "steps": (
-        steps.summary,
-        "A step is an M after which one more token changes the tiles or their waves.",
-    ),
+    "steps": (steps.summary, "A step is an M after which one more token changes the tiles or their waves."),
     "training": (training.summary, "MB is a gradient's temporaries, or a step's peak memory."),
 }
 WITH_A_PAGE = ("matmul", *_TABLES)

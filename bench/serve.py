@@ -62,7 +62,7 @@ class Engine:
             )
 
     def wait(self) -> Row:
-        """Its next figures."""
+        """Wait for the engine's next figures."""
         while self.process.poll() is None and not self.result.exists() and time.monotonic() < self.deadline:
             time.sleep(0.2)
         if not self.result.exists():
@@ -102,6 +102,14 @@ def _compare(rows: list[Row]) -> None:
                 row[f"log_probability_difference_{batch}"] = max(differences)
 
 
+def _labelled(by_engine: dict[str, Row], model: str, scheme: str, caches: str) -> Iterator[Row]:
+    """Compare the engines that ran one checkpoint, and print and yield a row for each."""
+    _compare(list(by_engine.values()))
+    for name, figures in by_engine.items():
+        print(row := {"model": model, "scheme": scheme, "contender": name, "caches": caches} | figures)
+        yield row
+
+
 def _shown(figure: object) -> str:
     if isinstance(figure, list):
         return f"{figure[0]:,.0f} to {figure[-1]:,.0f}"
@@ -133,16 +141,7 @@ def run(arguments: argparse.Namespace) -> Iterator[Row]:
                 rows[engine.folder][engine.name] = engine.time(arguments.timeout) if is_timed else figures
                 engine.close()
         for folder, (model, scheme) in cases.items():
-            _compare(list(rows[folder].values()))
-            for name, figures in rows[folder].items():
-                print(row := {"model": model, "scheme": scheme, "contender": name, "caches": "cold"} | figures)
-                yield row
+            yield from _labelled(rows[folder], model, scheme, "cold")
         for folder, _ in itertools.product(cases, range(0 if arguments.check_only else arguments.restarts)):
             with _started([folder], arguments) as engines:
-                _compare(list(engines.values()))
-                for engine, figures in engines.items():
-                    model, scheme = cases[folder]
-                    print(
-                        row := {"model": model, "scheme": scheme, "contender": engine.name, "caches": "warm"} | figures
-                    )
-                    yield row
+                yield from _labelled({x.name: figures for x, figures in engines.items()}, *cases[folder], "warm")

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import qmm
-from bench import cases, contenders, matmul, report, timing
+from bench import cases, contenders, jobs, report, timing
 from bench.cases import CASES, Cell
 from qmm.backends.base import Config, Problem
 from qmm.backends.candidates import Tiling, planning_tokens
 from qmm.backends.cute.planning import grid, planner, tail
 from qmm.cli import options
-from qmm.cli.timing import copies_needed
 from qmm.formats import ceil_div
 from qmm.startup import compiling, kernels
 
@@ -25,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", nargs="+", choices=CASES, default=["int4"])
     parser.add_argument("--shape", nargs="+", type=options.shape, default=cases.SHAPES[:4], metavar="NxK")
     parser.add_argument("--up-to", type=options.positive, default=2048, metavar="M", help="default: %(default)s")
-    matmul.add_jobs_argument(parser)
-    parser.add_argument("--compile-only", action="store_true", help="fill the CuTe cache for an H100, with no GPU")
+    jobs.add_arguments(parser, compile_only=True)
 
 
 @functools.lru_cache(maxsize=2)
@@ -67,13 +65,13 @@ def _product(a: contenders.Input, packed: Any) -> Any:
 
 def _time(group: list[Cell]) -> Iterator[dict[str, Any]]:
     packed = qmm.pack(cases.weight(group[0].case, group[0].n, group[0].k))
-    weights = [contenders.clone(packed) for _ in range(copies_needed(contenders.nbytes(packed)))]
+    weights = contenders.cold_copies(packed)
     for cell in group:
         least = timing.floor_us(cases.ideal_bytes(cell), cases.flops(cell), CASES[cell.case].act is not None)
         call = functools.partial(_product, cases.activations(cell))
         us, error = timing.measure(call, weights, cases.expected(cell), least, burst_ms=3)
         row = dataclasses.asdict(cell) | {"contender": "cute", "us": round(us, 2), "error": error}
-        yield row if error <= timing.CONTRACT_ERROR else row | {"failed": "wrong result"}
+        yield timing.checked(row, error <= timing.CONTRACT_ERROR)
 
 
 def summary(rows: list[dict[str, Any]]) -> str:

@@ -28,10 +28,15 @@ def fastest(trials: Mapping[str | None, Timing], allowed_error: float) -> str | 
 
 
 def relative_error(outputs: Sequence[torch.Tensor], expected: torch.Tensor) -> float:
-    """That of the worst row, since one wrong row of thousands barely moves a matrix's norm. NaN if any value is."""
+    """The worst row's error, since one wrong row of thousands barely moves a matrix's norm. NaN if any value is."""
     together, sizes = max(1, (1 << 24) // expected.numel()), expected.norm(dim=-1).clamp_min(torch.finfo().tiny)
     batches = (torch.stack(list(outputs[i : i + together])) for i in range(0, len(outputs), together))
     return float(torch.stack([((batch - expected).norm(dim=-1) / sizes).max() for batch in batches]).max())
+
+
+def checked(row: dict[str, Any], is_right: bool) -> dict[str, Any]:
+    """The row, marked as failed unless its result is right."""
+    return row if is_right else row | {"failed": "wrong result"}
 
 
 def apart(call: Callable[[Any], torch.Tensor]) -> Callable[[Any], torch.Tensor]:
@@ -52,7 +57,7 @@ def measure(
     least_us: float,
     burst_ms: float = 20,
 ) -> Timing:
-    """`least_us` is a low estimate of one call."""
+    """Time `call` on each of `weights` in turn, and check it. `least_us` is a low estimate of one call."""
     rounds = max(1, min(math.ceil(_GRAPH_US / (least_us * len(weights))), _MOST_CALLS // len(weights)))
     calls = [weight for _ in range(rounds) for weight in weights]
     us, outputs = _replayed([functools.partial(call, weight) for weight in calls], least_us > _HEAVY_US, burst_ms)
@@ -62,7 +67,7 @@ def measure(
 def measure_each(
     calls: Sequence[Callable[[], torch.Tensor]], expected: Sequence[torch.Tensor], burst_ms: float = 20
 ) -> Timing:
-    """For calls that differ in their results."""
+    """Time and check calls that differ in their results."""
     us, outputs = _replayed(calls, heavy=True, burst_ms=burst_ms)
     errors = [relative_error([y], exact) for y, exact in zip(outputs, expected, strict=True)]
     return Timing(us, float(torch.tensor(errors).max()))

@@ -43,7 +43,7 @@ def _compare(case: str, calls: Mapping[str, Callable[[], torch.Tensor]], expecte
         temporaries = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         us, error = timing.measure_each([call] * 2, [expected] * 2)
         row = {"case": case, "contender": name, "ms": us / 1000, "mb": temporaries / 1e6, "error": error}
-        yield row if error <= timing.CONTRACT_ERROR else row | {"failed": "wrong result"}
+        yield timing.checked(row, error <= timing.CONTRACT_ERROR)
         del y
 
 

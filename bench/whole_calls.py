@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 import qmm
-from bench import cases, contenders, matmul, report, timing
+from bench import cases, contenders, jobs, report, timing
 from qmm.backends import numerics
 from qmm.backends.base import Target
-from qmm.cli.timing import copies_needed
 from qmm.startup import compiling, kernels
 from qmm.tensors.packed import Spec
 
@@ -26,10 +25,9 @@ _FAST_ERROR = 2.0**-3  # "fast" may skip the rounding of activations that the ex
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    matmul.add_jobs_argument(parser)
+    jobs.add_arguments(parser, compile_only=True)
     parser.add_argument("--pairs", nargs="+", default=_PAIRS, metavar="FORMAT:ACT", help="default: %(default)s")
     parser.add_argument("--m", nargs="+", type=int, default=_TOKENS, help="default: %(default)s")
-    parser.add_argument("--compile-only", action="store_true", help="fill the CuTe cache for an H100, with no GPU")
 
 
 def compile_only(arguments: argparse.Namespace) -> int:
@@ -48,12 +46,12 @@ def _product(a: torch.Tensor, act: str, weight: Any) -> torch.Tensor:
 
 
 def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """The two take turns, and each keeps its best."""
+    """The calls with and without `act` take turns, and each keeps its best time."""
     for pair, (n, k) in itertools.product(arguments.pairs, _SHAPES):
         format, act = pair.split(":")
         q = qmm.quantize(cases.gaussian(n, k, torch.bfloat16) * 0.02, format, method="absmax", act=act)
         packed, dense = qmm.pack(q), qmm.dequantize(q)
-        copies = [contenders.clone(packed) for _ in range(copies_needed(contenders.nbytes(packed)))]
+        copies = contenders.cold_copies(packed)
         for m in arguments.m:
             a = cases.gaussian(m, k, torch.bfloat16, seed=1)
             inputs = {"none": a.float(), act: qmm.dequantize(qmm.reference.quantize_activations(a, act))}
@@ -64,8 +62,7 @@ def run(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             for name, own in timings.items():
                 allowed = _FAST_ERROR if name == act and numerics.is_fast(None) else timing.CONTRACT_ERROR
                 row = {"contender": "cute", "format": format, "act": name, "n": n, "k": k, "m": m}
-                row["us"], is_right = round(min(own).us, 2), all(x.error <= allowed for x in own)
-                yield row if is_right else row | {"failed": "wrong result"}
+                yield timing.checked(row | {"us": round(min(own).us, 2)}, all(x.error <= allowed for x in own))
 
 
 def summary(rows: list[dict[str, Any]]) -> str:

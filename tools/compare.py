@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _later_fields(problem: Problem) -> dict[str, Any]:
-    """Those that release 0.1 lacks, where they are set."""
+    """The fields of a problem that release 0.1 lacks, where they are set."""
     fields = {
         "epilogue": problem.epilogue != PLAIN and dataclasses.asdict(problem.epilogue),
         "residual_dtype": problem.residual_dtype and dtype_name(problem.residual_dtype),

@@ -15,10 +15,8 @@ def _product(a, a_scales, b, b_scales, out, size: tl.constexpr, tile_k: tl.const
     for step in range(size // tile_k):
         byte = step * (tile_k // per_byte) + tl.arange(0, tile_k // per_byte)[None, :]
         scale = step * (tile_k // group) + tl.arange(0, tile_k // group)[None, :]
-        x, y = (
-            tl.load(a + rows[:, None] * (size // per_byte) + byte),
-            tl.load(b + columns[:, None] * (size // per_byte) + byte),
-        )
+        x = tl.load(a + rows[:, None] * (size // per_byte) + byte)
+        y = tl.load(b + columns[:, None] * (size // per_byte) + byte)
         x_scales = tl.load(a_scales + rows[:, None] * (size // group) + scale)
         y_scales = tl.load(b_scales + columns[:, None] * (size // group) + scale)
         sums = tl.dot_scaled(x, x_scales, element, y.T, y_scales, element, sums)

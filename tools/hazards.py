@@ -43,7 +43,7 @@ def clobbered_operands(code: list[Instruction]) -> list[str]:
 
 
 def waits_per_wgmma(code: list[Instruction]) -> float:
-    """1 or more where ptxas has serialised them."""
+    """The waits for each `wgmma`, which are 1 or more where ptxas has serialised them."""
     return sum(x.name == "WARPGROUP.DEPBAR.LE" for x in code) / sum("GMMA" in x.name for x in code)
 
 

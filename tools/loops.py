@@ -84,7 +84,7 @@ def _b12x(format: str, tile_k: int) -> Iterator[Kernel]:
 
 
 def _shared_bytes(instruction: sass.Instruction) -> int:
-    """That a warp reads or writes, with a broadcast counted for each lane. What asynchronous copies bring is not."""
+    """The shared bytes that a warp reads or writes. A broadcast counts for each lane, an asynchronous copy for none."""
     if instruction.mnemonic in ("LDSM", "STSM"):
         return 128 * {"2": 2, "4": 4}.get(instruction.name.rsplit(".", 1)[1], 1)
     if instruction.mnemonic not in ("LDS", "STS"):
@@ -94,7 +94,7 @@ def _shared_bytes(instruction: sass.Instruction) -> int:
 
 
 def per_mma(code: list[sass.Instruction]) -> tuple[float, float]:
-    """Instructions and shared-memory bytes."""
+    """The mainloop's instructions and shared-memory bytes for each MMA."""
     loop = sass.main_loop(code)
     count = sum(instruction.is_mma for instruction in loop)
     return len(loop) / count, sum(map(_shared_bytes, loop)) / count

@@ -53,7 +53,7 @@ def _bare(words, out, loop: tl.constexpr, threads: tl.constexpr):  # type: ignor
 
 
 def _bare_rate(processors: int) -> float:
-    """In operations a microsecond. The operands are Gaussian, since zeros draw less power."""
+    """The bare loop's operations per microsecond. The operands are Gaussian, since zeros draw less power."""
     threads = 32 * _WARPS
     words = (32 * torch.randn(24 * threads, device="cuda")).clamp(-127, 127).to(torch.int8).view(torch.int32)
     call = functools.partial(_bare[processors,], words, words.new_empty(processors * threads), _LOOP, threads)
@@ -90,9 +90,8 @@ def run(arguments: argparse.Namespace) -> int:
                 cute.precompile(problem, plan := backends.choose(problem, "cute", config))
                 if not arguments.compile_only:
                     (alone, whole), floor = _time(target, config, m, n, k), timing.floor_us(n * k, 0, True)
-                    share = (
-                        f"{2 * m * n * k / alone / rate:.0%} of the loop" if m > 16 else f"{whole / floor:.2f}x floor"
-                    )
+                    achieved = 2 * m * n * k / alone
+                    share = f"{achieved / rate:.0%} of the loop" if m > 16 else f"{whole / floor:.2f}x floor"
                     rows.append([arch, plan.kernel, f"{m}x{n}x{k}", f"{alone:.1f}", f"{whole:.1f}", share])
     if rows:
         print(f"The bare loop runs at {rate / 1e6:,.0f} TOP/s.\n")

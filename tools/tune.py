@@ -11,13 +11,12 @@ import torch
 from tqdm import tqdm
 
 import qmm
-from bench import cases, contenders, experts, matmul, timing
+from bench import cases, contenders, experts, jobs, timing
 from qmm.backends import cute
 from qmm.backends.base import Config, Plan
 from qmm.backends.candidates import Tiling
 from qmm.backends.cute.planning import planner
 from qmm.cli import options
-from qmm.cli.timing import copies_needed
 from qmm.startup.compiling import compile_all
 from tools import timings
 from tools.timings import Cell
@@ -36,8 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--m", nargs="+", type=options.positive, default=_TOKENS)
     parser.add_argument("--top", type=options.positive, default=5, help="how many of the best-rated tilings to time")
     parser.add_argument("--out", type=Path, default=timings.FILE, help="cells that it already has are replaced")
-    parser.add_argument("--compile-only", action="store_true", help="fill the kernel cache for an H100, with no GPU")
-    matmul.add_jobs_argument(parser)
+    jobs.add_arguments(parser, compile_only=True)
 
 
 def _cells(arguments: argparse.Namespace) -> Iterator[Cell]:
@@ -46,9 +44,8 @@ def _cells(arguments: argparse.Namespace) -> Iterator[Cell]:
         yield from (Cell("int4", name, "", layer.n, layer.k, tokens * layer.top) for tokens in arguments.m)
     for case, (n, k) in itertools.product(arguments.case, arguments.shape):
         yield from (Cell(case, "", "", n, k, m) for m in arguments.m)
-        yield from (
-            Cell(case, "", "multistage", n, k, m) for m in arguments.m if case == "int4" and m in (32, 128, 1024)
-        )
+        if case == "int4":
+            yield from (Cell(case, "", "multistage", n, k, m) for m in arguments.m if m in (32, 128, 1024))
 
 
 def _tilings(cell: Cell, top: int) -> list[Tiling]:
@@ -62,17 +59,16 @@ def _tilings(cell: Cell, top: int) -> list[Tiling]:
     return list(dict.fromkeys(ranked[:top] + sorted(ranked, key=without_traits)[:3]))
 
 
-def _compile(work: dict[Cell, list[Tiling]], jobs: int) -> None:
+def _compile(work: dict[Cell, list[Tiling]], processes: int) -> None:
     planned = [(cell.problem, Plan("cute", x.kernel, x.config)) for cell, tilings in work.items() for x in tilings]
-    compile_all(list({cute.kernel_of(*both): both for both in planned}.values()), jobs)
+    compile_all(list({cute.kernel_of(*both): both for both in planned}.values()), processes)
 
 
 @functools.lru_cache(maxsize=1)
 def _weights(case: str, layer: str, n: int, k: int) -> tuple[list[Any], torch.Tensor]:
     """Enough packed copies to be cold, and the weight's values."""
     q = experts.weight(case, experts.LAYERS[layer]) if layer else cases.weight(case, n, k)
-    packed = qmm.pack(q)
-    return [contenders.clone(packed) for _ in range(copies_needed(contenders.nbytes(packed)))], qmm.dequantize(q)
+    return contenders.cold_copies(qmm.pack(q)), qmm.dequantize(q)
 
 
 def _timer(cell: Cell) -> Callable[[Config], timing.Timing]:

@@ -26,9 +26,8 @@ def test_one_row_that_is_off_shows_among_thousands():
     expected[5] = 0
     y = expected.clone()
     y[7] *= 1.25
-    assert timing.relative_error([expected], expected) == 0 and timing.relative_error([y], expected) == pytest.approx(
-        0.25
-    )
+    assert timing.relative_error([expected], expected) == 0
+    assert timing.relative_error([y], expected) == pytest.approx(0.25)
 
 
 def test_a_peers_schedule_counts_only_if_its_result_is_right():
