@@ -1,4 +1,4 @@
-"""The manual's examples run, and its table of formats is true."""
+"""The manual's examples run, its links lead somewhere, and its tables are true."""
 
 import re
 
@@ -55,3 +55,16 @@ def test_the_sparse_tiles_of_sm120(format, column, monkeypatch):
     written = {(int(row[0]), int(row[1]), int(tile_k)) for row in rows for tile_k in row[column].split(", ")}
     tiles = qmm.supported_configs(format, act=format, sparse=True, arch="sm_120", backend="cute")
     assert written == {(tile.tile_m, tile.tile_n, tile.tile_k) for tile in tiles}
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), link
