@@ -80,7 +80,9 @@ def main() -> int:
         path.write_text(f'{json.dumps(header)[:-1]}, "rows": [\n{lines}\n]}}\n')
     if arguments.command in results.WITH_A_PAGE:
         results.write(path, getattr(arguments, "recorded", None))
-    return int(any("failed" in row and row["contender"] in (*report.OURS, "qmm") for row in rows))
+    failed = [row["contender"] for row in rows if "failed" in row]
+    # Among single products, a peer may refuse a cell.
+    return int(any(arguments.command != "matmul" or name in report.OURS for name in failed))
 
 
 if __name__ == "__main__":

@@ -96,10 +96,11 @@ def _time_cell(name: str, cell: Cell, copies: list[Any]) -> dict[str, Any]:
     schedule = _best_schedule(name, cell, copies, least)
     call = contender.call(case, a, weight, schedule)
     us, error = timing.measure(call, copies, expected, least)
-    row = dataclasses.asdict(cell) | {"contender": name, "us": round(us, 2), "error": float(f"{error:.2g}")}
+    row = dataclasses.asdict(cell) | {"contender": name, "us": round(us, 2)}
     if cell.m <= cases.BANDS["decode"][-1]:
-        row["us_apart"] = round(timing.measure(timing.apart(call), copies, expected, least).us, 2)
-    row |= {"schedule": schedule} if schedule else {}
+        apart = timing.measure(timing.apart(call), copies, expected, least)
+        row["us_apart"], error = round(apart.us, 2), float(torch.tensor([error, apart.error]).max())  # It keeps a NaN.
+    row |= {"error": float(f"{error:.2g}")} | ({"schedule": schedule} if schedule else {})
     if not error <= (_PEER_ERROR if contender.is_peer or not contender.is_exact else timing.CONTRACT_ERROR):
         row["failed"] = f"wrong result, with relative error {error:.3g}"
     if name in ("cute", "triton"):
