@@ -15,7 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 from qmm.backends import cute
 from qmm.backends.base import Target
-from qmm.backends.cute.runtime import cache
+from qmm.backends.cute.runtime import cache, toolchain
 from qmm.ops import operands
 from tests import interpreter, model, simulator
 from tests.support import HAS_GPU, HOPPER, forget_routes, reference_launcher
@@ -116,7 +116,7 @@ def _fill_cache(request, monkeypatch):
 
     def launcher(problem, plan):
         cute.precompile(problem, plan)
-        return reference_launcher(dataclasses.replace(problem, invariant=False), plan)  # That would be slow.
+        return reference_launcher(dataclasses.replace(problem, invariant=False), plan)  # An invariant one is slow.
 
     def converter(conversion, backend, target):
         if backend == "cute":
@@ -134,3 +134,29 @@ def _fill_cache(request, monkeypatch):
     monkeypatch.setattr(cute, "verify", lambda problem, plan, device: True)
     forget_routes(monkeypatch)
     monkeypatch.setattr(operands, "_converter", converter)
+
+
+@pytest.fixture
+def with_compiler(monkeypatch):
+    """Let the planner pick CuTe kernels where there is no DSL. Planning needs none, but asks whether there is one."""
+    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
+
+
+@pytest.fixture
+def instant_compiler(monkeypatch):
+    """A CuTe compiler that takes no time. Its output is each process's own, and cannot be loaded."""
+    monkeypatch.setattr(toolchain, "missing", lambda: None)
+    monkeypatch.setattr(toolchain, "build", lambda *kernel: kernel[2].write_bytes(b"%8d" % os.getpid() * 8000))
+
+
+@pytest.fixture
+def on_the_reference(monkeypatch):
+    """Run every product on the reference, for tests of what is loaded or quantized."""
+    monkeypatch.setenv("QMM_BACKEND", "reference")
+
+
+@pytest.fixture
+def reference_without_a_gpu(monkeypatch):
+    """Keep products off Triton's interpreter, which is slow and has its own tests."""
+    if not HAS_GPU:
+        monkeypatch.setenv("QMM_BACKEND", "reference")

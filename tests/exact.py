@@ -44,6 +44,6 @@ def small_activations(q, m, dtype):
 def sizes(config):
     """M, N and K: ragged, and with more than one tile. A simulated kernel gets as few as that takes."""
     tile_m, tile_n, steps = config.tile_m or 64, config.tile_n or 64, max(config.split_k or 1, 3)
-    return (
-        (2 * tile_m + 5, 2 * tile_n + 24, 128 * steps + 1064) if HAS_GPU else (tile_m + 5, tile_n - 8, 128 * steps - 88)
-    )
+    if HAS_GPU:
+        return 2 * tile_m + 5, 2 * tile_n + 24, 128 * steps + 1064
+    return tile_m + 5, tile_n - 8, 128 * steps - 88

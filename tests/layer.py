@@ -20,7 +20,7 @@ def choices(counts, top_k, dtype=torch.int64):
 
 
 def run_layer(x, ids, weights, projections, epilogue, config, is_sorted):
-    """The result, and what went between the products. Both start as NaN."""
+    """The layer's result, and the first product's. Both start as NaN."""
     outs, run_routed = [], dispatch.run_routed
     options = {"backend": "triton" if config.kernel == "dot" else "cute", "config": config_key(config)}
 

@@ -1,7 +1,10 @@
 """Random weights, the contract's tolerances, and the lists that enrol formats and backends in tests."""
 
+import contextlib
 import itertools
 import os
+import re
+import resource
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -56,6 +59,34 @@ def run_python(*arguments, **environment):
     return subprocess.run([sys.executable, *map(str, arguments)], env=env, cwd=ROOT, capture_output=True, text=True)
 
 
+def run_examples(page):
+    """Run the Python blocks of a page of the manual as one program, and return its names."""
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
+    return names
+
+
+@contextlib.contextmanager
+def limited(kind, most):
+    """Lower one of this process's `resource` limits."""
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (most, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
+
+
+@contextlib.contextmanager
+def never_waiting():
+    """Make it an error for the host to wait for the GPU."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 @dataclass(frozen=True)
 class Kind:
     """A weight's description, less its shape."""
@@ -75,7 +106,7 @@ class Kind:
         return "-".join([self.format, *parts]).replace("torch.", "").replace(" ", "")
 
     def random(self, n, k, seed=0, device=DEVICE):
-        """Every finite code, under scales that keep the weights near 1."""
+        """A weight drawn from every finite code, under scales that keep the weights near 1."""
         torch.manual_seed(seed)
         kind = FORMATS[self.format]
         element, group = kind.element, kind.resolve_group_size(self.group_size, self.sparse)
@@ -211,7 +242,7 @@ def assert_same_activations(got, expected):
 
 
 def assert_widened(got, expected):
-    """The values of each sound row to the bit, and a mark on each other."""
+    """Each sound row has its values to the bit, and each spoiled row is marked with NaN."""
     wide, sound = Widened._of(expected), ~expected._token_scales.isnan()
     assert torch.equal(got._codes[sound], wide._codes[sound])
     assert torch.equal(got._token_scales[sound], wide._token_scales[sound])
@@ -253,7 +284,7 @@ def reference_launcher(problem, plan):
 
 
 def quantize_on_the_reference(patch):
-    """Unless there is a GPU. The bits are the same, and Triton's interpreter takes half a second over block scales."""
+    """With no GPU, quantize activations on the reference, which gives the bits of Triton's interpreter far sooner."""
     if not HAS_GPU:
         patch.setattr(operands, "_converter", lambda *kernel: None)
 
@@ -264,7 +295,7 @@ def error_bound(a, q, y, act=None):
 
 
 def assert_fused_within_contract(y, sums, epilogue, residual, bound):
-    """Each row, allowing for what the activation makes of the error that the contract allows the float64 `sums`."""
+    """Bound each row's error, allowing for what the activation makes of the error allowed in the float64 `sums`."""
     step = bound * sums.square().mean(1, keepdim=True).sqrt()
     exact, above, below = (qmm.epilogue.apply(epilogue, sums + sign * step, residual) for sign in (0, 1, -1))
     errors, allowed = (y - exact).norm(dim=1), bound * exact.norm(dim=1) + (above - below).norm(dim=1) / 2
@@ -272,7 +303,7 @@ def assert_fused_within_contract(y, sums, epilogue, residual, bound):
 
 
 def assert_within_contract(y, a, q, *, bias=None, act=None):
-    """Each row's relative norm, and each element's error, since one wrong feature of thousands barely moves a norm.
+    """Bound the error of each row and of each element, since one wrong feature of thousands barely moves a norm.
 
     Rounding errors add up as the products do, so an element is measured against the root of their squares, as are
     rows under 64 long.
@@ -291,7 +322,7 @@ def assert_within_contract(y, a, q, *, bias=None, act=None):
 
 
 def assert_is_the_weight(y, q):
-    """The product with an identity matrix, within two units in the last place."""
+    """The product `y` with an identity matrix is the weight, within two units in the last place."""
     w, info = qmm.dequantize(q, torch.float64).T, torch.finfo(y.dtype)
     flushed = 2.0**-24 * w.abs().amax(0) * (y.dtype == FP16)
     last_place = info.eps * w.abs().clamp_min(info.smallest_normal).log2().floor().exp2()
@@ -299,7 +330,7 @@ def assert_is_the_weight(y, q):
 
 
 def guarded_matmul(a, packed, dtype, **options):
-    """Into the middle of a poisoned buffer, whose rim must come back untouched."""
+    """Multiply into the middle of a poisoned buffer, whose rim must come back untouched."""
     buffer = torch.full((a.shape[0] + 2, packed[0].shape[0] + 16), torch.nan, dtype=dtype, device=DEVICE)
     y = qmm.matmul(a, *packed, out=buffer[1:-1, 8:-8], **options).clone()
     buffer[1:-1, 8:-8] = torch.nan
@@ -338,7 +369,7 @@ def routings(draw, tile_m=16, experts=None):
 
 
 def guarded_grouped_matmul(a, packed, ends, dtype, **options):
-    """Into the middle of a poisoned buffer, whose rim is taller than any tile and must come back untouched."""
+    """Multiply into the middle of a poisoned buffer, whose rim is taller than any tile and must come back untouched."""
     buffer = torch.full((a.shape[0] + 600, packed[0].shape[1] + 16), torch.nan, dtype=dtype, device=DEVICE)
     y = qmm.grouped_matmul(a, *packed, ends, out=buffer[300:-300, 8:-8], **options).clone()
     buffer[300:-300, 8:-8] = torch.nan
@@ -347,7 +378,7 @@ def guarded_grouped_matmul(a, packed, ends, dtype, **options):
 
 
 def assert_grouped_within_contract(y, a, q, routing, *, bias=None, act=None):
-    """Against each expert's own product. `a` is a tensor."""
+    """Each expert's rows are its own product with the tensor `a`, and the rows of no expert are zero."""
     assert y.shape == (routing.m, q.shape[1])
     for expert, rows in enumerate(routing.ranges):
         assert_within_contract(y[rows], a[rows], q[expert], bias=None if bias is None else bias[expert], act=act)

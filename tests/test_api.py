@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qmm
-from qmm.backends.cute.runtime import cache
 from qmm.formats import FORMATS
 from tests.support import DEVICE, FP16, FP32, HAS_GPU, Kind, activations, meta_call, ones
 
@@ -20,12 +19,6 @@ BYTES = torch.ones(4, 16, dtype=torch.uint8)
 @pytest.fixture
 def packed():
     return qmm.pack(Kind("int4").random(64, 128))
-
-
-@pytest.fixture
-def with_compiler(monkeypatch):
-    """Planning needs none, but asks whether there is one."""
-    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
 
 
 def test_the_variable_is_read_at_each_call_and_the_argument_wins(packed, monkeypatch):

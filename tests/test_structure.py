@@ -41,6 +41,11 @@ def test_no_modules_import_each_other():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
 
 
+def test_no_file_imports_a_test_file():
+    importing = re.compile(r"^ *(from|import) tests\b.*\btest_\w", re.MULTILINE)
+    assert [path for path in ROOT.glob("tests/**/*.py") if importing.search(path.read_text())] == []
+
+
 def test_private_names_are_in_one_module():
     private = re.compile(r"\b(torch|environ)[\w.]*(\.| import )_[^_]")
     assert [name for name, source in MODULES.items() if private.search(source)] == ["qmm.tensors.torch_compat"]

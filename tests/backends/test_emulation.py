@@ -72,7 +72,7 @@ def test_given_activations_in_either_order(backend, kind, config, sparse):
 @pytest.mark.parametrize(("arch", "kind", "tile_m", "dtype"), QUANTIZING, ids=name)
 @pytest.mark.parametrize("calibrated", [False, True])
 def test_quantizing_inside_the_product_gives_the_same_bits(arch, kind, tile_m, dtype, calibrated, monkeypatch):
-    """As those of a product that is given the reference's activations."""
+    """The result has the bits of a product that is given the reference's quantized activations."""
     if arch != "sm_90":
         model.install(monkeypatch, arch)
     q, scale = kind.random(38, 2300), 0.03 if calibrated and kind.act in ("fp8", "int8", "nvfp4") else None
@@ -116,8 +116,7 @@ def test_every_fp8_code_is_widened_exactly():
     ("format", "act"), [("nvfp4", "nvfp4"), ("mxfp4", "mxfp8"), ("fp8", "fp8"), ("int4", "int8"), ("int4", "fp8")]
 )
 @pytest.mark.parametrize("m", [1, 4])
-def test_a_few_tokens_take_one_launch(arch, format, act, m, monkeypatch):
-    monkeypatch.setattr("qmm.backends.cute.runtime.cache.missing_compiler", lambda: None)
+def test_a_few_tokens_take_one_launch(arch, format, act, m, with_compiler):
     plan = qmm.explain(*meta_call(format, m, 4096, 4096, act=act), arch=arch)
     assert plan.quantizes == (arch != "sm_90" or format == "int4")
     assert plan.config.split_k == 1 or (arch, format) == ("sm_90", "fp8")
@@ -154,24 +153,20 @@ def test_an_expert_layer(backend, config, is_sorted, monkeypatch):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("m", [1, 16, 300, 4096])
-def test_a_lacking_pair_takes_the_weight_only_tile(arch, m, monkeypatch):
-    monkeypatch.setattr("qmm.backends.cute.runtime.cache.missing_compiler", lambda: None)
+def test_a_lacking_pair_takes_the_weight_only_tile(arch, m, with_compiler):
     call = meta_call("nvfp4", m, 4096, 4096, act="nvfp4")
     pair, plain = (qmm.explain(*call, act=act, arch=arch) for act in (None, "none"))
     assert (pair.backend, pair.emulated, pair.config) == ("cute", True, plain.config)
 
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
-def test_a_large_int4_fp8_weight_stays_on_fp8_mmas_at_decode(precision, monkeypatch):
-    monkeypatch.setattr("qmm.backends.cute.runtime.cache.missing_compiler", lambda: None)
+def test_a_large_int4_fp8_weight_stays_on_fp8_mmas_at_decode(precision, with_compiler):
     calls = (meta_call("int4_fp8", 1, n, 4096, act="fp8") for n in (6144, 1024))
     large, small = (qmm.explain(*call, arch="sm_90", precision=precision) for call in calls)
     assert (large.kernel, large.emulated, large.act, small.kernel) == ("wgmma", False, None, "mma")
 
 
-def test_few_fp8_rows_go_to_mma_unless_they_must_be_invariant(monkeypatch):
-    monkeypatch.setattr("qmm.backends.cute.runtime.cache.missing_compiler", lambda: None)
-
+def test_few_fp8_rows_go_to_mma_unless_they_must_be_invariant(with_compiler):
     def emulated(m, format="int4", **options):
         return qmm.explain(*meta_call(format, m, 4096, 4096, act="fp8"), arch="sm_90", **options).emulated
 

@@ -68,10 +68,8 @@ def test_outputs_that_leave_through_the_ring(kind, config, epilogue, k, is_group
     routing, n = Routing((config.tile_m + 11, 0, 5), tail=2), (3 if HAS_GPU else 1) * config.tile_n + 16
     q = stacked([small_weight(kind, n, k, seed) for seed in range(3)]) if is_grouped else small_weight(kind, n, k)
     q, ends = q.to(DEVICE), [routing.ends] * is_grouped
-    a, (out, buffer) = (
-        small_activations(q, routing.m, BF16),
-        in_a_rim(integers(routing.m, n >> bool(epilogue), dtype=BF16), 0),
-    )
+    a = small_activations(q, routing.m, BF16)
+    out, buffer = in_a_rim(integers(routing.m, n >> bool(epilogue), dtype=BF16), 0)
     product, fused = "grouped_matmul" if is_grouped else "matmul", {"epilogue": epilogue, "residual": out}
     exact = getattr(qmm.reference, product)(a, q, *ends, **fused, out_dtype=torch.float64)
     getattr(qmm, product)(a, *qmm.pack(q), *ends, **fused, out=out, backend="cute", config=config)
@@ -118,9 +116,8 @@ def test_experts(arch, kind, config, has_residual, monkeypatch):
 def test_each_activation_over_its_range(backend, config, epilogue):
     """With zeros for `a`, the bias is the sums."""
     extremes = torch.tensor([0.0, 1e-20, 100, -100, 1e4, -1e4, -1e15, torch.nan, 1.0, 0.0]).repeat_interleave(2)
-    bias = torch.cat((torch.linspace(-12, 12, 236)[torch.randperm(236)], extremes, torch.tensor([1, torch.nan]))).to(
-        DEVICE
-    )
+    ordinary = torch.linspace(-12, 12, 236)[torch.randperm(236)]
+    bias = torch.cat((ordinary, extremes, torch.tensor([1, torch.nan]))).to(DEVICE)
     q, a = Kind("int4").random(258, 128), torch.zeros(2, 128, dtype=BF16, device=DEVICE)
     fused = {"bias": bias, "epilogue": epilogue, "out_dtype": FP32}
     y = qmm.matmul(a, *qmm.pack(q), **fused, backend=backend, config=config)

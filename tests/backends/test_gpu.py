@@ -10,7 +10,18 @@ import pytest
 import torch
 
 import qmm
-from tests.support import BF16, DEVICE, Kind, activations, assert_within_contract, constant_weight, ones, run_python
+from tests.support import (
+    BF16,
+    DEVICE,
+    KERNEL_BACKENDS,
+    Kind,
+    activations,
+    assert_within_contract,
+    constant_weight,
+    never_waiting,
+    ones,
+    run_python,
+)
 from tests.tilings import MMA, cute, multistage, name, wgmma
 
 SPLIT_AND_NOT = [
@@ -126,11 +137,8 @@ def test_a_call_allocates_only_its_output_and_partial_sums_and_never_waits(backe
     for given, outputs in ((None, 1), (out, 0)):
         qmm.matmul(a, *packed, bias=bias, out=given, backend=backend, config=config)
         before = torch.cuda.memory_stats()["allocation.all.allocated"]
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+        with never_waiting():
             y = qmm.matmul(a, *packed, bias=bias, out=given, backend=backend, config=config)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
         assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == outputs + has_partial_sums(config)
         assert_within_contract(y, a, q, bias=bias)
 
@@ -158,9 +166,12 @@ def test_memory_does_not_grow_over_100_000_calls(backend, config):
     assert (after[1] - after[0] <= torch.tensor([count, 4096, 0])).all(), after
 
 
-@pytest.mark.parametrize("backend", ["triton", pytest.param("cute", marks=pytest.mark.cute)])
-def test_a_first_call_may_be_inside_a_graph_capture(backend):
-    process = run_python("-m", "tests.first_capture", backend)
+@pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+@pytest.mark.parametrize(
+    "environment", [{}, {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}], ids=["torch", "cuda"]
+)
+def test_a_first_call_may_be_inside_a_graph_capture_under_either_allocator(backend, environment):
+    process = run_python("-m", "tests.first_capture", backend, **environment)
     assert process.returncode == 0, process.stderr
 
 

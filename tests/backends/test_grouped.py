@@ -36,6 +36,7 @@ from tests.support import (
     kinds,
     meta_call,
     meta_ends,
+    never_waiting,
     ones,
     quantize_on_the_reference,
     routings,
@@ -323,11 +324,8 @@ def test_a_graph_sees_a_new_routing(backend, config):
 
 def without_waiting(work):
     work()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         return work()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu

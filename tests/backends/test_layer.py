@@ -51,7 +51,7 @@ def test_any_count_of_choices_with_narrow_ids_and_no_gate(arch, kind, config, is
 @pytest.mark.parametrize("inner", [64, 520])
 @pytest.mark.small(every=3)
 def test_a_ctas_tiles_cross_from_expert_to_expert(config, inner, monkeypatch):
-    """They are neighbours if K is short, and otherwise a stride apart."""
+    """A CTA's tiles are neighbours if K is short, and otherwise a stride apart."""
     plan_for(monkeypatch, dataclasses.replace(Target.named("sm_90"), processors=2))
     ids, weights = choices((1, 0, config.tile_m + 1, 3, 0), 2)
     both, x = stacks(Kind("int4"), 5, 264, inner, gated=False), activations(len(ids), 264)

@@ -152,6 +152,13 @@ def test_a_tile_compiles_or_is_refused_in_a_sentence(kind, **fields):
         assert any(instruction.is_mma for instruction in code)
 
 
+@pytest.mark.parametrize("kind", [*SM120_PAIRS, Kind("int4")], ids=str)
+@pytest.mark.parametrize(("field", "value"), [("tile_m", 32), ("tile_n", 128), ("tile_k", 128), ("stages", 2)])
+def test_a_tile_with_one_ordinary_field_is_not_refused(kind, field, value, with_compiler):
+    plan = backends.choose(problem_on("sm_120", kind), "cute", Config(**{field: value}))
+    assert getattr(plan.config, field) == value
+
+
 @pytest.mark.cute_binary
 def test_hopper_kernels(kind, dtype, act, config, m):
     variant, code = compiled(problem_on("sm_90", kind, dtype, act, m), config or Config())

@@ -212,10 +212,8 @@ def test_quantized_once_or_on_the_way_in(backend):
 
 
 def test_the_reference_keeps_fp32_activations_whole():
-    q, a = (
-        Kind("int4", 32, FP32, zeros=True, offsets=FP32, global_scale="rows").random(64, 96),
-        activations(3, 96, dtype=FP32),
-    )
+    q = Kind("int4", 32, FP32, zeros=True, offsets=FP32, global_scale="rows").random(64, 96)
+    a = activations(3, 96, dtype=FP32)
     zeros, scales, offsets = (x.double().repeat_interleave(32, 1) for x in (q.zeros, q.scales, q.offsets))
     w = ((q.codes - zeros) * scales + offsets) * q.global_scale[:, None]
     assert qmm.explain(a, *qmm.pack(q)).backend == ("dequantize" if HAS_GPU else "reference")

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import qmm
-from qmm.backends.cute.runtime import cache
 from qmm.formats import BLOCK
 from qmm.layouts.rows import NARROW
 from qmm.nn import Experts
@@ -27,11 +26,6 @@ UNPROMOTED, ROUNDED = "FP8 sums are not promoted to fp32", "weights are rounded 
 ON_A_GPU = [pytest.param("cute", marks=pytest.mark.cute), pytest.param("triton", marks=pytest.mark.gpu)]
 
 
-@pytest.fixture
-def planning(monkeypatch):
-    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
-
-
 @pytest.mark.parametrize(
     ("format", "act", "group_size", "m", "arch", "instead", "gives_up"),
     [
@@ -48,7 +42,7 @@ def planning(monkeypatch):
         ("int4", None, None, 512, "sm_90", None, ()),
     ],
 )
-def test_a_plan_says_what_it_gives_up(format, act, group_size, m, arch, instead, gives_up, planning, monkeypatch):
+def test_a_plan_says_what_it_gives_up(format, act, group_size, m, arch, instead, gives_up, with_compiler, monkeypatch):
     call = meta_call(format, m, 4096, 4096, group_size, act)
     exact, fast = qmm.explain(*call, arch=arch), qmm.explain(*call, arch=arch, precision="fast")
     assert (exact.act, exact.gives_up) == (None, ()) and "fast" not in str(exact)
@@ -137,8 +131,7 @@ def test_fast_leaves_few_rows_in_16_bits(compiled, monkeypatch):
 @pytest.mark.parametrize(
     "weight", [{"format": "int4"}, {"format": "int4", "sparse": True}, {"format": "fp8", "act": "fp8"}], ids=str
 )
-def test_an_invariant_plan_adds_in_one_order_at_every_m(weight, arch, backend, planning):
-    backend = "triton" if arch == "sm_80" and "act" in weight else backend
+def test_an_invariant_plan_adds_in_one_order_at_every_m(weight, arch, backend, with_compiler):
     orders = set()
     for m in (1, 16, 24, 100, 700, 5000):
         call = meta_call(m=m, n=1024, k=8192, **weight)
@@ -148,7 +141,7 @@ def test_an_invariant_plan_adds_in_one_order_at_every_m(weight, arch, backend, p
     assert len(orders) == 1 and orders.pop()[2] == 1
 
 
-def test_bad_options_are_named(planning, monkeypatch):
+def test_bad_options_are_named(with_compiler, monkeypatch):
     call = meta_call("int4", 4, 256, 1024)
     for options, message in [
         ({"precision": "quick"}, "precision must be 'exact' or 'fast'"),
@@ -174,7 +167,7 @@ _TOKENS = (1, 2, 9, 16, 33, 100, 257, 1100, 5000)
 @pytest.mark.parametrize("backend", ON_A_GPU)
 @pytest.mark.parametrize(("kind", "precision"), _INVARIANT, ids=name)
 def test_a_row_keeps_its_bits_in_any_batch(kind, precision, backend):
-    """In fp32, where one addition in another order would show."""
+    """The output is fp32, where one addition in another order would show."""
     packed, a, bias = qmm.pack(kind.random(1024, 1152)), activations(5000, 1152), activations(1024)
     options = {"bias": bias, "precision": precision, "backend": backend, "batch_invariant": True, "out_dtype": FP32}
     whole = qmm.matmul(a, *packed, **options)

@@ -19,10 +19,8 @@ from tests.support import BF16
 
 def problem(arch, m, format="int4", act=None, n=4096, **card):
     like = {"sm_103": "sm_100", "sm_110": "sm_100"}.get(arch, arch)
-    spec, target = (
-        Spec.usual(format, n, 4096, None, BF16, act),
-        dataclasses.replace(Target.named(like), arch=arch, **card),
-    )
+    spec = Spec.usual(format, n, 4096, None, BF16, act)
+    target = dataclasses.replace(Target.named(like), arch=arch, **card)
     return Problem(spec, m, BF16, BF16, target, *resolve_act(spec, None, None))
 
 

@@ -41,7 +41,7 @@ any_kind = st.sampled_from(SPARSE_FORMATS).flatmap(sparse_kinds)
 
 
 def pruned(w, unit):
-    """The same rule, by sorting."""
+    """Keep the two largest units of every four, found by sorting."""
     fours = torch.nn.functional.pad(w, (0, -w.shape[-1] % (4 * unit))).unflatten(-1, (-1, 4, unit))
     order = fours.double().square().sum(-1).argsort(dim=-1, descending=True, stable=True)
     return (fours * (order.argsort(-1) < 2)[..., None]).flatten(-3)[..., : w.shape[-1]]

@@ -5,7 +5,6 @@ import os
 import time
 
 import huggingface_hub.constants
-import huggingface_hub.utils
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -13,6 +12,7 @@ from safetensors.torch import save_file
 import qmm
 from qmm.checkpoints import patterns
 from qmm.checkpoints.documents import MOST_CONFIG_BYTES, MOST_DEPTH
+from tests.checkpoints.support import serve_as_hub
 
 LAYER = "model.layers.0.self_attn.k_proj"
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
@@ -87,15 +87,7 @@ def test_only_the_indexed_weights_are_fetched(folder, tmp_path, monkeypatch):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).touch()
     snapshot = tmp_path / "snapshot"
-    snapshot.mkdir()
-
-    def snapshot_download(name, revision, **patterns):
-        files = [str(path.relative_to(folder)) for path in folder.rglob("*.*")]
-        for file in huggingface_hub.utils.filter_repo_objects(files, **patterns):
-            (folder / file).rename(snapshot / file)
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    serve_as_hub(monkeypatch, folder, snapshot)
     assert_whole(qmm.load("someone/tiny"))
     assert set(os.listdir(snapshot)) == {"config.json", INDEX, FIRST, SECOND}
 

@@ -2,9 +2,7 @@
 
 import json
 import os
-import re
 import resource
-import signal
 
 import pytest
 import torch
@@ -18,7 +16,19 @@ from qmm.checkpoints.bits import pack_bits, unpack_bits
 from qmm.checkpoints.container import DTYPES
 from qmm.checkpoints.saving import ShardWriter
 from qmm.formats import FORMATS
-from tests.support import DEVICE, KINDS, ROOT, SPARSE_KINDS, Kind, assert_same_weight, kinds, seeds, stacked
+from tests.support import (
+    DEVICE,
+    KINDS,
+    ROOT,
+    SPARSE_KINDS,
+    Kind,
+    assert_same_weight,
+    kinds,
+    limited,
+    run_examples,
+    seeds,
+    stacked,
+)
 
 
 @pytest.fixture
@@ -127,14 +137,11 @@ def test_a_refused_save_leaves_the_old_file(file, q, entries, error, message):
 
 def test_running_out_of_room_leaves_the_old_file(file):
     file.write_bytes(b"old")
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
-    try:
-        with pytest.raises(OSError, match=r"weights\.safetensors could not be written"):
-            qmm.save(file, {"w": torch.ones(1 << 20)})
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
+    with (
+        pytest.raises(OSError, match=r"weights\.safetensors could not be written"),
+        limited(resource.RLIMIT_FSIZE, 1 << 20),
+    ):
+        qmm.save(file, {"w": torch.ones(1 << 20)})
     assert file.read_bytes() == b"old" and list(file.parent.iterdir()) == [file]
 
 
@@ -251,7 +258,7 @@ def test_a_release_without_sparse_weights_refuses_them(monkeypatch):
 
 
 def test_every_release_opens_version_1s_sparse_weights():
-    """As above, never write the file again."""
+    """Never write the file again: it stands for the files that users keep."""
     loaded = qmm.load(ROOT / "tests/data/version_1_sparse.safetensors")
     assert len(loaded.quantized) == 6
     for key in loaded.quantized:
@@ -260,7 +267,6 @@ def test_every_release_opens_version_1s_sparse_weights():
 
 def test_the_manuals_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/checkpoints.md").read_text(), re.DOTALL)), names)
+    names = run_examples("docs/checkpoints.md")
     exact = names["a"].float() @ names["w"].float().T
     assert (names["y"] - exact).norm() < 0.15 * exact.norm()

@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import qmm
 from qmm.checkpoints.container import Shard
 from qmm.cli import main
+from tests.checkpoints.support import K_PROJ, V_PROJ, WEIGHT, Copy, assert_same_checkpoint, original
 from tests.support import (
     BACKENDS,
     BF16,
@@ -52,48 +53,7 @@ CASES = {
 }
 AWQ, GPTQ, PACKED = "awq_gemm_w4_g128", "gptq_v1_w4_sym_g128", "ct_w4a16_sym_g128"
 BLOCKS, EXPERTS = "deepseek_fp8_block_ragged_n", "gptoss_mxfp4_experts"
-K_PROJ, V_PROJ = "model.layers.0.self_attn.k_proj", "model.layers.0.self_attn.v_proj"
-WEIGHT = f"{K_PROJ}.weight"
 TOLERANCES = {FP16: (2.0**-10, 2.0**-24), BF16: (2.0**-7, 0), FP32: (2.0**-21, 0)}
-
-
-def original(case):
-    return shared(f"conformance/checkpoints/{case}")
-
-
-class Copy:
-    """A case's config and tensors to change, and then to write into `folder`."""
-
-    def __init__(self, case, folder):
-        self.folder, self.tensors = folder, load_file(original(case) / "model.safetensors")
-        self.whole = json.loads((original(case) / "config.json").read_text())
-        self.config = self.whole["quantization_config"]
-        self.group = self.config.get("config_groups", {}).get("group_0")
-
-    def write(self):
-        (self.folder / "config.json").write_text(json.dumps(self.whole))
-        save_file({name: tensor.clone() for name, tensor in self.tensors.items()}, self.folder / "model.safetensors")
-        return self.folder
-
-    def load(self):
-        return qmm.load(self.write())
-
-    def adopt(self, case, name):
-        """Add another case's k_proj under `name`, and return its weight."""
-        for key, tensor in load_file(original(case) / "model.safetensors").items():
-            if key.startswith(K_PROJ):
-                self.tensors[key.replace(K_PROJ, name)] = tensor
-        return qmm.load(original(case))[WEIGHT]
-
-
-def assert_same_checkpoint(got, case):
-    wanted = qmm.load(original(case))
-    assert got.keys() == wanted.keys()
-    for key, value in wanted.items():
-        if isinstance(value, qmm.Quantized):
-            assert_same_weight(got[key], value)
-        else:
-            assert torch.equal(got[key], value)
 
 
 def test_every_case_is_listed():
@@ -128,7 +88,7 @@ def test_products(case, backend):
         y, exact = qmm.matmul(a, *packed, act="none", backend=backend), a.double() @ w.double().T
         assert_within_contract(y, a, q, act="none")
         assert ((y - exact).norm(dim=-1) <= 2.0**-7 * exact.norm(dim=-1)).all()
-        # CuTe has no 8-bit kernel for block-scaled pairs, and a backend that is named never falls back.
+        # Hopper only emulates the block-scaled pairs, which tests/backends/test_emulation.py covers on CuTe.
         if q.act is not None and (backend != "cute" or q.act in ("fp8", "int8")):
             assert_within_contract(qmm.matmul(a, *packed, backend=backend), a, q)
 

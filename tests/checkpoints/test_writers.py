@@ -20,8 +20,8 @@ import qmm
 from qmm.checkpoints.bits import pack_bits
 from qmm.checkpoints.container import DTYPES
 from qmm.cli import main
-from tests.checkpoints.test_tools import AWQ, Copy, assert_same_checkpoint
-from tests.support import ROOT, assert_same_weight
+from tests.checkpoints.support import Copy, assert_same_checkpoint
+from tests.support import ROOT, assert_same_weight, limited
 
 SAMPLES = ROOT / "tests/data/writers.safetensors"
 LAYER = "model.layers.0.self_attn.q_proj"
@@ -91,7 +91,11 @@ def test_auto_rounds_bits_may_differ_by_layer_under_any_name(tmp_path):
 
 @pytest.mark.parametrize(
     ("case", "packing"),
-    [(AWQ, "auto_round:auto_awq"), ("gptq_v1_w8_sym_g128", None), ("gptq_v2_w4_asym_g64", "auto_round:gptqmodel")],
+    [
+        ("awq_gemm_w4_g128", "auto_round:auto_awq"),
+        ("gptq_v1_w8_sym_g128", None),
+        ("gptq_v2_w4_asym_g64", "auto_round:gptqmodel"),
+    ],
 )
 def test_auto_round_borrows_other_layouts(case, packing, tmp_path):
     copy = Copy(case, tmp_path)
@@ -196,10 +200,9 @@ def test_the_safetensors_package_and_qmm_read_each_others_files(tmp_path):
     tensors = {name: torch.arange(1, 4).to(dtype) for name, dtype in DTYPES.items()} | {"empty": torch.ones(0, 2)}
     qmm.save(tmp_path / "ours", tensors)
     save_file(tensors, tmp_path / "theirs")
+    expected = {key: (x.dtype, x.tolist()) for key, x in tensors.items()}
     for loaded in (load_file(tmp_path / "ours"), qmm.load(tmp_path / "theirs")):
-        assert {key: (x.dtype, x.tolist()) for key, x in loaded.items()} == {
-            key: (x.dtype, x.tolist()) for key, x in tensors.items()
-        }
+        assert {key: (x.dtype, x.tolist()) for key, x in loaded.items()} == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -208,12 +211,9 @@ def test_inspect_needs_no_address_space_for_the_tensors(tmp_path, capsys):
     with (tmp_path / "model.safetensors").open("wb") as file:
         file.truncate(file.write(len(header).to_bytes(8, "little") + header) + (1 << 30))
     with open("/proc/self/statm") as file:
-        used, limits = int(file.read().split()[0]) * resource.getpagesize(), resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (used + 10**8, limits[1]))
-    try:
+        used = int(file.read().split()[0]) * resource.getpagesize()
+    with limited(resource.RLIMIT_AS, used + 10**8):
         assert main(["inspect", str(tmp_path)]) == 0
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, limits)
     assert "Plain: 1, in 1.07 GB" in capsys.readouterr().out
 
 

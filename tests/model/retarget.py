@@ -1,5 +1,7 @@
-"""Another architecture's PTX as PTX for Hopper. An instruction that Hopper lacks and this does not know stays as it is,
-so that ptxas refuses it."""
+"""Another architecture's PTX as PTX for Hopper.
+
+An instruction that Hopper lacks and this does not know stays as it is, so that ptxas refuses it.
+"""
 
 import functools
 import re

@@ -11,15 +11,12 @@ from qmm.nn.recipe import Recipes
 from tests.support import assert_same_weight
 from tests.transformers.support import tiny
 
-
-@pytest.fixture(autouse=True)
-def _reference(monkeypatch):
-    monkeypatch.setenv("QMM_BACKEND", "reference")
+pytestmark = pytest.mark.usefixtures("on_the_reference")
 
 
 @pytest.fixture
 def hessians(monkeypatch):
-    """Those that each weight is quantized with."""
+    """The Hessian that each weight is quantized with, by its key."""
     seen, quantize = {}, Recipes.quantize
 
     def watched(self, key, w, hessian=None):

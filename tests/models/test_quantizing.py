@@ -1,4 +1,3 @@
-import re
 import weakref
 
 import pytest
@@ -7,7 +6,7 @@ import torch.nn.functional as F
 
 import qmm
 from qmm.nn import Linear, quantize_model
-from tests.support import DEVICE, ROOT, assert_same_weight
+from tests.support import DEVICE, assert_same_weight, run_examples
 
 
 class Doubled(torch.nn.Linear):
@@ -73,10 +72,8 @@ def test_torchs_own_transformer_still_runs_on_its_fast_path():
 
 def test_skip_matches_whole_parts_and_options_reach_the_quantizer():
     layers = [torch.nn.ModuleDict({name: torch.nn.Linear(64, 8) for name in ("up", "down")}) for _ in range(11)]
-    model, options = (
-        torch.nn.ModuleList(layers),
-        {"group_size": 32, "symmetric": False, "method": "absmax", "act": "fp8"},
-    )
+    model = torch.nn.ModuleList(layers)
+    options = {"group_size": 32, "symmetric": False, "method": "absmax", "act": "fp8"}
     expected, dense = qmm.quantize(model[10].up.weight, "int4", **options), weakref.ref(model[10].up.weight)
     assert quantize_model(model, "int4", skip=["1", "down", "[2-9].u*"], **options).quantized == ["0.up", "10.up"]
     assert_same_weight(expected, model[10].up.to_quantized())
@@ -109,6 +106,5 @@ def test_a_lone_layer_cannot_be_replaced_in_place():
 
 def test_the_manuals_examples_run(monkeypatch):
     monkeypatch.setenv("QMM_BACKEND", "reference")
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)), names)
+    names = run_examples("docs/models.md")
     assert [isinstance(layer, Linear) for layer in names["model"]] == [True, False, False]

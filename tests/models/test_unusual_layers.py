@@ -7,15 +7,12 @@ import torch
 
 from qmm.cli import main
 from qmm.nn import load_model, quantize_model
+from tests.transformers.architectures import random_model
 from tests.transformers.support import saved
-from tests.transformers.test_layouts import random_model
+
+pytestmark = pytest.mark.usefixtures("on_the_reference")
 
 NAMES = ["GPT2LMHeadModel", "Llama4ForCausalLM", "NemotronHForCausalLM", "DeepseekV4ForCausalLM"]
-
-
-@pytest.fixture(autouse=True)
-def _reference(monkeypatch):
-    monkeypatch.setenv("QMM_BACKEND", "reference")
 
 
 @torch.no_grad()
@@ -33,10 +30,8 @@ def test_calibration_lowers_the_error(name):
 @pytest.mark.parametrize("name", NAMES[:3])
 def test_export(name, tmp_path, capsys):
     quantize_model(model := random_model(name), "fp8", method="absmax")
-    status, tokens = (
-        main(["export", str(saved(model, tmp_path / "in")), "-o", str(tmp_path / "out")]),
-        torch.arange(9)[None],
-    )
+    status = main(["export", str(saved(model, tmp_path / "in")), "-o", str(tmp_path / "out")])
+    tokens = torch.arange(9)[None]
     if "GPT2" in name:
         assert status == 2 and "belongs to a Conv1D" in capsys.readouterr().err
         return

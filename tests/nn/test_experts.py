@@ -15,7 +15,20 @@ from qmm.backends.base import Target
 from qmm.formats import BLOCK
 from qmm.nn import Experts
 from qmm.ops import layer as ops
-from tests.support import BF16, DEVICE, FP16, FP32, HAS_GPU, Kind, activations, assert_same_weight, plan_for
+from tests.support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    HAS_GPU,
+    Kind,
+    activations,
+    assert_same_weight,
+    never_waiting,
+    plan_for,
+)
+
+pytestmark = pytest.mark.usefixtures("reference_without_a_gpu")
 
 E, H, INNER = 5, 64, 48
 FORMULAS = {
@@ -28,12 +41,6 @@ FORMULAS = {
 GPT_OSS = {"activation": "gpt_oss", "interleaved": True, "limit": 1.5}
 # Five roundings to 16 bits lie between input and output, where a lone product has the contract's one.
 TOLERANCES = {FP32: 1e-5, BF16: 2.0**-6, FP16: 2.0**-9}
-
-
-@pytest.fixture(autouse=True)
-def _reference_without_a_gpu(monkeypatch):
-    if DEVICE.type == "cpu":
-        monkeypatch.setenv("QMM_BACKEND", "reference")
 
 
 def stacks(format="int4", device=DEVICE, **rule):
@@ -111,10 +118,8 @@ def test_leading_dimensions_and_autocast():
 def test_act_reaches_both_projections():
     weights, inputs = stacks("fp8", act="fp8"), routed(6)
     quantizing, plain = Experts(*weights), Experts(*weights, act="none")
-    assert [part.to_quantized().act for part in (*quantizing.children(), *plain.children())] == [
-        *["fp8"] * 2,
-        *["none"] * 2,
-    ]
+    for layer, act in ((quantizing, "fp8"), (plain, "none")):
+        assert [part.to_quantized().act for part in layer.children()] == [act] * 2
     assert_right(plain(*inputs), plain, *inputs)
     assert 2.0**-6 < (quantizing(*inputs) - plain(*inputs)).norm() / plain(*inputs).norm() < 0.1
 
@@ -250,11 +255,8 @@ def test_the_host_never_waits(monkeypatch):
     monkeypatch.setenv("QMM_BACKEND", "triton")
     layer, inputs = build(), routed(40)
     expected = layer(*inputs)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         y = layer(*inputs)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(y, expected)
 
 

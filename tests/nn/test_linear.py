@@ -23,13 +23,9 @@ from tests.support import (
     assert_within_contract,
 )
 
+pytestmark = pytest.mark.usefixtures("reference_without_a_gpu")
+
 EVERYTHING = Kind("int4", 32, FP16, zeros=True, offsets=FP32, global_scale="rows", group_index="uneven")
-
-
-@pytest.fixture(autouse=True)
-def _reference_without_a_gpu(monkeypatch):
-    if DEVICE.type == "cpu":  # Triton's interpreter is slow, and has its own tests
-        monkeypatch.setenv("QMM_BACKEND", "reference")
 
 
 def weight(seed=0):

@@ -38,7 +38,7 @@ SORTED = Kind("int4", 96, FP32, group_index="uneven")
 
 
 def assert_rows_match(y, exact):
-    """Within the forward product's bounds."""
+    """Each row is within the forward product's bound."""
     bound = {BF16: 2.0**-7, FP16: 2.0**-10, FP32: 2.0**-20}[y.dtype]
     assert y.shape == exact.shape and ((y - exact).norm(dim=-1) <= bound * exact.norm(dim=-1)).all()
 

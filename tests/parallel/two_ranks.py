@@ -1,4 +1,4 @@
-"""One of the two processes of test_parallel.py."""
+"""One of the two processes that `test_two_processes_over_gloo` starts."""
 
 import copy
 import datetime

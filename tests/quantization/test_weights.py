@@ -42,9 +42,8 @@ def test_mx_rules_match_torchao():
         assert torch.equal(q.codes, unpacked(data[f"{prefix}.codes"], x)), prefix
         assert torch.equal(qmm.dequantize(q), data[f"{prefix}.dequant"]), prefix
         if mode == "rceil":
-            assert torch.equal(qmm.dequantize(qmm.quantize_activations(x, MX_FORMATS[element])), qmm.dequantize(q)), (
-                prefix
-            )
+            a = qmm.quantize_activations(x, MX_FORMATS[element])
+            assert torch.equal(qmm.dequantize(a), qmm.dequantize(q)), prefix
 
 
 def test_nvfp4_rule_matches_torchao_above_its_scale_floor():

@@ -45,7 +45,7 @@ def _watching(launcher):
 
 
 def retarget(patch, arch, *, processors=2):
-    """Few SMs make small inputs take many tiles each."""
+    """Make products plan for `arch`. Few SMs make small inputs take many tiles each."""
     plan_for(patch, dataclasses.replace(Target.named(arch), processors=processors))
 
 

@@ -17,9 +17,8 @@ def values(kind):
         return np.arange(256).astype(np.int8).astype(float) if kind == "s8" else 2.0 ** (np.arange(256) - 127)
     exponent_bits, mantissa_bits = _MINIFLOATS[kind.removeprefix("u")]
     exponent, mantissa = np.divmod(np.arange(1 << exponent_bits + mantissa_bits), 1 << mantissa_bits)
-    sizes = (mantissa / 2**mantissa_bits + (exponent > 0)) * 2.0 ** (
-        np.maximum(exponent, 1) + 1 - 2 ** (exponent_bits - 1)
-    )
+    bias = 2 ** (exponent_bits - 1) - 1
+    sizes = (mantissa / 2**mantissa_bits + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
     return np.concatenate((sizes, -sizes))
 
 

@@ -34,7 +34,6 @@ from tests.support import (
     activations,
     assert_within_contract,
     forget_routes,
-    run_python,
 )
 
 HOPPER = Target.named("sm_90")
@@ -93,9 +92,11 @@ def test_after_warm_up_no_call_plans_or_meets_a_new_kernel(card, dtype):
     assert card.plans == plans and card.launched == warmed
 
 
-def test_warm_up_checks_its_arguments_and_has_nothing_to_do_on_a_cpu():
+def test_warm_up_checks_its_arguments_and_has_nothing_to_do_on_a_cpu(monkeypatch):
     layer = qmm.nn.Linear(Kind("int4").random(64, 128, device="cpu"))
-    assert qmm.nn.warm_up(layer) is None and qmm.nn.warm_up(torch.nn.ReLU()) is None
+    monkeypatch.setattr(compiling, "_compile_elsewhere", lambda work, jobs: pytest.fail(f"it compiles {work}"))
+    qmm.nn.warm_up(layer)
+    qmm.nn.warm_up(torch.nn.ReLU())
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         qmm.nn.warm_up("a path")
     with pytest.raises(ValueError, match="max_tokens must be an integer from 1"):
@@ -120,10 +121,8 @@ def test_warmed_kernels_are_right_and_nothing_more_is_loaded(kind):
     assert prepared() == loaded
 
 
-def test_a_call_that_compiles_says_so_in_one_line(tmp_path, monkeypatch, caplog):
+def test_a_call_that_compiles_says_so_in_one_line(tmp_path, instant_compiler, monkeypatch, caplog):
     monkeypatch.setenv("QMM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(toolchain, "missing", lambda: None)
-    monkeypatch.setattr(toolchain, "build", lambda *kernel: kernel[2].write_bytes(b"no library"))
     problem = Problem(Spec.usual("int4", 64, 128, None, BF16, None), 1, BF16, BF16, HOPPER)
     for _ in range(2):
         with pytest.raises(OSError, match="cannot load"):
@@ -138,7 +137,7 @@ def some_kernels():
     return kernels.distinct(kernels.problems(spec, [1, 8], BF16, BF16, HOPPER))
 
 
-def test_ranks_do_not_repeat_each_others_work(tmp_path, monkeypatch):
+def test_ranks_do_not_repeat_each_others_work(tmp_path, instant_compiler, monkeypatch):
     def compile_here(work, jobs):
         for kernel in work:
             time.sleep(0.1)
@@ -147,8 +146,6 @@ def test_ranks_do_not_repeat_each_others_work(tmp_path, monkeypatch):
             cute.precompile(*kernel)
 
     monkeypatch.setenv("QMM_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(toolchain, "missing", lambda: None)
-    monkeypatch.setattr(toolchain, "build", lambda *kernel: kernel[2].write_bytes(b"a library"))
     monkeypatch.setattr(compiling, "_compile_elsewhere", compile_here)
     work = some_kernels()
     ranks = [multiprocessing.get_context("fork").Process(target=compiling.compile_all, args=[work]) for _ in range(4)]
@@ -258,13 +255,6 @@ def test_precompile_refuses_in_a_sentence(arguments, message, model, capsys):
     folder = model("gptq")
     assert main(["precompile", "--arch", "sm_90a", *(folder if x == "MODEL" else x for x in arguments)]) == 2
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton", pytest.param("cute", marks=pytest.mark.cute)])
-def test_a_graph_is_captured_under_cudas_own_allocator(backend):
-    process = run_python("-m", "tests.first_capture", backend, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
-    assert process.returncode == 0, process.stderr
 
 
 @pytest.mark.parametrize(

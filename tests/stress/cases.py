@@ -47,7 +47,7 @@ def numbers(kernel_index, rounds):
 
 
 def _size(rng, tile, most):
-    """Tiny, beside a multiple of the tile, or anything."""
+    """A size that is tiny, beside a multiple of the tile, or anything."""
     beside = tile * rng.randint(1, max(1, most // tile)) + rng.choice((-8, -1, 0, 0, 1, 8))
     return max(1, rng.choice((rng.randint(1, 9), beside, beside, rng.randint(1, most), rng.randint(1, most))))
 
@@ -81,9 +81,8 @@ def _weight(rng, kernel, small):
         (kernel.out_dtype == FP16) * 16,  # a lone product can be subnormal, where no relative bound holds
     ]
     k, seed = k + max(least_k) * (k < max(least_k)), rng.getrandbits(31)
-    unfoldable = (
-        kernel.has_two_decoders and not kernel.use and n > 1 and rng.random() < 0.3
-    )  # a lone tiny row would underflow the check
+    # A lone tiny row would underflow the check.
+    unfoldable = kernel.has_two_decoders and not kernel.use and n > 1 and rng.random() < 0.3
     return Weight(experts if kernel.grouped else None, n, k, seed, unfoldable)
 
 

@@ -65,7 +65,7 @@ class Kernel:
         return " ".join(map(tilings.name, [self.family, self.arch, self.kind, self.dtype, self.out_dtype, self.config]))
 
     def problems(self, spec, m):
-        """One, or the two of an expert layer."""
+        """The kernel's one problem, or the two of an expert layer."""
         plain = Problem(spec, m, self.dtype, self.out_dtype, Target.named(self.arch), *resolve_act(spec, None, None))
         if self.use in LAYER_USES:
             first, second = layer.routings(self.use == "layer", 1)

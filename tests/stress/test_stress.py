@@ -10,7 +10,6 @@ import torch
 import qmm
 from qmm import backends
 from qmm.backends import cute, reference, triton
-from qmm.backends.cute.runtime import cache
 from qmm.layouts.packing import describe
 from tests.stress import cases, jobs
 from tests.stress.check import check
@@ -19,8 +18,7 @@ from tests.support import Kind
 
 
 @pytest.mark.parametrize("small", [False, True])
-def test_every_case_plans_its_kernels_one_variant(small, monkeypatch):
-    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
+def test_every_case_plans_its_kernels_one_variant(small, with_compiler):
     for index, kernel in enumerate(KERNELS):
         spec = describe(kernel.kind.random(8, 400, device="cpu"))
         variants = kernel.compiled_as() if kernel.backend == "cute" else None
@@ -28,11 +26,10 @@ def test_every_case_plans_its_kernels_one_variant(small, monkeypatch):
             sizes, m = {"n": case.weight.n, "k": case.weight.k, "experts": case.weight.experts}, max(case.m, 1)
             problems = kernel.problems(dataclasses.replace(spec, **sizes), m)
             plans = [backends.choose(problem, kernel.backend, case.config) for problem in problems]
-            assert variants or {plan.config for plan in plans} == {case.config}
-            assert (
-                not variants
-                or [x for both in zip(problems, plans, strict=True) for x in cute._kernels(*both)] == variants
-            )
+            if kernel.backend == "cute":
+                assert [x for both in zip(problems, plans, strict=True) for x in cute._kernels(*both)] == variants
+            else:
+                assert {plan.config for plan in plans} == {case.config}
 
 
 def _beside(x):

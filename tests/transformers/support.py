@@ -12,6 +12,12 @@ transformers = pytest.importorskip("transformers")
 Auto, QmmConfig = transformers.AutoModelForCausalLM, qmm.QmmConfig
 TOKENS = torch.tensor([[5, 17, 3, 40, 9]])
 SIZES = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 2}
+MIXTURES = {
+    "gpt_oss": {"num_local_experts": 4, "intermediate_size": 64, "head_dim": 32},  # square, to hide a missed transpose
+    "qwen3_moe": {"num_experts": 11, "moe_intermediate_size": 96},  # expert 10 sorts before expert 2
+    "mixtral": {"num_local_experts": 3, "intermediate_size": 32},
+}
+EXPERTS = "model.layers.0.mlp.experts"
 
 
 def tiny(model_type="llama", **fields):
@@ -20,6 +26,13 @@ def tiny(model_type="llama", **fields):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.1)
+    return model
+
+
+def mixture(model_type, **fields):
+    """A model of experts in fp32, where a twin differs by far less than any mistake. Its gates reach the clamp."""
+    model = tiny(model_type, num_hidden_layers=1, num_experts_per_tok=2, **MIXTURES[model_type] | fields).float()
+    model.get_submodule(EXPERTS).gate_up_proj.data *= 8
     return model
 
 
@@ -38,7 +51,7 @@ def edit_config(folder, **fields):
 
 
 def as_gptq(w):
-    """With activation order, and the bias of zeros that the first writers added."""
+    """A layer as GPTQ stores it, with activation order and the bias of zeros that the first writers added."""
     order = torch.randperm(w.shape[1])
     q = qmm.quantize(w[:, order], "int4", group_size=32, symmetric=False, method="absmax", scale_dtype=FP16)
     codes, index = q.codes[:, order.argsort()], (order.argsort() // 32).int()

@@ -14,6 +14,7 @@ from qmm.cli import main
 from qmm.nn import Experts, Linear, load_model, quantize_model
 from tests.support import FP16, FP32, assert_same_weight, shared
 from tests.transformers.support import (
+    EXPERTS,
     TOKENS,
     Auto,
     QmmConfig,
@@ -21,30 +22,15 @@ from tests.transformers.support import (
     as_modelopt,
     edit_config,
     logits,
+    mixture,
     saved,
     tiny,
     transformers,
 )
 
-MODELS = {
-    "gpt_oss": {"num_local_experts": 4, "intermediate_size": 64, "head_dim": 32},  # square, to hide a missed transpose
-    "qwen3_moe": {"num_experts": 11, "moe_intermediate_size": 96},  # expert 10 sorts before expert 2
-    "mixtral": {"num_local_experts": 3, "intermediate_size": 32},
-}
-EXPERTS = "model.layers.0.mlp.experts"
+pytestmark = pytest.mark.usefixtures("on_the_reference")
+
 GPTQ = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": 32, "sym": False}
-
-
-@pytest.fixture(autouse=True)
-def _reference(monkeypatch):
-    monkeypatch.setenv("QMM_BACKEND", "reference")
-
-
-def mixture(model_type, **fields):
-    """In fp32, where a twin differs by far less than any mistake, and with gates large enough to be clamped."""
-    model = tiny(model_type, num_hidden_layers=1, num_experts_per_tok=2, **MODELS[model_type] | fields).float()
-    model.get_submodule(EXPERTS).gate_up_proj.data *= 8
-    return model
 
 
 def twin_of(model, dense):
@@ -179,9 +165,8 @@ def test_skipped_experts_stay_in_floats_through_saving_and_loading(tmp_path):
     dense = mixture("qwen3_moe")
     source, model = saved(dense, tmp_path / "source"), copy.deepcopy(dense)
     assert quantize_model(model, "int8", skip=["down_proj"]).skipped[EXPERTS] == "it matches skip"
-    assert (
-        main(["quantize", str(source), "-o", str(tmp_path / "command"), "--format", "int8", "--skip", "experts"]) == 0
-    )
+    flags = ["--format", "int8", "--skip", "experts"]
+    assert main(["quantize", str(source), "-o", str(tmp_path / "command"), *flags]) == 0
     for folder in (saved(model, tmp_path / "saved"), tmp_path / "command"):
         assert qmm.load(folder)[f"{EXPERTS}.10.up_proj.weight"].dtype == FP32
         assert all(torch.equal(logits(read(folder)), logits(model)) for read in (load_model, Auto.from_pretrained))
@@ -204,9 +189,8 @@ def test_experts_are_replaced_only_by_their_like():
 def test_a_router_that_is_a_linear_layer_stays_in_floats():
     model = tiny("jamba", num_experts=2, attn_layer_offset=1)
     router = model.model.layers[1].feed_forward.router  # an nn.Linear in transformers 5.17
-    assert (
-        "routes tokens" in quantize_model(model, "int8", method="absmax").skipped["model.layers.1.feed_forward.router"]
-    )
+    report = quantize_model(model, "int8", method="absmax")
+    assert "routes tokens" in report.skipped["model.layers.1.feed_forward.router"]
     assert model.model.layers[1].feed_forward.router is router and router.weight.is_floating_point()
 
 

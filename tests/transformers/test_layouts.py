@@ -17,61 +17,13 @@ from qmm.cli import main
 from qmm.nn import Experts, Linear, load_model, quantize_model
 from qmm.nn.packed_module import PackedModule
 from tests.support import BF16, FP16, FP32
+from tests.transformers.architectures import random_model
 from tests.transformers.support import TOKENS, Auto, QmmConfig, edit_config, saved, tiny, transformers
 
+pytestmark = pytest.mark.usefixtures("on_the_reference")
+
 E4M3 = torch.float8_e4m3fn
-TEXT = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 0}
-TEXT |= {"num_key_value_heads": 2, "initializer_range": 0.1, "bos_token_id": 1, "eos_token_id": 2}
-DENSE = TEXT | {"intermediate_size": 96}
-MIXTURE = DENSE | {"num_local_experts": 3, "num_experts_per_tok": 2}
-QWEN = DENSE | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 160, "head_dim": 32}
-ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
-LATENT = DENSE | ROUTED | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "kv_lora_rank": 32}
-LATENT |= {"q_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
-ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}}
-VISION = {
-    "depth": 1,
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_heads": 2,
-    "out_hidden_size": 64,
-    "patch_size": 2,
-}
-MODELS = {
-    "LlamaForCausalLM": DENSE,
-    "MixtralForCausalLM": MIXTURE,
-    "GraniteMoeForCausalLM": MIXTURE,
-    "GptOssForCausalLM": MIXTURE | {"head_dim": 32, "intermediate_size": 64},
-    "Llama4ForCausalLM": MIXTURE | {"head_dim": 32, "intermediate_size": 32, "intermediate_size_mlp": 32},
-    "Qwen2MoeForCausalLM": QWEN | {"shared_expert_intermediate_size": 32},
-    "Qwen3MoeForCausalLM": QWEN,
-    "Qwen3VLMoeForConditionalGeneration": {
-        "text_config": QWEN | ROPE,
-        "vision_config": VISION | {"deepstack_visual_indexes": [0]},
-    },
-    "Qwen2_5_VLForConditionalGeneration": {"text_config": DENSE | ROPE, "vision_config": VISION},
-    "Gemma4ForCausalLM": DENSE
-    | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 32, "head_dim": 32}
-    | {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "layer_types": ["full_attention"]},
-    "DeepseekV3ForCausalLM": LATENT,
-    "Mistral4ForCausalLM": LATENT,
-    "DeepseekV4ForCausalLM": TEXT
-    | ROUTED
-    | {"num_key_value_heads": 1, "head_dim": 32, "qk_rope_head_dim": 16, "q_lora_rank": 32, "o_groups": 2}
-    | {"o_lora_rank": 32, "num_hash_layers": 0, "hc_mult": 2, "compress_ratios": [0]},
-    "NemotronHForCausalLM": {key: value for key, value in DENSE.items() if key != "num_hidden_layers"}
-    | ROUTED
-    | {"layers_block_type": ["moe"], "moe_shared_expert_intermediate_size": 32, "n_group": 1, "topk_group": 1},
-    "FalconForCausalLM": TEXT | {"bias": True},
-    "GPT2LMHeadModel": {"vocab_size": 96, "n_embd": 64, "n_layer": 1, "n_head": 2, "initializer_range": 0.1},
-    "HrmTextForCausalLM": DENSE | {"head_dim": 32},
-    "NomicBertForMaskedLM": DENSE,
-}
-
-
-@pytest.fixture(autouse=True)
-def _reference(monkeypatch):
-    monkeypatch.setenv("QMM_BACKEND", "reference")
+INT8_FLAGS = ["--format", "int8", "--method", "absmax"]
 
 
 def fp8(w, group="channel", scale="weight_scale", **scalars):
@@ -111,15 +63,6 @@ CONFIGS = {
     nvfp4: {"quant_method": "modelopt", "quant_algo": "NVFP4"},
     gptq: {"quant_method": "gptq", "bits": 4, "group_size": 32},
 }
-
-
-def random_model(name, **fields):
-    kind = getattr(transformers, name)
-    model = kind(kind.config_class(**copy.deepcopy(MODELS[name] | fields))).eval()
-    for key, parameter in model.named_parameters():
-        if key.endswith("bias") or re.search(r"experts|router|gate\.weight", key):
-            torch.nn.init.normal_(parameter, std=0.2)
-    return model
 
 
 @torch.no_grad()
@@ -170,7 +113,7 @@ class Written:
         return self
 
     def stacks(self, write, ending=lambda suffix: suffix[6:], transposed=False, turned=False):
-        """Stored as [E, K, N] if the float model's are (`transposed`), or though they are not (`turned`)."""
+        """Quantize whole stacks. They are [E, K, N] in both models if `transposed`, and only as stored if `turned`."""
         for key in self.matching(r"experts\.(gate_up|down)_proj$"):
             parts, q = write(self.floats[key].mT if transposed else self.floats[key])
             self.floats[key] = qmm.dequantize(q).mT if transposed else qmm.dequantize(q)
@@ -358,10 +301,8 @@ def test_scales_that_do_not_matter(name, write, scale, roles, tmp_path):
     ],
 )
 def test_tensors_that_would_change_the_result(suffix, value, message, is_of_activations, tmp_path):
-    case, key = (
-        Written("LlamaForCausalLM", tmp_path).layers(static, "q_proj"),
-        f"model.layers.0.self_attn.q_proj.{suffix}",
-    )
+    case = Written("LlamaForCausalLM", tmp_path).layers(static, "q_proj")
+    key = f"model.layers.0.self_attn.q_proj.{suffix}"
     case.stored.pop(key, None)
     case.stored |= {} if value is None else {key: torch.tensor(value)}
     with pytest.raises(ValueError, match=message):
@@ -411,9 +352,7 @@ def test_every_way_to_quantize_reaches_unusual_layers(name, floats, tmp_path):
     report = quantize_model(model, "int8", method="absmax")
     assert [key.rpartition(".")[2] for key in report.skipped] == floats
     assert 0 < (logits(model) - expected).norm() < 0.05 * expected.norm()
-    assert (
-        main(["quantize", str(source), "-o", str(tmp_path / "command"), "--format", "int8", "--method", "absmax"]) == 0
-    )
+    assert main(["quantize", str(source), "-o", str(tmp_path / "command"), *INT8_FLAGS]) == 0
     for each in (
         Auto.from_pretrained(source, quantization_config=QmmConfig("int8", method="absmax")),
         Auto.from_pretrained(saved(model, tmp_path / "saved")),
@@ -439,9 +378,7 @@ def test_what_qmm_saved_never_opens_as_random_weights(tmp_path, monkeypatch):
     source = saved(whole, tmp_path / "source")
     for each in (whole, part.model.layers[1].mlp, nested):
         quantize_model(each, "int8", method="absmax")
-    assert (
-        main(["quantize", str(source), "-o", str(tmp_path / "command"), "--format", "int8", "--method", "absmax"]) == 0
-    )
+    assert main(["quantize", str(source), "-o", str(tmp_path / "command"), *INT8_FLAGS]) == 0
     models = [whole, part, nested, load_model(tmp_path / "command"), Auto.from_pretrained(tmp_path / "command")]
     folders = {saved(model, tmp_path / str(number)): model for number, model in enumerate(models)}
     for folder, model in folders.items():

@@ -5,7 +5,6 @@ import json
 import re
 import weakref
 
-import huggingface_hub.utils
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -15,6 +14,7 @@ import qmm
 from qmm.checkpoints.container import Stored
 from qmm.cli import main
 from qmm.nn import Linear, load_model, quantize_model
+from tests.checkpoints.support import serve_as_hub
 from tests.support import DEVICE, FP16, assert_same_weight, run_python, shared
 from tests.transformers.support import (
     TOKENS,
@@ -29,13 +29,9 @@ from tests.transformers.support import (
     transformers,
 )
 
+pytestmark = pytest.mark.usefixtures("on_the_reference")
+
 DOWN = "model.layers.1.mlp.down_proj"
-
-
-@pytest.fixture(autouse=True)
-def _reference(monkeypatch):
-    """These are about what is loaded, and most models here are on the CPU."""
-    monkeypatch.setenv("QMM_BACKEND", "reference")
 
 
 def layers(model):
@@ -267,14 +263,7 @@ def test_the_command_fetches_the_files_that_it_copies(source, tmp_path, monkeypa
     wanted, snapshot = {"LICENSE.md", "NOTICE", "source.spm", "vocab.tiktoken"}, tmp_path / "snapshot"
     for name in wanted:
         (source / name).write_text(name)
-    snapshot.mkdir()
-
-    def snapshot_download(name, revision, **patterns):
-        for file in huggingface_hub.utils.filter_repo_objects([file.name for file in source.iterdir()], **patterns):
-            (source / file).rename(snapshot / file)
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    serve_as_hub(monkeypatch, source, snapshot)
     assert main(["quantize", "someone/tiny", "--format", "int8", "-o", str(tmp_path / "out")]) == 0
     assert wanted <= {file.name for file in (tmp_path / "out").iterdir()}
 

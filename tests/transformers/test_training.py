@@ -10,8 +10,7 @@ import qmm
 from qmm.nn import load_model, quantize_model
 from qmm.nn.packed_module import PackedModule
 from tests.support import BF16, FP32
-from tests.transformers.support import TOKENS, Auto, QmmConfig, logits, saved, tiny, transformers
-from tests.transformers.test_experts import mixture
+from tests.transformers.support import TOKENS, Auto, QmmConfig, logits, mixture, saved, tiny, transformers
 
 peft = pytest.importorskip("peft")
 INT8 = {"format": "int8", "method": "absmax"}

@@ -5,6 +5,7 @@ import json
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 import vllm
 from safetensors.torch import load_file, save_file
 from vllm.config import set_current_vllm_config
@@ -25,6 +26,15 @@ TINY_MIXTURE = QWEN3_MOE | {
     "hidden_act": "silu",
 }
 RELOAD_MODES = ["layerwise"] if IS_OLD else ["layerwise", "direct"]
+LAYERS = {
+    "self_attn.qkv_proj": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "self_attn.o_proj": ["self_attn.o_proj"],
+    "mlp.gate_up_proj": ["mlp.gate_proj", "mlp.up_proj"],
+    "mlp.down_proj": ["mlp.down_proj"],
+}
+PROMPT, NEW_TOKENS = list(range(3, 483, 24)), 4
+# Logits are bf16, whose step at their size is up to 2^-5, and the two programs round in different places.
+TOLERANCE = 0.1
 
 
 def engine_config(folder, **options):
@@ -87,3 +97,10 @@ def edit_tensors(folder, change):
     tensors = {name.removeprefix("model.layers.0."): x.clone() for name, x in load_file(file).items()}
     change(tensors)
     save_file({f"model.layers.0.{name}": x for name, x in tensors.items()}, file)
+
+
+def disagreement(model, tokens, log_probabilities):
+    with torch.no_grad():
+        wanted = model(torch.tensor([PROMPT + tokens[:-1]])).logits[0, -NEW_TOKENS:].float().log_softmax(-1)
+    chosen = wanted[range(NEW_TOKENS), tokens]
+    return max((chosen - log_probabilities).abs().max(), (wanted.amax(-1) - chosen).max())

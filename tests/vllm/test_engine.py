@@ -17,11 +17,8 @@ import torch
 
 import qmm
 from tests.support import TINY_LLAMA
-from tests.vllm.support import IS_OLD, TINY_MIXTURE
+from tests.vllm.support import IS_OLD, NEW_TOKENS, PROMPT, TINY_MIXTURE, TOLERANCE, disagreement
 
-PROMPT, NEW_TOKENS = list(range(3, 483, 24)), 4
-# Logits are bf16, whose step at their size is up to 2^-5, and the two programs round in different places.
-TOLERANCE = 0.1
 _OPTIONS = [
     *("--quantization", "qmm", "--host", "127.0.0.1", "--served-model-name", "base", "--return-tokens-as-token-ids"),
     *("--max-model-len", "128", "--max-num-seqs", "2", "--max-num-batched-tokens", "128"),
@@ -60,16 +57,8 @@ class Server:
         request = urllib.request.Request(url, json.dumps(body | {"ignore_eos": True}).encode(), headers)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
             found = json.load(response)["choices"][0]["logprobs"]
-        return [int(token.removeprefix("token_id:")) for token in found["tokens"]], torch.tensor(
-            found["token_logprobs"]
-        )
-
-
-def disagreement(model, tokens, log_probabilities):
-    with torch.no_grad():
-        wanted = model(torch.tensor([PROMPT + tokens[:-1]])).logits[0, -NEW_TOKENS:].float().log_softmax(-1)
-    chosen = wanted[range(NEW_TOKENS), tokens]
-    return max((chosen - log_probabilities).abs().max(), (wanted.amax(-1) - chosen).max())
+        tokens = [int(token.removeprefix("token_id:")) for token in found["tokens"]]
+        return tokens, torch.tensor(found["token_logprobs"])
 
 
 def test_one_rank_with_and_without_an_adapter(write, tmp_path):

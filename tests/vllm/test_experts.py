@@ -20,7 +20,7 @@ from qmm.startup.checkpoints import layer_specs
 from qmm.tensors import halves
 from qmm.vllm.experts import ExpertsMethod
 from qmm.vllm.shapes import Served
-from tests.cli.test_export import export, quantized, values
+from tests.cli.exports import export, quantized, values
 from tests.support import BF16, TINY_LLAMA
 from tests.transformers.support import tiny
 from tests.vllm.support import (

@@ -15,11 +15,9 @@ from vllm.model_executor.kernels.linear.mixed_precision import triton_w4a16
 from vllm.model_executor.layers.quantization.compressed_tensors import schemes
 from vllm.model_executor.layers.quantization.utils.nvfp4_emulation_utils import dequantize_to_dtype
 
-from tests.cli.test_export import MIXTURES, SCHEMES, export, quantized, values
+from tests.cli.exports import MIXTURES, SCHEMES, export, quantized, values
 from tests.transformers.support import tiny
-from tests.vllm.support import IS_OLD, engine_config, load
-from tests.vllm.test_engine import NEW_TOKENS, PROMPT, TOLERANCE, disagreement
-from tests.vllm.test_layers import LAYERS
+from tests.vllm.support import IS_OLD, LAYERS, NEW_TOKENS, PROMPT, TOLERANCE, disagreement, engine_config, load
 
 # The package dequantizes in bf16, which rounds a scale and then the product.
 ROUNDING = {"rtol": 2**-6, "atol": 0, "check_dtype": False}
@@ -58,9 +56,8 @@ def use_kernels_that_need_no_gpu(monkeypatch):
     """vLLM's own Triton kernel for int4, in the interpreter, and its own decoder for NVFP4."""
 
     def multiply(layer, x, bias):
-        return (
-            x @ dequantize_to_dtype(layer.weight, layer.weight_scale, layer.weight_global_scale, x.dtype, 16, False).T
-        )
+        w = dequantize_to_dtype(layer.weight, layer.weight_scale, layer.weight_global_scale, x.dtype, 16, False)
+        return x @ w.T
 
     nvfp4 = SimpleNamespace(process_weights_after_loading=id, apply_weights=multiply, input_quant_key=lambda: None)
     int4 = triton_w4a16.TritonW4A16LinearKernel
@@ -110,9 +107,8 @@ def generate(folder, dtype):
 
 
 @pytest.mark.skipif(IS_OLD, reason="vLLM 0.26 runs no Triton kernel on a CPU")
-@pytest.mark.parametrize(
-    ("scheme", "dtype"), [("fp8", "bfloat16"), ("mixed", "float16")]
-)  # The interpreter lacks bf16.
+# Triton's interpreter, which runs the int4 layers, lacks bf16.
+@pytest.mark.parametrize(("scheme", "dtype"), [("fp8", "bfloat16"), ("mixed", "float16")])
 def test_stock_vllm_generates_the_same_tokens(scheme, dtype, tmp_path, monkeypatch):
     use_kernels_that_need_no_gpu(monkeypatch)
     (format, options), sizes = SCHEMES[scheme], {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}

@@ -21,6 +21,7 @@ from qmm.vllm.shapes import Served
 from tests.support import BF16, TINY_LLAMA
 from tests.vllm.support import (
     IS_OLD,
+    LAYERS,
     RELOAD_MODES,
     addresses,
     as_rank,
@@ -33,12 +34,6 @@ from tests.vllm.support import (
 )
 
 SWIGLU = qmm.Epilogue("silu", gated=True)
-LAYERS = {
-    "self_attn.qkv_proj": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "self_attn.o_proj": ["self_attn.o_proj"],
-    "mlp.gate_up_proj": ["mlp.gate_proj", "mlp.up_proj"],
-    "mlp.down_proj": ["mlp.down_proj"],
-}
 # The newest vLLM refuses other tools' activation order itself.
 SERVED = [name for name in SCHEMES if IS_OLD or name not in ("gptq-act-order", "ct-int4-act-order")]
 
@@ -72,7 +67,7 @@ def test_each_rank_holds_its_part_of_every_weight(scheme, write):
         assert_holds(load(copy.deepcopy(config), rank, ranks), weights, rank, ranks)
 
 
-@pytest.mark.parametrize("scheme", [name for name in SERVED if name != "modelopt-mxfp8"])  # which qmm.load lacks
+@pytest.mark.parametrize("scheme", SERVED)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_precompile_foresees_the_layers(scheme, ranks, write):
     folder, _ = write(scheme, num_hidden_layers=1, num_key_value_heads=1 if scheme == "gptq" else 4)
@@ -178,9 +173,8 @@ def test_a_scheme_that_it_cannot_serve_is_left_with_the_reason(scheme, part, cha
     folder, _ = write(scheme, num_hidden_layers=1)
     edit_config(folder, lambda config: config["config_groups"]["group_0"][part].update(change))
     assert type(first_method(engine_config(folder))).__name__ == "CompressedTensorsLinearMethod"
-    assert (
-        len(log()) == 1 and log()[0].startswith("qmm leaves ColumnParallelLinear layers to vLLM") and reason in log()[0]
-    )
+    (line,) = log()
+    assert line.startswith("qmm leaves ColumnParallelLinear layers to vLLM") and reason in line
 
 
 def test_an_engine_that_it_cannot_serve_is_left_with_the_reason(write, log):
@@ -252,9 +246,8 @@ def test_dummy_weights_load(scheme, write):
 def floats(tmp_path):
     import transformers
 
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY_LLAMA)).bfloat16().save_pretrained(
-        tmp_path / "floats"
-    )
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY_LLAMA))
+    model.bfloat16().save_pretrained(tmp_path / "floats")
     return tmp_path / "floats"
 
 

@@ -14,13 +14,10 @@ import pytest
 import torch
 
 import qmm
-from qmm.backends.cute.kernels.mma.variant import Mma
 from qmm.backends.cute.runtime import cache, toolchain
-from qmm.layouts.groups import Encoding
-from tests.support import BF16, Kind, meta_call, run_python
+from tests.backends.cute.support import ARCH, VARIANT
+from tests.support import BF16, Kind, limited, meta_call, run_python
 
-VARIANT = Mma(Encoding("int4", 128, None, None, False), "bfloat16", "bfloat16", 2, 16, 128, 1, 2)
-ARCH = "sm_90a"
 needs_dsl = pytest.mark.skipif(importlib.util.find_spec("cutlass") is None, reason="compiling needs the CuTe DSL")
 
 
@@ -78,14 +75,7 @@ def test_a_damaged_or_foreign_entry_is_rebuilt_and_a_whole_one_is_kept(folder, m
     assert not cache.holds(VARIANT, ARCH)
 
 
-@pytest.fixture
-def stand_in(monkeypatch):
-    """A compiler that takes no time, and whose output is each process's own."""
-    monkeypatch.setattr(toolchain, "missing", lambda: None)
-    monkeypatch.setattr(toolchain, "build", lambda *kernel: kernel[2].write_bytes(b"%8d" % os.getpid() * 8000))
-
-
-def test_eight_processes_fill_one_cache_and_none_sees_half_an_entry(folder, stand_in):
+def test_eight_processes_fill_one_cache_and_none_sees_half_an_entry(folder, instant_compiler):
     context = multiprocessing.get_context("fork")
     variants, together = [dataclasses.replace(VARIANT, stages=stages) for stages in range(2, 17)], context.Barrier(8)
 
@@ -105,26 +95,26 @@ def test_eight_processes_fill_one_cache_and_none_sees_half_an_entry(folder, stan
 
 
 @pytest.mark.parametrize("body", [b"", b"\xff\n\xff", b"library\n{}"])
-def test_another_programs_file_is_replaced_though_its_digest_is_right(body, stand_in):
+def test_another_programs_file_is_replaced_though_its_digest_is_right(body, instant_compiler):
     entry = cache.ensure(VARIANT, ARCH)
     entry.write_bytes(body + hashlib.sha256(body).digest())
     assert not cache.holds(VARIANT, ARCH)
     assert cache.ensure(VARIANT, ARCH) == entry and cache.holds(VARIANT, ARCH)
 
 
-def test_an_entry_that_cannot_be_loaded_is_named(stand_in):
+def test_an_entry_that_cannot_be_loaded_is_named(instant_compiler):
     with pytest.raises(OSError, match=f"cannot load {cache.path(VARIANT, ARCH)} .*; delete it") as caught:
         cache.load.__wrapped__(VARIANT, ARCH)
     assert "\n" not in str(caught.value)
 
 
-def test_a_file_in_the_folders_place_is_named(folder, stand_in):
+def test_a_file_in_the_folders_place_is_named(folder, instant_compiler):
     folder.write_text("a file")
     with pytest.raises(OSError, match="set QMM_CACHE_DIR to a writable folder"):
         cache.ensure(VARIANT, ARCH)
 
 
-def test_a_read_only_folder_serves_what_it_holds(stand_in, monkeypatch):
+def test_a_read_only_folder_serves_what_it_holds(instant_compiler, monkeypatch):
     def refuse(*arguments):  # permissions would not stop root
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
@@ -135,14 +125,10 @@ def test_a_read_only_folder_serves_what_it_holds(stand_in, monkeypatch):
         cache.ensure(VARIANT, "sm_80")
 
 
-def test_a_full_folder_is_named_and_keeps_no_scraps(folder, stand_in):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(OSError, match="a writable folder with room"):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (64_010, limits[1]))  # the library fits, and its record does not
-        try:
-            cache.ensure(VARIANT, ARCH)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+def test_a_full_folder_is_named_and_keeps_no_scraps(folder, instant_compiler):
+    # The library fits, and its record does not.
+    with pytest.raises(OSError, match="a writable folder with room"), limited(resource.RLIMIT_FSIZE, 64_010):
+        cache.ensure(VARIANT, ARCH)
     assert list(folder.iterdir()) == []
 
 

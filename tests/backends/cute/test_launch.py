@@ -16,10 +16,9 @@ STREAM = 77
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def launches(with_compiler, monkeypatch):
     recorded = []
     plan_for(monkeypatch, Target.named("sm_90"))
-    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
     monkeypatch.setattr(cache, "load", lambda variant, arch: lambda *values: recorded.append(values))
     monkeypatch.setattr(launch, "current_stream", lambda device: STREAM)
     return recorded

@@ -11,7 +11,6 @@ from bench import cases
 from qmm.backends.base import Config
 from qmm.backends.cute.common.variant import RESERVED_SHARED_BYTES
 from qmm.backends.cute.planning import grid, planner
-from qmm.backends.cute.runtime import cache
 from qmm.formats import ceil_div
 from tests.support import meta_call
 from tools import timings
@@ -58,7 +57,7 @@ def test_weights_unlike_the_fitted_ones_keep_mma_at_decode(case, n, k):
 
 
 @pytest.mark.parametrize("backend", ["cute", "triton"])
-def test_planning_keeps_nothing_of_its_caller_alive(backend, monkeypatch):
+def test_planning_keeps_nothing_of_its_caller_alive(backend, with_compiler):
     """A refusal that was kept with its traceback would hold every frame above it, and so a model's activations."""
 
     def forward():
@@ -66,7 +65,6 @@ def test_planning_keeps_nothing_of_its_caller_alive(backend, monkeypatch):
         qmm.explain(a, *weight, arch="sm_90", backend=backend)
         return weakref.ref(a)
 
-    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
     gc.disable()
     try:
         assert forward()() is None

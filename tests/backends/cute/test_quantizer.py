@@ -109,11 +109,12 @@ def test_from_codes_in_one_kernel(case, card, monkeypatch, request):
 
 @pytest.mark.cute
 @pytest.mark.small
-def test_rows_of_no_expert_are_skipped(card):
+def test_rows_of_no_expert_are_skipped(card, pytestconfig):
     card("sm_90")
     a, live = awkward_rows(3, 64, BF16).to(DEVICE), torch.tensor([2], dtype=torch.int32, device=DEVICE)
     conversion, expected = Conversion(BF16, "fp8", None, False, False), qmm.reference.quantize_activations(a, "fp8")
-    if kernel := operands._converter(conversion, "cute", Target.of(DEVICE)):  # There is none while a cache is filled.
+    kernel = operands._converter(conversion, "cute", Target.of(DEVICE))
+    if not pytestconfig.getoption("--fill-cache"):  # which only compiles it
         out = expected._replace(_codes=torch.ones_like(expected._codes))
         simulator.machine.card.map(live.cpu())
         kernel(a, 64, None, out, live.data_ptr())
@@ -123,10 +124,11 @@ def test_rows_of_no_expert_are_skipped(card):
 @pytest.mark.cute
 @pytest.mark.small
 @pytest.mark.parametrize("dtype", [BF16, None])
-def test_the_first_use_check_sees_a_wrong_converter(dtype, card):
+def test_the_first_use_check_sees_a_wrong_converter(dtype, card, pytestconfig):
     card("sm_90")
     conversion = Conversion(dtype, "fp8", None, dtype is not None, True)
-    if kernel := operands._converter(conversion, "cute", Target.of(DEVICE)):
+    kernel = operands._converter(conversion, "cute", Target.of(DEVICE))
+    if not pytestconfig.getoption("--fill-cache"):  # which only compiles it
         self_check.check_converter(kernel, conversion, DEVICE)
     with pytest.raises(qmm.UnsupportedError, match="was wrong on a trial input"):
         self_check.check_converter(lambda a, stride, scale, out, live: out._codes.fill_(1), conversion, DEVICE)

@@ -50,8 +50,7 @@ def test_two_launches_give_the_bits_of_one(kind, config, dtype, epilogue, added,
 
 
 @pytest.fixture
-def plan(monkeypatch):
-    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
+def plan(with_compiler):
     return lambda problem, **config: backends.choose(problem, "cute", qmm.Config(**config))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from qmm.backends import cute
 from qmm.backends.cute.runtime import cache, toolchain
-from tests.backends.cute.test_cache import ARCH, VARIANT
+from tests.backends.cute.support import ARCH, VARIANT
 from tests.support import run_python
 from tools import hazards, sass
 
@@ -51,10 +51,10 @@ def test_the_check_sees_a_descriptor_that_nothing_wrote():
     assert hazards.unwritten_uniform_registers(code("UR1")) and not hazards.unwritten_uniform_registers(code("UR4"))
 
 
-def test_each_build_has_its_own_entries_and_a_driver_takes_those_that_it_can_load(tmp_path, monkeypatch):
+def test_each_build_has_its_own_entries_and_a_driver_takes_those_that_it_can_load(
+    tmp_path, instant_compiler, monkeypatch
+):
     monkeypatch.setenv("QMM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(toolchain, "missing", lambda: None)
-    monkeypatch.setattr(toolchain, "build", lambda *kernel: kernel[2].write_bytes(b"a library"))
     entries = {}
     for build in (13, 12):
         monkeypatch.setattr(toolchain, "dsl_build", lambda build=build: build)

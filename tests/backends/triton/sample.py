@@ -54,10 +54,8 @@ def of(arch, everything):
 
 
 def facts(target, index, kind, act, m, experts=None):
-    spec, dtype = (
-        dataclasses.replace(describe(kind.random(8, 512, device="cpu")), n=4096, k=4096, experts=experts),
-        (BF16, FP16)[index % 2],
-    )
+    spec = dataclasses.replace(describe(kind.random(8, 512, device="cpu")), n=4096, k=4096, experts=experts)
+    dtype = (BF16, FP16)[index % 2]
     problem = Problem(spec, m, dtype, dtype, target, *resolve_act(spec, act, None))
     plan = triton.plan(problem, Config())
     product, *_ = [
@@ -80,7 +78,7 @@ def facts(target, index, kind, act, m, experts=None):
 
 
 def training_facts(target, kind, dtype, experts):
-    """Of the gradient's largest tile, after the kernel that dequantizes has compiled too."""
+    """Facts about the gradient's largest tile. The kernel that dequantizes must compile too."""
     spec = dataclasses.replace(describe(kind.random(8, 512, device="cpu")), experts=experts)
     weights.packed_program(Encoding.of(spec), dtype, target).compile()
     kernel = weights.gradient_program(spec, dtype, 128, False, target).compile()

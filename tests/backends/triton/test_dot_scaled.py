@@ -16,7 +16,7 @@ from tests.support import HAS_GPU, Kind, activations, assert_within_contract, pl
 
 
 def _values(codes, scales, element):
-    """As Triton documents them: FP4 goes two to a byte along K, low nibble first."""
+    """An operand's values, as Triton documents them: FP4 goes two to a byte along K, low nibble first."""
     kind = FORMATS["mxfp8" if scales.dtype == tl.uint8 else "nvfp4"]
     codes, scales = torch.tensor(codes), kind.decode_scales(torch.tensor(scales.handle.data))
     x = E2M1.decode(torch.stack((codes & 15, codes >> 4), -1).flatten(1)) if element == "e2m1" else E4M3.decode(codes)
