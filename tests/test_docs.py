@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import qmm
-from qmm.backends.cute.runtime import cache
 from qmm.formats import FORMATS
-from tests.support import BF16, PAIRS, ROOT
+from tests.support import BF16, PAIRS, ROOT, run_examples
 
 ARCHES = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "sm_121", "gfx942")
 
@@ -23,8 +22,7 @@ def support_table():
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def test_the_table_of_formats_by_architecture(monkeypatch):
-    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
+def test_the_table_of_formats_by_architecture(with_compiler):
     written = re.search(r"<!-- support -->\n(.*)<!-- /support -->", (ROOT / "docs/formats.md").read_text(), re.DOTALL)
     assert written[1] == support_table()
 
@@ -33,23 +31,20 @@ def test_the_table_of_formats_by_architecture(monkeypatch):
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 def test_examples_run(page, backend, monkeypatch):
     monkeypatch.setenv("QMM_BACKEND", backend)
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
+    names = run_examples(page)
     exact = names["a"].float() @ names["w"].float().T
     assert (names["y"] - exact).norm() < 0.15 * exact.norm()
 
 
-def test_the_example_of_configs_runs(capsys, monkeypatch):
-    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/backends.md").read_text(), re.DOTALL)[1])
+def test_the_example_of_configs_runs(capsys, with_compiler):
+    run_examples("docs/backends.md")
     assert "Config(kernel='blockscaled', tile_m=128, tile_n=128" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("format", "column"), [("nvfp4", 2), ("mxfp4", 2), ("mxfp6_e2m3", 3), ("mxfp8", 3), ("fp8", 3)]
 )
-def test_the_sparse_tiles_of_sm120(format, column, monkeypatch):
-    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
+def test_the_sparse_tiles_of_sm120(format, column, with_compiler):
     table = (ROOT / "docs/backends.md").read_text().split("sparse tiles -->")[1]
     rows = re.findall(r"\| (\d+)\D(\d+) \| (.*) \| (.*) \|", table)
     written = {(int(row[0]), int(row[1]), int(tile_k)) for row in rows for tile_k in row[column].split(", ")}

@@ -7,15 +7,11 @@ from hypothesis import strategies as st
 import qmm
 from bench.cases import CASES, problem_of
 from qmm.backends.cute.planning import grid, planner
-from qmm.backends.cute.runtime import cache
 from qmm.formats import ceil_div
 from tests.support import meta_call
 from tests.tilings import SM120_PAIRS
 
-
-@pytest.fixture(autouse=True)
-def _with_a_compiler(monkeypatch):
-    monkeypatch.setattr(cache, "missing_compiler", lambda: None)
+pytestmark = pytest.mark.usefixtures("with_compiler")
 
 
 def explain(format, act, arch="sm_120", group_size=None, m=300, **options):

@@ -12,13 +12,9 @@ from bench import decode, perplexity
 from tests.support import DEVICE
 
 pytest.importorskip("transformers")
+pytestmark = pytest.mark.usefixtures("reference_without_a_gpu")
+
 SMALL = argparse.Namespace(format=["int4"], size="small", batch=2, tokens=6)
-
-
-@pytest.fixture(autouse=True)
-def _reference_without_a_gpu(monkeypatch):
-    if DEVICE.type == "cpu":
-        monkeypatch.setenv("QMM_BACKEND", "reference")
 
 
 def test_decode_measures_and_checks_each_model():
