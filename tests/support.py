@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import qmm
 from qmm import backends
+from qmm.backends.cute.runtime import toolchain
 from qmm.formats import BLOCK, FORMATS, SPARSE_FORMATS, scale_shape
 from qmm.ops import checks, dispatch, operands
 from qmm.tensors.activations import Widened
@@ -27,6 +28,7 @@ HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0) and not torch.
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 ROOT = Path(__file__).parents[1]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+needs_compiler = pytest.mark.skipif(toolchain.missing() is not None, reason="compiling needs the CuTe DSL")
 
 KERNEL_BACKENDS = ["triton", pytest.param("cute", marks=pytest.mark.cute)]
 BACKENDS = ["reference", *KERNEL_BACKENDS]

@@ -18,7 +18,7 @@ from qmm.layouts.packing import describe
 from qmm.ops import layer
 from qmm.ops.checks import resolve_act
 from tests.backends.triton import sample as triton_sample
-from tests.support import BF16, FP16, KINDS, Kind, run_python
+from tests.support import BF16, FP16, KINDS, Kind, needs_compiler, run_python
 from tests.tilings import (
     BYTE_PAIRS,
     CUTE_PAIRS,
@@ -133,7 +133,7 @@ def test_a_product_that_quantizes_fits_the_registers(arch, kind, tile_m, dtype):
     assert variant.quantizer and not sass.spills(code)
 
 
-@pytest.mark.cute_binary
+@needs_compiler  # Hypothesis draws other tiles on other machines, so no cache holds them all.
 @settings(max_examples=60)
 @given(
     kind=st.sampled_from([*SM120_PAIRS, Kind("int4"), Kind("int8", 32, zeros=True)]),

@@ -17,7 +17,7 @@ from qmm import backends
 from qmm.backends import cute
 from qmm.backends.base import Config, Problem, Target
 from qmm.backends.candidates import planning_tokens, token_ranges
-from qmm.backends.cute.runtime import cache, toolchain
+from qmm.backends.cute.runtime import cache
 from qmm.backends.triton import programs
 from qmm.cli import main
 from qmm.ops import dispatch, operands
@@ -34,6 +34,7 @@ from tests.support import (
     activations,
     assert_within_contract,
     forget_routes,
+    needs_compiler,
 )
 
 HOPPER = Target.named("sm_90")
@@ -155,7 +156,7 @@ def test_ranks_do_not_repeat_each_others_work(tmp_path, instant_compiler, monkey
     assert (tmp_path / "compiled").read_text().count("kernel") == len(work) == 2
 
 
-@pytest.mark.skipif(toolchain.missing() is not None, reason="compiling needs the CuTe DSL")
+@needs_compiler
 def test_a_daemon_can_compile_and_hears_of_a_compilers_error(tmp_path, monkeypatch):
     monkeypatch.setenv("QMM_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CC", "cc -lno-such-library")

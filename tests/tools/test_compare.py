@@ -3,13 +3,11 @@
 import argparse
 import shutil
 
-import pytest
-
-from tests.support import ROOT
+from tests.support import ROOT, needs_compiler
 from tools import compare, trees
 
 
-@pytest.mark.cute_binary
+@needs_compiler
 def test_a_changed_gate_shows_only_in_the_kernel_that_has_one(tmp_path, monkeypatch, capsys):
     def copy(folder, commit):
         shutil.copytree(ROOT / "qmm", folder / "qmm", ignore=shutil.ignore_patterns("__pycache__"))

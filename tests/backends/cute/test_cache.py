@@ -3,7 +3,6 @@
 import dataclasses
 import errno
 import hashlib
-import importlib.util
 import multiprocessing
 import os
 import resource
@@ -16,9 +15,7 @@ import torch
 import qmm
 from qmm.backends.cute.runtime import cache, toolchain
 from tests.backends.cute.support import ARCH, VARIANT
-from tests.support import BF16, Kind, limited, meta_call, run_python
-
-needs_dsl = pytest.mark.skipif(importlib.util.find_spec("cutlass") is None, reason="compiling needs the CuTe DSL")
+from tests.support import BF16, Kind, limited, meta_call, needs_compiler, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +36,7 @@ def test_keys_cover_config_architecture_host_and_sources(monkeypatch):
     assert len({*paths, cache.path(VARIANT, ARCH)}) == 5
 
 
-@needs_dsl
+@needs_compiler
 @pytest.mark.parametrize("name", ["wgmma", "blockscaled"])
 def test_the_sources_of_a_kernel_are_all_that_python_imports_for_it(name):
     """Packages' `__init__` files are emptied first, since they import the rest of qmm and no kernel reads them."""
@@ -58,7 +55,7 @@ print(*(name for name, x in sys.modules.items() if name.startswith("qmm.") and n
     assert not any("planning" in source or source.endswith(".spec") for source in sources)
 
 
-@needs_dsl
+@needs_compiler
 def test_a_damaged_or_foreign_entry_is_rebuilt_and_a_whole_one_is_kept(folder, monkeypatch):
     entry = cache.ensure(VARIANT, ARCH)
     whole, inode = entry.read_bytes(), entry.stat().st_ino
@@ -132,7 +129,7 @@ def test_a_full_folder_is_named_and_keeps_no_scraps(folder, instant_compiler):
     assert list(folder.iterdir()) == []
 
 
-@needs_dsl
+@needs_compiler
 def test_a_linker_that_fails_is_quoted(folder, monkeypatch):
     monkeypatch.setattr(toolchain, "build", lambda variant, arch, library: toolchain.link(library))
     monkeypatch.setenv("CC", "cc -lno-such-library")
@@ -160,7 +157,7 @@ def test_where_cute_cannot_compile_auto_takes_triton_and_cute_says_why(spoil, re
         qmm.explain(*call, arch="sm_90", backend="cute")
 
 
-@needs_dsl
+@needs_compiler
 def test_precompiled_kernels_serve_without_a_compiler(monkeypatch):
     process = run_python(
         "-m", "qmm", "precompile", "--arch", "sm_90a", "--format", "int4", "--shape", "576x1536", "--m", 1, 100

@@ -8,7 +8,7 @@ import pytest
 from qmm.backends import cute
 from qmm.backends.cute.runtime import cache, toolchain
 from tests.backends.cute.support import ARCH, VARIANT
-from tests.support import run_python
+from tests.support import needs_compiler, run_python
 from tools import hazards, sass
 
 _COMPILE = """
@@ -25,7 +25,7 @@ for variant in Mma(*types, 2, 16, 128, 1, 2), Multistage(*types, 16, 64, 64, 4, 
 """
 
 
-@pytest.mark.skipif(toolchain.missing() is not None, reason="compiling needs the CuTe DSL")
+@needs_compiler
 @pytest.mark.parametrize(("driver", "build"), [(12080, "cu12"), (13000, "cu13")])
 def test_cp_async_is_sound_on_every_architecture(driver, build, tmp_path):
     (tmp_path / "stub.c").write_text(f"int cuDriverGetVersion(int *version) {{ *version = {driver}; return 0; }}")
