@@ -5,6 +5,7 @@ It names each case before it starts, so that a crash or a hang has a culprit.
 
 import faulthandler
 import sys
+import time
 import traceback
 
 import torch
@@ -39,4 +40,7 @@ def _watched(numbers):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    sys.exit(not run(int(sys.argv[1]), sys.argv[2] == "small", _watched(map(int, sys.argv[3:]))))
+    passed = run(int(sys.argv[1]), sys.argv[2] == "small", _watched(map(int, sys.argv[3:])))
+    # torch's autograd thread needs the GIL to free the last gradient, and aborts if Python is exiting by then.
+    time.sleep(0.2)
+    sys.exit(not passed)
