@@ -28,7 +28,7 @@ from bench import (
 from qmm.cli.info import versions
 
 _PACKAGES = ("torch", "triton", "apache-tvm-ffi", "humming-kernels", "gemlite", "vllm")
-_VARIABLES = ("QMM_PRECISION", "QMM_BATCH_INVARIANT")  # These change what is timed.
+_VARIABLES = ("QMM_BACKEND", "QMM_PRECISION", "QMM_BATCH_INVARIANT")  # These change what is timed.
 _ON_GPU = {
     "matmul": matmul,
     "steps": steps,
@@ -78,8 +78,7 @@ def main() -> int:
     finally:  # an interrupted run keeps what it has measured
         lines = ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows)
         path.write_text(f'{json.dumps(header)[:-1]}, "rows": [\n{lines}\n]}}\n')
-    if arguments.command in results.WITH_A_PAGE:
-        results.write(path, getattr(arguments, "recorded", None))
+    results.write(path, getattr(arguments, "recorded", None))
     failed = [row["contender"] for row in rows if "failed" in row]
     # Among single products, a peer may refuse a cell.
     return int(any(arguments.command != "matmul" or name in report.OURS for name in failed))

@@ -69,6 +69,21 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
+def figure_text(figure: object) -> str:
+    if isinstance(figure, list):
+        return f"{figure[0]:,.0f} to {figure[-1]:,.0f}"
+    if isinstance(figure, float):
+        return f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
+    return str(figure)
+
+
+def plain_table(rows: list[dict[str, Any]]) -> str:
+    """A line for each row that did not fail, and a column for each field."""
+    rows = [row for row in rows if "failed" not in row]
+    fields = list(dict.fromkeys(field for row in rows for field in row))
+    return markdown(fields, ([figure_text(row.get(field, "")) for field in fields] for row in rows))
+
+
 def ratio_text(ratio: float | None) -> str:
     if ratio is None:
         return ""

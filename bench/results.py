@@ -16,12 +16,14 @@ _TABLES = {
     "whole-calls": (whole_calls.summary, "Each column is a number of tokens."),
     "steps": (steps.summary, "A step is an M after which one more token changes the tiles or their waves."),
     "training": (training.summary, "MB is a gradient's temporaries, or a step's peak memory."),
+    "chain": (report.plain_table, "The error is relative, after sixteen products in a row."),
+    "decode": (report.plain_table, "The error is that of the logits, against eager torch on the same weights."),
+    "overheads": (report.plain_table, "Host times depend on the CPU."),
 }
-WITH_A_PAGE = ("matmul", *_TABLES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("results", type=Path, nargs="+", help=f"the JSON of {', '.join(WITH_A_PAGE)}")
+    parser.add_argument("results", type=Path, nargs="+", help="the JSON that a benchmark wrote")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -32,8 +34,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 def page(results: dict[str, Any], recorded: Path | None) -> str:
     benchmark, rows = results["command"].split()[0], results["rows"]
-    if benchmark not in WITH_A_PAGE:
-        raise SystemExit(f"only {', '.join(WITH_A_PAGE)} have a page, but these results are of {benchmark}")
     if benchmark == "matmul":
         body = report.tables(rows, recorded)
     else:

@@ -110,20 +110,12 @@ def _labelled(by_engine: dict[str, Row], model: str, scheme: str, caches: str) -
         yield row
 
 
-def _shown(figure: object) -> str:
-    if isinstance(figure, list):
-        return f"{figure[0]:,.0f} to {figure[-1]:,.0f}"
-    if isinstance(figure, float):
-        return f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
-    return str(figure)
-
-
 def summary(rows: list[Row]) -> str:
     tables, labels = [], ("model", "scheme", "caches")
     for (model, scheme, caches), group in itertools.groupby(rows, operator.itemgetter(*labels)):
         engines = {row["contender"]: row for row in group}
         names = dict.fromkeys(name for row in engines.values() for name in row if name not in (*labels, "contender"))
-        lines = [[name, *(_shown(row.get(name, "")) for row in engines.values())] for name in names]
+        lines = [[name, *(report.figure_text(row.get(name, "")) for row in engines.values())] for name in names]
         tables.append(report.markdown((f"`{model}`, {scheme}, {caches} caches", *engines), lines))
     return "\n\n".join(tables)
 

@@ -97,6 +97,7 @@ def test_a_wrong_result_gets_no_figure():
     rows = [cell | {"format": "fp8", "act": act, "us": us} for act, us in (("none", 4.0), ("fp8", 5.0))]
     assert "| fp8 x fp8, 4096x4096 | 5.0 / 4.0 |" in whole_calls.summary(rows)
     assert "| wrong / 4.0 |" in whole_calls.summary([rows[0], rows[1] | wrong])
+    assert report.plain_table([{"m": 1, "us": 4.0}, {"m": 2, "us": 5.0} | wrong]).endswith("--- |\n| 1 | 4 |")
 
 
 def test_a_loop_is_counted_without_its_barriers_retries():
